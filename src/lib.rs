@@ -1,0 +1,1 @@
+//! Safe RDMA verbs at the cost of C.
