@@ -1,1 +1,3 @@
 //! Safe RDMA verbs at the cost of C.
+
+pub mod sys;

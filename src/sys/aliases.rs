@@ -1,0 +1,28 @@
+//! The names that `verbs_api.h` gives to the kernel's types and constants with `#define`, which bindgen cannot follow.
+
+pub use super::generated::{
+    IB_UVERBS_ACCESS_OPTIONAL_RANGE as IBV_ACCESS_OPTIONAL_RANGE,
+    IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH as IBV_ADVISE_MR_ADVICE_PREFETCH,
+    IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT as IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
+    IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE as IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+    IB_UVERBS_ADVISE_MR_FLAG_FLUSH as IBV_ADVISE_MR_FLAG_FLUSH,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_DECRYPT as IBV_FLOW_ACTION_ESP_FLAGS_DECRYPT,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_ENCRYPT as IBV_FLOW_ACTION_ESP_FLAGS_ENCRYPT,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_ESN_NEW_WINDOW as IBV_FLOW_ACTION_ESP_FLAGS_ESN_NEW_WINDOW,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_FULL_OFFLOAD as IBV_FLOW_ACTION_ESP_FLAGS_FULL_OFFLOAD,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_INLINE_CRYPTO as IBV_FLOW_ACTION_ESP_FLAGS_INLINE_CRYPTO,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_TRANSPORT as IBV_FLOW_ACTION_ESP_FLAGS_TRANSPORT,
+    IB_UVERBS_FLOW_ACTION_ESP_FLAGS_TUNNEL as IBV_FLOW_ACTION_ESP_FLAGS_TUNNEL,
+    IB_UVERBS_FLOW_ACTION_ESP_KEYMAT_AES_GCM as IBV_FLOW_ACTION_ESP_KEYMAT_AES_GCM,
+    IB_UVERBS_FLOW_ACTION_ESP_REPLAY_BMP as IBV_FLOW_ACTION_ESP_REPLAY_BMP,
+    IB_UVERBS_FLOW_ACTION_ESP_REPLAY_NONE as IBV_FLOW_ACTION_ESP_REPLAY_NONE,
+    IB_UVERBS_FLOW_ACTION_IV_ALGO_SEQ as IBV_FLOW_ACTION_IV_ALGO_SEQ,
+    IB_UVERBS_QPF_GRH_REQUIRED as IBV_QPF_GRH_REQUIRED, ib_uverbs_advise_mr_advice as ibv_advise_mr_advice,
+    ib_uverbs_flow_action_esp as ibv_flow_action_esp, ib_uverbs_flow_action_esp_encap as ibv_flow_action_esp_encap,
+    ib_uverbs_flow_action_esp_flags as ibv_flow_action_esp_flags,
+    ib_uverbs_flow_action_esp_keymat as ibv_flow_action_esp_keymat,
+    ib_uverbs_flow_action_esp_keymat_aes_gcm as ibv_flow_action_esp_keymat_aes_gcm,
+    ib_uverbs_flow_action_esp_keymat_aes_gcm_iv_algo as ibv_flow_action_esp_keymat_aes_gcm_iv_algo,
+    ib_uverbs_flow_action_esp_replay as ibv_flow_action_esp_replay,
+    ib_uverbs_flow_action_esp_replay_bmp as ibv_flow_action_esp_replay_bmp,
+};
