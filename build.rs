@@ -28,9 +28,12 @@ fn build() -> Result<(), String> {
     println!("cargo::rustc-env=RDMA_VERBS_SHIM_SUFFIX={suffix}");
 
     let includes = find_rdma_core()?;
+    // For the tests that hold the crate against the headers.
+    let headers = pkg_config::get_variable("libibverbs", "includedir").unwrap_or_default();
+    println!("cargo::rustc-env=RDMA_VERBS_INCLUDE_DIR={headers}");
     find_libclang()?;
     generate_bindings(&includes, &suffix, &out)?;
-    // Documentation links nothing, and docs.rs has no C compiler for most targets.
+    // docs.rs has rdma-core's headers and libclang, and links nothing.
     if env::var_os("DOCS_RS").is_none() {
         compile_shims(&includes, &suffix, &out)?;
     }
@@ -49,6 +52,12 @@ fn find_rdma_core() -> Result<Vec<PathBuf>, String> {
             ),
             other => format!("Cannot find {name}: {other}"),
         })?;
+        // This package's own programs then load the rdma-core that they were built for. The system's has no folder here.
+        if env::var_os("HOST") == env::var_os("TARGET") {
+            for folder in &library.link_paths {
+                println!("cargo::rustc-link-arg=-Wl,-rpath,{}", folder.display());
+            }
+        }
         includes.extend(library.include_paths);
     }
     Ok(includes)
