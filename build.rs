@@ -52,7 +52,7 @@ fn find_rdma_core() -> Result<Vec<PathBuf>, String> {
             ),
             other => format!("Cannot find {name}: {other}"),
         })?;
-        // This package's own programs then load the rdma-core that they were built for. The system's has no folder here.
+        // So that this package's own programs load the rdma-core they were built for. System folders are not listed.
         if env::var_os("HOST") == env::var_os("TARGET") {
             for folder in &library.link_paths {
                 println!("cargo::rustc-link-arg=-Wl,-rpath,{}", folder.display());

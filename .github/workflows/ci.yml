@@ -16,6 +16,7 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
 
   minimum-rust:
