@@ -1,3 +1,19 @@
 //! Safe RDMA verbs at the cost of C.
 
 pub mod sys;
+
+mod error;
+mod ffi;
+mod wait;
+
+mod cm;
+mod device;
+mod memory;
+mod queue;
+
+pub use cm::*;
+pub use device::*;
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use ffi::Ownership;
+pub use memory::*;
+pub use queue::*;

@@ -3,6 +3,7 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
 
 mod child;
+pub mod pair;
 
 use std::env;
 use std::ffi::CStr;

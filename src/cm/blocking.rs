@@ -1,0 +1,174 @@
+//! The handshake's steps, each waiting for its outcome.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::time::Duration;
+
+use super::address::first_that_works;
+use super::channel::Stage;
+use super::{CmEventKind, CmId, Established, PortSpace};
+use crate::error::error;
+use crate::wait::Deadline;
+use crate::{QpControl, Result, Transport};
+
+/// How many requests may wait for a [`CmId::listening`]; the kernel's own limit.
+const BACKLOG: u32 = 1024;
+
+impl CmId {
+    /// An identifier for a reliable connection to `address`, ready to [`connect`](Self::connect). Of a name with
+    /// several addresses, the first that an RDMA device can reach is taken.
+    ///
+    /// # Errors
+    /// As [`new`](Self::new) and [`resolve`](Self::resolve); [`InvalidInput`](crate::ErrorKind::InvalidInput) for an
+    /// unknown name.
+    #[doc(alias = "rdma_create_ep")]
+    pub fn resolved(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
+        first_that_works(address, |address| {
+            let id = Self::new(PortSpace::TCP)?;
+            id.resolve(address, timeout).map(|()| id)
+        })
+    }
+
+    /// An identifier that listens for reliable connections on `address`, even if it was in use a moment ago.
+    ///
+    /// # Errors
+    /// As [`new`](Self::new), [`bind`](Self::bind) and [`listen`](Self::listen).
+    #[doc(alias = "rdma_create_ep")]
+    pub fn listening(address: impl ToSocketAddrs) -> Result<Self> {
+        first_that_works(address, |address| {
+            let id = Self::new(PortSpace::TCP)?;
+            id.set_reuse_addr(true)?;
+            id.bind(address)?;
+            id.listen(BACKLOG).map(|()| id)
+        })
+    }
+
+    /// Finds the device and the route for `address`. To choose the local address, [`bind`](Self::bind) first.
+    ///
+    /// # Errors
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to it;
+    /// [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if it does not answer.
+    pub fn resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {
+        self.may_block()?;
+        self.start_resolve(address, timeout)?;
+        self.outcome("resolve", Some(timeout), |event| matches!(event, CmEventKind::Resolved).then_some(()))
+    }
+
+    /// Connects `qp`, and returns the peer's answer. After any failure but that of an argument, the queue pair has
+    /// failed and its receives come back; try again with a new one and a new identifier.
+    ///
+    /// # Errors
+    /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
+    /// [`Rejected`](crate::ErrorKind::Rejected), with the peer's private data; [`TimedOut`](crate::ErrorKind::TimedOut);
+    /// [`Unreachable`](crate::ErrorKind::Unreachable); [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) past
+    /// [`max_connect_data`](crate::Capabilities::max_connect_data); [`InvalidInput`](crate::ErrorKind::InvalidInput)
+    /// for a queue pair that is on another device, of the wrong transport, or used.
+    pub fn connect<T: Transport>(
+        &self,
+        qp: &QpControl<T>,
+        private_data: &[u8],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<Established> {
+        self.may_block()?;
+        self.start_connect(qp, private_data)?;
+        self.outcome("connect to", timeout.into(), established)
+    }
+
+    /// The next peer that wants to connect, as an identifier with a channel of its own; `None` once `timeout` has
+    /// passed.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless this one listens;
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) without a free file descriptor, which turns that peer away.
+    #[doc(alias = "rdma_get_request")]
+    pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<Self>> {
+        self.may_block()?;
+        if self.locked(|_, entry| entry.stage) != Stage::Listening {
+            return Err(error!(InvalidInput, "cannot take a request from a CmId that does not listen"));
+        }
+        let request = |event| if let CmEventKind::Request(id) = event { Some(id) } else { None };
+        self.await_event(timeout.into(), request)?.map(|mut id| id.migrate(None).map(|()| id)).transpose()
+    }
+
+    /// Accepts this request with `qp`. Post receives first: the peer may send as soon as it hears.
+    ///
+    /// # Errors
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) if the peer has given up; otherwise as
+    /// [`connect`](Self::connect), with [`max_accept_data`](crate::Capabilities::max_accept_data).
+    pub fn accept<T: Transport>(
+        &self,
+        qp: &QpControl<T>,
+        private_data: &[u8],
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<()> {
+        self.may_block()?;
+        self.start_accept(qp, private_data)?;
+        if self.locked(|id, _| id.is_datagram()) {
+            return Ok(());
+        }
+        self.outcome("accept", timeout.into(), established).map(drop)
+    }
+
+    /// Waits for the connection to end, and says whether it has. `Duration::ZERO` only looks. Once it has ended the
+    /// queue pair has failed, so its buffers come back.
+    ///
+    /// # Errors
+    /// [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device was removed.
+    pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<bool> {
+        self.may_block()?;
+        let disconnected = |event| matches!(event, CmEventKind::Disconnected).then_some(());
+        Ok(self.locked(|_, entry| entry.stage) == Stage::Ended
+            || self.await_event(timeout.into(), disconnected)?.is_some())
+    }
+
+    pub(super) fn may_block(&self) -> Result<()> {
+        if self.own_channel {
+            return Ok(());
+        }
+        Err(error!(
+            InvalidInput,
+            "a CmId on a shared channel cannot block, as that would take the others' events: use the start_ methods \
+             and EventChannel::wait, or CmId::migrate(None)"
+        ))
+    }
+
+    /// Reads events until `pick` takes one, one is a failure, or the time has passed.
+    fn await_event<R>(&self, timeout: Option<Duration>, pick: impl Fn(CmEventKind) -> Option<R>) -> Result<Option<R>> {
+        let deadline = Deadline::after(timeout);
+        while let Some(event) = self.channel().wait(deadline.remaining())? {
+            match event.kind {
+                CmEventKind::Failed(error) => return Err(error),
+                kind => {
+                    if let Some(picked) = pick(kind) {
+                        return Ok(Some(picked));
+                    }
+                }
+            }
+        }
+        Ok(None)
+    }
+
+    /// Waits for the end of a step. If it does not come in time, the identifier is given up.
+    pub(super) fn outcome<R>(
+        &self,
+        action: &str,
+        timeout: Option<Duration>,
+        pick: impl Fn(CmEventKind) -> Option<R>,
+    ) -> Result<R> {
+        let ended = |event| if matches!(event, CmEventKind::Disconnected) { Some(None) } else { pick(event).map(Some) };
+        let picked = self.await_event(timeout, ended)?;
+        self.locked(|id, entry| {
+            let peer = entry.target.map_or_else(|| id.describe_peer(), |address| address.to_string());
+            let error = match picked {
+                Some(Some(picked)) => return Ok(picked),
+                Some(None) => error!(Disconnected, "cannot {action} {peer}: it disconnected"),
+                None => error!(TimedOut, "cannot {action} {peer}: no answer within {:?}", timeout.unwrap_or_default()),
+            };
+            entry.end(|| error.clone());
+            Err(error)
+        })
+    }
+}
+
+fn established(event: CmEventKind) -> Option<Established> {
+    if let CmEventKind::Established(answer) = event { Some(answer) } else { None }
+}

@@ -1,0 +1,229 @@
+//! Connection events: what they mean, and what the crate does about them.
+
+use std::ptr::NonNull;
+
+use super::channel::{Entries, Entry, Stage};
+use super::id::Raw;
+use super::{CmId, EventChannel, handshake, multicast};
+use crate::error::error;
+use crate::ffi::{Object, string};
+use crate::{AhAttr, Error, ErrorKind, Ownership, Result, sys};
+
+/// The InfiniBand reasons for a rejection: no such service, and the program's own choice.
+const NOBODY_LISTENS: i32 = 8;
+const BY_THE_PROGRAM: i32 = 28;
+/// The same two for datagram services.
+const SERVICE_UNSUPPORTED: i32 = 1;
+const SERVICE_REJECTED: i32 = 2;
+
+/// Tells identifiers apart. No two ever have the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct CmKey(pub(super) u64);
+
+/// Where to send datagrams for a service or a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "rdma_ud_param")]
+pub struct DatagramPeer {
+    /// For [`Pd::create_ah`](crate::Pd::create_ah).
+    pub path: AhAttr,
+    /// For [`QpControl::destination`](crate::QpControl::destination).
+    pub qp_num: u32,
+    /// Likewise.
+    pub qkey: u32,
+}
+
+/// The peer's answer to a request.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Established {
+    /// What the peer accepted with; empty on the accepting side. InfiniBand and RoCE pad it with zeros to
+    /// [`max_accept_data`](crate::Capabilities::max_accept_data), so it must carry its own length.
+    pub private_data: Vec<u8>,
+    /// In the UDP port space, the peer's queue pair.
+    pub datagram_peer: Option<DatagramPeer>,
+}
+
+/// An event, already acknowledged and acted on.
+#[derive(Debug)]
+#[non_exhaustive]
+#[doc(alias = "rdma_cm_event")]
+pub struct CmEvent {
+    /// Whose it is; for a request, the listener's.
+    pub id: CmKey,
+    /// What happened.
+    pub kind: CmEventKind,
+}
+
+/// What happened to an identifier.
+#[derive(Debug)]
+#[non_exhaustive]
+#[doc(alias("rdma_cm_event_type", "rdma_event_str"))]
+pub enum CmEventKind {
+    /// The address and the route are resolved: make a queue pair on [`CmId::context`], and connect.
+    Resolved,
+    /// A peer wants to connect. Accept or reject the new identifier, which is on the listener's channel; dropping it
+    /// turns the peer away.
+    Request(CmId),
+    /// The queue pair is connected, and takes sends.
+    Established(Established),
+    /// The connection has ended, and the queue pair has been failed, so its buffers come back.
+    Disconnected,
+    /// Resolving, connecting or joining has failed, or the device is gone.
+    Failed(Error),
+    /// A multicast group has been joined.
+    Joined(DatagramPeer),
+    /// The interface that the connection runs over has another hardware address, as after a bond's failover.
+    AddressChanged,
+}
+
+/// An event's contents, which outlive its acknowledgement.
+pub(super) struct Copied {
+    kind: u32,
+    status: i32,
+    id: *mut sys::rdma_cm_id,
+    listener: *mut sys::rdma_cm_id,
+    private_data: Vec<u8>,
+    read_depths: (u8, u8),
+    datagram_peer: Option<DatagramPeer>,
+    /// The context that a group was joined with.
+    group: usize,
+}
+
+impl Copied {
+    /// # Safety
+    /// `event` has not been acknowledged.
+    pub(super) unsafe fn of(event: &sys::rdma_cm_event) -> Self {
+        let multicast = matches!(event.event, sys::RDMA_CM_EVENT_MULTICAST_JOIN | sys::RDMA_CM_EVENT_MULTICAST_ERROR);
+        // SAFETY: the event is zeroed and then filled. Both members of the union begin with the private data, whose
+        // pointer is the group's context in a multicast event.
+        unsafe {
+            let (conn, ud) = (event.param.conn, event.param.ud);
+            let has_data = !multicast && !conn.private_data.is_null();
+            let data =
+                has_data.then(|| std::slice::from_raw_parts(conn.private_data.cast(), conn.private_data_len.into()));
+            let peer = DatagramPeer { path: AhAttr::from_c(&ud.ah_attr), qp_num: ud.qp_num, qkey: ud.qkey };
+            Self {
+                kind: event.event,
+                status: event.status,
+                id: event.id,
+                listener: event.listen_id,
+                private_data: data.unwrap_or_default().to_vec(),
+                read_depths: (conn.initiator_depth, conn.responder_resources),
+                datagram_peer: ((*event.id).qp_type == sys::IBV_QPT_UD).then_some(peer),
+                group: conn.private_data.addr(),
+            }
+        }
+    }
+
+    /// Does what the event asks for, and returns what the program should hear of it.
+    ///
+    /// # Safety
+    /// The event is from `channel`, whose `entries` have been locked since it was read.
+    pub(super) unsafe fn act(self, channel: &EventChannel, entries: &mut Entries) -> Option<CmEvent> {
+        if self.kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST {
+            // SAFETY: the caller's promise.
+            return unsafe { self.admit(channel, entries) };
+        }
+        let entry = entries.get_mut(&self.id.addr())?;
+        // SAFETY: an identifier is alive while it has an entry, and the lock is held.
+        let id = unsafe { Raw::new(self.id) };
+        let kind = self.advance(id, entry).unwrap_or_else(|error| {
+            entry.end(|| error.clone());
+            Some(CmEventKind::Failed(error))
+        })?;
+        Some(CmEvent { id: entry.key, kind })
+    }
+
+    /// # Safety
+    /// As for [`act`](Self::act). The event is a request, so its identifier is new and ours.
+    unsafe fn admit(self, channel: &EventChannel, entries: &mut Entries) -> Option<CmEvent> {
+        let raw = Object::adopt(NonNull::new(self.id)?, Ownership::Owned);
+        let Some(listener) = entries.get(&self.listener.addr()).map(|entry| entry.key) else {
+            // SAFETY: nothing else knows of the identifier.
+            raw.destroy(|raw| unsafe { sys::rdma_destroy_id(raw) });
+            return None;
+        };
+        let entry = Entry { stage: Stage::Requested, read_depths: self.read_depths, ..Entry::default() };
+        let id = CmId::enter(raw, channel, entries, entry, self.private_data);
+        Some(CmEvent { id: listener, kind: CmEventKind::Request(id) })
+    }
+
+    fn advance(self, id: Raw, entry: &mut Entry) -> Result<Option<CmEventKind>> {
+        Ok(Some(match self.kind {
+            sys::RDMA_CM_EVENT_ADDR_RESOLVED => return id.address_resolved(entry),
+            sys::RDMA_CM_EVENT_ROUTE_RESOLVED if self.status == 0 => {
+                entry.stage = Stage::Resolved;
+                CmEventKind::Resolved
+            }
+            sys::RDMA_CM_EVENT_CONNECT_RESPONSE | sys::RDMA_CM_EVENT_ESTABLISHED if self.status == 0 => {
+                if entry.stage == Stage::Ended {
+                    return Ok(None);
+                }
+                // iWARP can hand the accepting side the request's data again.
+                let private_data = if entry.stage == Stage::Accepting { Vec::new() } else { self.private_data };
+                handshake::finish(id, entry, self.kind == sys::RDMA_CM_EVENT_CONNECT_RESPONSE)?;
+                CmEventKind::Established(Established { private_data, datagram_peer: self.datagram_peer })
+            }
+            sys::RDMA_CM_EVENT_DISCONNECTED => {
+                entry.end(|| {
+                    error!(Disconnected, "the peer at {} disconnected, or its process ended", id.describe_peer())
+                });
+                // The peer hears of the end only when this side answers.
+                let _ = id.disconnect();
+                CmEventKind::Disconnected
+            }
+            sys::RDMA_CM_EVENT_MULTICAST_JOIN | sys::RDMA_CM_EVENT_MULTICAST_ERROR => {
+                let joined = self.datagram_peer.filter(|_| self.kind == sys::RDMA_CM_EVENT_MULTICAST_JOIN);
+                return Ok(multicast::finish(entry, self.group, joined.ok_or(self.status.saturating_abs())));
+            }
+            sys::RDMA_CM_EVENT_ADDR_CHANGE => CmEventKind::AddressChanged,
+            sys::RDMA_CM_EVENT_ADDR_ERROR..=sys::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(self.failure(id, entry)),
+            _ => return Ok(None),
+        }))
+    }
+
+    /// The same error for the same cause, whatever the transport calls it.
+    #[cold]
+    fn failure(self, id: Raw, entry: &Entry) -> Error {
+        let peer = entry.target.map_or_else(|| id.describe_peer(), |address| address.to_string());
+        let (errno, datagram) = (self.status.saturating_neg(), self.datagram_peer.is_some());
+        let rejected = || {
+            let message = format!("{peer} rejected the connection");
+            Error::detailed(ErrorKind::Rejected, None, message, self.private_data.clone())
+        };
+        match (self.kind, self.status) {
+            (sys::RDMA_CM_EVENT_DEVICE_REMOVAL, _) => error!(DeviceFailed, "the RDMA device has been removed"),
+            (sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => handshake::unresolved(&peer, errno),
+            (sys::RDMA_CM_EVENT_REJECTED, _) if entry.stage == Stage::Accepting => {
+                error!(Disconnected, "{peer} gave up before the connection was established")
+            }
+            (sys::RDMA_CM_EVENT_REJECTED, NOBODY_LISTENS) => handshake::refused(&peer),
+            (sys::RDMA_CM_EVENT_REJECTED, _) if errno == libc::ECONNREFUSED => handshake::refused(&peer),
+            (sys::RDMA_CM_EVENT_REJECTED, BY_THE_PROGRAM | ..0) => rejected(),
+            (sys::RDMA_CM_EVENT_REJECTED, reason) => {
+                error!(Rejected, "{peer} rejected the connection with InfiniBand reason {reason}")
+            }
+            (sys::RDMA_CM_EVENT_UNREACHABLE, SERVICE_UNSUPPORTED) if datagram => handshake::refused(&peer),
+            (sys::RDMA_CM_EVENT_UNREACHABLE, SERVICE_REJECTED) if datagram => rejected(),
+            (kind, status) => {
+                // SAFETY: the function returns a static string for any value.
+                let name = unsafe { string(sys::rdma_event_str(kind)) };
+                let cause =
+                    if status < 0 { std::io::Error::from_raw_os_error(errno).to_string() } else { status.to_string() };
+                let message = format!("cannot connect to {peer}: it did not complete the handshake ({name}: {cause})");
+                Error::detailed(ErrorKind::Unreachable, (status < 0).then_some(errno), message, Vec::new())
+            }
+        }
+    }
+}
+
+impl Entry {
+    /// Notes that the connection is over, and fails its queue pair.
+    pub(super) fn end(&mut self, cause: impl FnOnce() -> Error) {
+        self.stage = Stage::Ended;
+        if let Some(qp) = self.qp.take() {
+            qp.fail(cause);
+        }
+    }
+}

@@ -1,0 +1,19 @@
+//! Connecting by IP address, through librdmacm.
+//!
+//! The crate makes its own queue pairs and connects them by number. An identifier's `qp` stays null, since librdmacm
+//! discards errors when it destroys one, and touches it while reading events.
+
+mod address;
+mod blocking;
+mod channel;
+mod event;
+mod handshake;
+mod id;
+mod multicast;
+mod options;
+
+pub use address::{AddrInfo, PortSpace};
+pub use channel::EventChannel;
+pub use event::{CmEvent, CmEventKind, CmKey, DatagramPeer, Established};
+pub use id::CmId;
+pub use multicast::Membership;

@@ -1,0 +1,173 @@
+//! What a device can do, as numbers and flags.
+
+use super::Protocol;
+use crate::ffi::string;
+use crate::sys;
+
+bitflags::bitflags! {
+    /// The features that a device may have or lack.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    pub struct Features: u64 {
+        /// Compare-and-swap and fetch-and-add.
+        const ATOMICS = 1 << 0;
+        /// SEND and WRITE with an immediate value.
+        const IMMEDIATES = 1 << 1;
+        /// Memory windows of type 1.
+        const WINDOWS_TYPE_1 = 1 << 2;
+        /// Memory windows of type 2, and invalidating them locally.
+        const WINDOWS_TYPE_2 = 1 << 3;
+        /// SEND with invalidate.
+        const SEND_WITH_INVALIDATE = 1 << 4;
+        /// Completion timestamps.
+        const TIMESTAMPS = 1 << 5;
+        /// A READ can land in memory that peers cannot write, so in a [`Buf`](crate::Buf). Without this flag its
+        /// destination must be remotely writable: a [`Shared`](crate::Shared) with `Access::REMOTE_WRITE`.
+        const READ_INTO_BUF = 1 << 6;
+        /// Queue pairs can be connected by exchanging an [`Endpoint`](crate::Endpoint), without rdma_cm.
+        const CONNECT_BY_HAND = 1 << 7;
+        /// Unreliable connected (UC) and datagram (UD) queue pairs. Some cards lack the first all the same.
+        #[doc(alias = "ibv_is_qpt_supported")]
+        const UNRELIABLE = 1 << 8;
+        /// Multicast groups.
+        const MULTICAST = 1 << 9;
+        /// Shared receive queues.
+        const SRQ = 1 << 10;
+        /// Resizing shared receive queues.
+        const SRQ_RESIZE = 1 << 11;
+        /// Extended reliable connections.
+        const XRC = 1 << 12;
+        /// On-demand paging.
+        const ON_DEMAND_PAGING = 1 << 13;
+        /// Memory on the device.
+        const DEVICE_MEMORY = 1 << 14;
+        /// Flow steering.
+        const FLOW_STEERING = 1 << 15;
+        /// Moderation of completion events.
+        const CQ_MODERATION = 1 << 16;
+        /// The accepting side may send before the connecting side has.
+        const ACCEPTOR_SENDS_FIRST = 1 << 17;
+    }
+}
+
+/// A device's limits and features.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[doc(alias("ibv_device_attr", "ibv_device_attr_ex"))]
+pub struct Capabilities {
+    /// What the device has.
+    pub features: Features,
+    /// Segments in one SEND, WRITE or receive.
+    pub max_sge: u32,
+    /// Segments in one READ.
+    pub max_sge_rd: u32,
+    /// READs and atomics that one queue pair can have under way, in each direction.
+    pub max_read_depth: u8,
+    /// Bytes in one request, on the port that takes fewest.
+    pub max_message: u32,
+    /// Requests in one send or receive queue.
+    pub max_qp_depth: u32,
+    /// Entries in one completion queue.
+    pub max_cq_depth: u32,
+    /// Requests in one shared receive queue.
+    pub max_srq_depth: u32,
+    /// Segments in one request to a shared receive queue.
+    pub max_srq_sge: u32,
+    /// Queue pairs on the device.
+    pub max_qps: u32,
+    /// Regions on the device.
+    pub max_mrs: u32,
+    /// Bytes in one region.
+    pub max_mr_size: u64,
+    /// Bytes of memory on the device.
+    pub max_device_memory: u64,
+    /// Bytes of private data with a connection request.
+    pub max_connect_data: usize,
+    /// Bytes of private data with an acceptance.
+    pub max_accept_data: usize,
+    /// Bytes of private data with a rejection.
+    pub max_reject_data: usize,
+    /// The number of ports. They count from 1.
+    pub ports: u8,
+    /// The number of interrupt vectors for completion events.
+    pub completion_vectors: u32,
+    /// The protocol on the wire.
+    pub protocol: Protocol,
+    /// The maker's IEEE identifier.
+    pub vendor_id: u32,
+    /// The maker's number for the model.
+    pub part_id: u32,
+    /// The firmware's version.
+    pub firmware: String,
+}
+
+impl Capabilities {
+    /// Whether the device has all of `features`.
+    #[inline]
+    pub fn has(&self, features: Features) -> bool {
+        self.features.contains(features)
+    }
+
+    pub(super) fn new(ex: &sys::ibv_device_attr_ex, protocol: Protocol, max_message: u32, vectors: i32) -> Self {
+        let attr = &ex.orig_attr;
+        let count = |value: i32| value.max(0).unsigned_abs();
+        // iWARP allows more, but librdmacm's length is one byte, and siw's own header takes four of those.
+        let [max_connect_data, max_accept_data, max_reject_data] =
+            if protocol == Protocol::IWARP { [251; 3] } else { [56, 196, 148] };
+        Self {
+            features: features(ex, protocol),
+            max_sge: count(attr.max_sge),
+            // Drivers that leave it zero still read into one segment.
+            max_sge_rd: count(attr.max_sge_rd).max(1),
+            // 255 means "the most" to librdmacm.
+            max_read_depth: count(attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom)).min(254) as u8,
+            max_message,
+            max_qp_depth: count(attr.max_qp_wr),
+            max_cq_depth: count(attr.max_cqe),
+            max_srq_depth: count(attr.max_srq_wr),
+            max_srq_sge: count(attr.max_srq_sge),
+            max_qps: count(attr.max_qp),
+            max_mrs: count(attr.max_mr),
+            max_mr_size: attr.max_mr_size,
+            max_device_memory: ex.max_dm_size,
+            max_connect_data,
+            max_accept_data,
+            max_reject_data,
+            ports: attr.phys_port_cnt,
+            completion_vectors: count(vectors),
+            protocol,
+            vendor_id: attr.vendor_id,
+            part_id: attr.vendor_part_id,
+            // SAFETY: providers write the version with `snprintf`.
+            firmware: unsafe { string(attr.fw_ver.as_ptr()) },
+        }
+    }
+}
+
+fn features(ex: &sys::ibv_device_attr_ex, protocol: Protocol) -> Features {
+    let attr = &ex.orig_attr;
+    let flag = |flags: u32| attr.device_cap_flags & flags != 0;
+    let not_iwarp = Features::IMMEDIATES
+        | Features::READ_INTO_BUF
+        | Features::CONNECT_BY_HAND
+        | Features::UNRELIABLE
+        | Features::ACCEPTOR_SENDS_FIRST;
+    [
+        (not_iwarp, protocol != Protocol::IWARP),
+        (Features::ATOMICS, attr.atomic_cap != sys::IBV_ATOMIC_NONE),
+        (Features::WINDOWS_TYPE_1, flag(sys::IBV_DEVICE_MEM_WINDOW)),
+        (Features::WINDOWS_TYPE_2, flag(sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)),
+        (Features::SEND_WITH_INVALIDATE, flag(sys::IBV_DEVICE_MEM_MGT_EXTENSIONS)),
+        (Features::TIMESTAMPS, ex.completion_timestamp_mask != 0 && ex.hca_core_clock != 0),
+        (Features::MULTICAST, attr.max_mcast_grp > 0),
+        (Features::SRQ, attr.max_srq > 0),
+        (Features::SRQ_RESIZE, flag(sys::IBV_DEVICE_SRQ_RESIZE)),
+        (Features::XRC, flag(sys::IBV_DEVICE_XRC)),
+        (Features::ON_DEMAND_PAGING, ex.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT) != 0),
+        (Features::DEVICE_MEMORY, ex.max_dm_size > 0),
+        (Features::FLOW_STEERING, flag(sys::IBV_DEVICE_MANAGED_FLOW_STEERING)),
+        (Features::CQ_MODERATION, ex.cq_mod_caps.max_cq_count > 0),
+    ]
+    .into_iter()
+    .filter_map(|(feature, present)| present.then_some(feature))
+    .collect()
+}

@@ -1,0 +1,120 @@
+//! Finding the machine's devices.
+
+use std::sync::Arc;
+
+use super::Context;
+use crate::ffi::{Object, c_enum, debug_as, string};
+use crate::{Error, ErrorKind, Result, sys};
+
+c_enum! {
+    /// The protocol that a device speaks. Program against [`Capabilities`](crate::Capabilities), not against this.
+    #[doc(alias("ibv_transport_type", "ibv_node_type_str"))]
+    Protocol(i32) {
+        /// InfiniBand's, which RoCE speaks too.
+        INFINIBAND = sys::IBV_TRANSPORT_IB,
+        /// iWARP, over TCP.
+        IWARP = sys::IBV_TRANSPORT_IWARP,
+    }
+}
+
+struct List(Object<*mut sys::ibv_device>);
+
+impl Drop for List {
+    fn drop(&mut self) {
+        self.0.destroy(|list| {
+            // SAFETY: the list came from `ibv_get_device_list`, and no `Device` points into it any more.
+            unsafe { sys::ibv_free_device_list(list) };
+            0
+        });
+    }
+}
+
+/// An RDMA device that can be opened.
+#[derive(Clone)]
+#[doc(alias = "ibv_device")]
+pub struct Device {
+    list: Arc<List>,
+    position: usize,
+    name: String,
+}
+
+impl Device {
+    /// The devices that the machine has now; at least one.
+    ///
+    /// # Errors
+    /// [`NoDevice`](ErrorKind::NoDevice) if there is none.
+    #[doc(alias("ibv_get_device_list", "ibv_free_device_list"))]
+    pub fn list() -> Result<Vec<Self>> {
+        let mut count = 0;
+        // SAFETY: `count` is writable.
+        let list = match Object::created(unsafe { sys::ibv_get_device_list(&mut count) }) {
+            Ok(list) => Arc::new(List(list)),
+            Err(errno @ (libc::ENOSYS | libc::ENOENT | libc::ENODEV)) => return Err(no_rdma(errno)),
+            Err(errno) => return Err(Error::os(errno, "ibv_get_device_list", "list the RDMA devices")),
+        };
+        if count <= 0 {
+            return Err(no_rdma(libc::ENODEV));
+        }
+        let device = |position| {
+            // SAFETY: the list holds `count` devices, each with a name.
+            let name = unsafe { string(sys::ibv_get_device_name(*list.0.get().add(position))) };
+            Self { list: list.clone(), position, name }
+        };
+        Ok((0..count as usize).map(device).collect())
+    }
+
+    /// The kernel's name for the device, such as `mlx5_0`.
+    #[doc(alias = "ibv_get_device_name")]
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The node's globally unique identifier.
+    #[doc(alias = "ibv_get_device_guid")]
+    pub fn guid(&self) -> u64 {
+        // SAFETY: the list keeps the device alive.
+        u64::from_be(unsafe { sys::ibv_get_device_guid(self.as_raw()) })
+    }
+
+    /// The kernel's index for the device, which survives renaming; old kernels have none.
+    #[doc(alias = "ibv_get_device_index")]
+    pub fn index(&self) -> Option<u32> {
+        // SAFETY: the list keeps the device alive.
+        u32::try_from(unsafe { sys::ibv_get_device_index(self.as_raw()) }).ok()
+    }
+
+    /// Opens the device.
+    ///
+    /// # Errors
+    /// [`PermissionDenied`](ErrorKind::PermissionDenied) without access to its node in `/dev/infiniband`.
+    #[doc(alias = "ibv_open_device")]
+    pub fn open(&self) -> Result<Context> {
+        // SAFETY: the list keeps the device alive.
+        let raw = Object::created(unsafe { sys::ibv_open_device(self.as_raw()) })
+            .map_err(|errno| Error::os(errno, "ibv_open_device", format_args!("open {}", self.name)))?;
+        Context::wrap(raw, None)
+    }
+
+    /// The C object, valid while `self` lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_device {
+        // SAFETY: `position` is within the list.
+        unsafe { *self.list.0.get().add(self.position) }
+    }
+}
+
+debug_as!([] Device, "Device", |this| name: this.name);
+
+/// The error for a machine that has no RDMA at all.
+#[cold]
+pub(crate) fn no_rdma(errno: i32) -> Error {
+    let cause = match errno {
+        libc::ENOSYS => "its kernel has no RDMA support loaded (try `modprobe ib_uverbs rdma_ucm`)",
+        _ => "the kernel has none, or its provider library is missing (package ibverbs-providers or libibverbs)",
+    };
+    let message = format!(
+        "this machine has no RDMA device: {cause}. Add a software device with `rdma link add rxe0 type rxe netdev \
+         INTERFACE`, or run the program in the lab, which needs no hardware and no root: `scripts/lab PROGRAM` in the \
+         rdma-verbs source"
+    );
+    Error::explained(ErrorKind::NoDevice, errno, message)
+}

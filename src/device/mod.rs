@@ -1,0 +1,22 @@
+//! Devices, their ports and addresses, what they can do, and what they report.
+
+mod capabilities;
+mod clock;
+mod context;
+mod event;
+mod gid;
+mod list;
+mod port;
+mod quirks;
+
+pub use capabilities::{Capabilities, Features};
+pub use clock::Timestamp;
+pub use context::Context;
+pub use event::{CqId, DeviceEvent, DeviceEventKind, DeviceEvents, SrqId, Subject};
+pub use gid::{Gid, GidEntry, GidType};
+pub use list::{Device, Protocol};
+pub use port::{LinkLayer, Mtu, Port, PortState};
+
+pub(crate) use clock::Clock;
+pub(crate) use event::Watcher;
+pub(crate) use list::no_rdma;

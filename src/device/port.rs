@@ -1,0 +1,161 @@
+//! Ports.
+
+use super::Context;
+use crate::error::error;
+use crate::ffi::{Object, c_enum, check};
+use crate::{Result, sys};
+
+c_enum! {
+    /// Whether a port can carry traffic.
+    #[doc(alias("ibv_port_state", "ibv_port_state_str"))]
+    PortState(u32) {
+        /// The link is down.
+        DOWN = sys::IBV_PORT_DOWN,
+        /// The link is up, but no subnet manager has configured it.
+        INIT = sys::IBV_PORT_INIT,
+        /// Configured, not yet activated.
+        ARMED = sys::IBV_PORT_ARMED,
+        /// Ready.
+        ACTIVE = sys::IBV_PORT_ACTIVE,
+        /// Active, with a link error that may pass.
+        ACTIVE_DEFER = sys::IBV_PORT_ACTIVE_DEFER,
+    }
+}
+
+c_enum! {
+    /// What a port's cable carries.
+    LinkLayer(u8) {
+        /// InfiniBand.
+        INFINIBAND = sys::IBV_LINK_LAYER_INFINIBAND,
+        /// Ethernet: RoCE or iWARP.
+        ETHERNET = sys::IBV_LINK_LAYER_ETHERNET,
+    }
+}
+
+c_enum! {
+    /// The largest payload of one packet.
+    #[doc(alias = "ibv_mtu")]
+    Mtu(u32) {
+        /// 256 bytes.
+        B256 = sys::IBV_MTU_256,
+        /// 512 bytes.
+        B512 = sys::IBV_MTU_512,
+        /// 1024 bytes.
+        B1024 = sys::IBV_MTU_1024,
+        /// 2048 bytes.
+        B2048 = sys::IBV_MTU_2048,
+        /// 4096 bytes.
+        B4096 = sys::IBV_MTU_4096,
+    }
+}
+
+impl Mtu {
+    /// The MTU of so many bytes.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is one of the five.
+    pub fn from_bytes(bytes: usize) -> Result<Self> {
+        let found = (Self::B256.0..=Self::B4096.0).map(Self).find(|mtu| mtu.bytes() == bytes);
+        found.ok_or_else(|| error!(InvalidInput, "{bytes} is not an MTU: use 256, 512, 1024, 2048 or 4096"))
+    }
+
+    /// The size in bytes.
+    pub fn bytes(self) -> usize {
+        128 << self.0.min(16)
+    }
+}
+
+/// A port as it was when it was queried.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+#[doc(alias = "ibv_port_attr")]
+pub struct Port {
+    /// Its number, from 1.
+    pub number: u8,
+    /// Whether it can carry traffic.
+    pub state: PortState,
+    /// InfiniBand or Ethernet.
+    pub link_layer: LinkLayer,
+    /// The MTU in use.
+    pub mtu: Mtu,
+    /// The largest MTU that it could use.
+    pub max_mtu: Mtu,
+    /// Its InfiniBand address; 0 on Ethernet.
+    pub lid: u16,
+    /// The subnet manager's address; 0 on Ethernet.
+    pub sm_lid: u16,
+    /// The link's nominal rate, if the driver reports one that this crate knows.
+    pub megabits_per_second: Option<u32>,
+    /// The size of its GID table, empty entries included.
+    pub gid_table_len: u32,
+    /// The size of its partition key table.
+    pub pkey_table_len: u16,
+    /// Whether every packet needs a global route, so a GID.
+    pub needs_gid: bool,
+}
+
+pub(super) fn query(context: &Object<sys::ibv_context>, port: u8) -> Result<sys::ibv_port_attr, i32> {
+    let mut attr = sys::ibv_port_attr::default();
+    // SAFETY: the context is open and `attr` is writable.
+    check(unsafe { sys::ibv_query_port(context.get(), port, &mut attr) }).map(|()| attr)
+}
+
+/// Width and speed are each one bit, whose position picks from these tables.
+fn rate(attr: &sys::ibv_port_attr) -> Option<u32> {
+    let lanes = [1, 4, 8, 12, 2].get(attr.active_width.trailing_zeros() as usize)?;
+    let lane = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
+    Some(lanes * lane.get(attr.active_speed.trailing_zeros() as usize)?)
+}
+
+impl Context {
+    /// Queries a port; they count from 1.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the device has no such port.
+    #[doc(alias = "ibv_query_port")]
+    pub fn port(&self, number: u8) -> Result<Port> {
+        self.within("the port number", number.into(), 1, self.capabilities().ports.into())?;
+        let attr = query(self.object(), number)
+            .map_err(|errno| self.failed(errno, "ibv_query_port", format_args!("query port {number}")))?;
+        // Old InfiniBand drivers leave the link layer unspecified.
+        let link_layer = LinkLayer(attr.link_layer).max(LinkLayer::INFINIBAND);
+        Ok(Port {
+            number,
+            state: PortState(attr.state),
+            link_layer,
+            mtu: Mtu(attr.active_mtu),
+            max_mtu: Mtu(attr.max_mtu.max(attr.active_mtu)),
+            lid: attr.lid,
+            sm_lid: attr.sm_lid,
+            megabits_per_second: rate(&attr),
+            gid_table_len: attr.gid_tbl_len.max(0).unsigned_abs(),
+            pkey_table_len: attr.pkey_tbl_len,
+            needs_gid: link_layer == LinkLayer::ETHERNET || u32::from(attr.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
+        })
+    }
+
+    /// Queries every port.
+    ///
+    /// # Errors
+    /// If the device has failed.
+    pub fn ports(&self) -> Result<Vec<Port>> {
+        (1..=self.capabilities().ports).map(|number| self.port(number)).collect()
+    }
+
+    /// A port's partition keys, by index. iWARP has none.
+    ///
+    /// # Errors
+    /// As [`port`](Self::port).
+    #[doc(alias("ibv_query_pkey", "ibv_get_pkey_index"))]
+    pub fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
+        let mut pkeys = Vec::new();
+        for index in 0..self.port(port)?.pkey_table_len {
+            let mut pkey = 0;
+            // SAFETY: the context is open and `pkey` is writable.
+            check(unsafe { sys::ibv_query_pkey(self.as_raw(), port, index.into(), &mut pkey) })
+                .map_err(|errno| self.failed(errno, "ibv_query_pkey", format_args!("read partition key {index}")))?;
+            pkeys.push(u16::from_be(pkey));
+        }
+        Ok(pkeys)
+    }
+}

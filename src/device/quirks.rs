@@ -1,0 +1,33 @@
+//! How providers differ in ways that they do not report. A provider not named here gets the cautious setting.
+
+use crate::sys;
+
+const RXE: u32 = 0xff_ffff;
+const SIW: u32 = 0x62_6d74;
+const MELLANOX: u32 = 0x02c9;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Quirks {
+    /// `ibv_wr_*` is right for requests of one segment. The list setters are never used: rxe's truncate before
+    /// rdma-core 64.
+    pub(crate) wr_api: bool,
+    /// `ibv_next_poll` must not be called. Before rdma-core 55 rxe's ends the batch itself when it finds nothing,
+    /// and the `ibv_end_poll` that must follow then corrupts the queue.
+    pub(crate) broken_next_poll: bool,
+    /// Moving a queue pair to the error state stops it before the call returns, and requests posted afterwards never
+    /// complete. That is siw.
+    pub(crate) stops_without_flushing: bool,
+    /// SENDs and WRITEs finish in the order posted.
+    pub(crate) ordered: bool,
+}
+
+impl Quirks {
+    pub(super) fn of(vendor_id: u32, transport: sys::ibv_transport_type) -> Self {
+        Self {
+            wr_api: matches!(vendor_id, RXE | MELLANOX),
+            broken_next_poll: matches!(vendor_id, RXE | 0),
+            stops_without_flushing: vendor_id == SIW,
+            ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
+        }
+    }
+}

@@ -1,0 +1,307 @@
+//! The crate's one error type.
+
+use std::sync::Arc;
+use std::{fmt, io};
+
+/// The result of a call into this crate.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, to match on. The [`Error`]'s text has the values and the way out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The machine has no RDMA device, or none with that name or for that address.
+    NoDevice,
+    /// The device lacks the feature.
+    Unsupported,
+    /// An argument is wrong, whatever the state of the program.
+    InvalidInput,
+    /// A range reaches past the end of a buffer or region.
+    OutOfBounds,
+    /// A request has more segments than its queue takes.
+    TooManySegments,
+    /// Inline data is longer than the queue pair takes.
+    InlineTooLarge,
+    /// A message, a datagram or private data is longer than allowed.
+    MessageTooLarge,
+    /// The work queue is full. Poll for completions and try again.
+    QueueFull,
+    /// The completion queue is too small for the queue pairs that use it.
+    CqTooSmall,
+    /// The completion queue overflowed and lost completions.
+    CqOverrun,
+    /// The queue pair is not connected yet.
+    NotConnected,
+    /// The queue pair has failed, or was reset or dropped before the request finished.
+    QpFailed,
+    /// The peer refused access to its memory.
+    RemoteAccess,
+    /// The device reported another failure of a request.
+    RequestFailed,
+    /// The locked-memory limit is too low.
+    LockedMemory,
+    /// Memory, file descriptors or device resources ran out.
+    Exhausted,
+    /// The process may not use the device or the feature.
+    PermissionDenied,
+    /// The object is still in use.
+    Busy,
+    /// The call would have to wait.
+    WouldBlock,
+    /// The time allowed has passed.
+    TimedOut,
+    /// Something else listens on the address.
+    AddrInUse,
+    /// The peer cannot be reached, or stopped answering.
+    Unreachable,
+    /// Nobody listens on the address.
+    ConnectionRefused,
+    /// The peer rejected the connection; see [`Error::private_data`].
+    Rejected,
+    /// The connection has ended.
+    Disconnected,
+    /// The peer sent something that the protocol does not allow.
+    Protocol,
+    /// The device failed or was removed.
+    DeviceFailed,
+    /// None of the above; see [`Error::errno`].
+    Other,
+}
+
+impl ErrorKind {
+    fn of_errno(errno: i32) -> Self {
+        match errno {
+            libc::ENODEV | libc::EADDRNOTAVAIL => Self::NoDevice,
+            libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT => Self::Unsupported,
+            libc::EINVAL => Self::InvalidInput,
+            libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC | libc::ENOBUFS => Self::Exhausted,
+            libc::EACCES | libc::EPERM => Self::PermissionDenied,
+            libc::EBUSY => Self::Busy,
+            libc::EAGAIN => Self::WouldBlock,
+            libc::ETIMEDOUT => Self::TimedOut,
+            libc::EADDRINUSE => Self::AddrInUse,
+            libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN => Self::Unreachable,
+            libc::ECONNREFUSED => Self::ConnectionRefused,
+            libc::ECONNRESET | libc::EPIPE => Self::Disconnected,
+            libc::ENOTCONN => Self::NotConnected,
+            libc::EIO => Self::DeviceFailed,
+            _ => Self::Other,
+        }
+    }
+
+    fn as_io(self) -> io::ErrorKind {
+        use io::ErrorKind as Io;
+        match self {
+            Self::NoDevice => Io::NotFound,
+            Self::Unsupported => Io::Unsupported,
+            Self::InvalidInput | Self::OutOfBounds | Self::TooManySegments => Io::InvalidInput,
+            Self::InlineTooLarge | Self::MessageTooLarge | Self::CqTooSmall => Io::InvalidInput,
+            Self::QueueFull | Self::WouldBlock => Io::WouldBlock,
+            Self::NotConnected => Io::NotConnected,
+            Self::QpFailed => Io::ConnectionAborted,
+            Self::RemoteAccess | Self::PermissionDenied => Io::PermissionDenied,
+            Self::LockedMemory | Self::Exhausted => Io::OutOfMemory,
+            Self::Busy => Io::ResourceBusy,
+            Self::TimedOut => Io::TimedOut,
+            Self::AddrInUse => Io::AddrInUse,
+            Self::Unreachable => Io::HostUnreachable,
+            Self::ConnectionRefused | Self::Rejected => Io::ConnectionRefused,
+            Self::Disconnected => Io::ConnectionReset,
+            Self::Protocol => Io::InvalidData,
+            Self::CqOverrun | Self::RequestFailed | Self::DeviceFailed | Self::Other => Io::Other,
+        }
+    }
+}
+
+/// An error that says what was tried, which value was wrong, the limit and the way out.
+///
+/// It converts into [`io::Error`]. `Debug` prints the same text as `Display`, after the kind, so that returning it
+/// from `main` gives a readable message.
+#[derive(Clone)]
+pub struct Error(Repr);
+
+/// A busy program meets a full queue and a call that would block all the time, so those two do not allocate.
+#[derive(Clone)]
+enum Repr {
+    Bare(ErrorKind),
+    Full { send: bool, depth: u32 },
+    Detailed(Arc<Detail>),
+}
+
+struct Detail {
+    kind: ErrorKind,
+    errno: Option<i32>,
+    message: String,
+    private_data: Vec<u8>,
+}
+
+impl Error {
+    /// Makes an error, for protocols built on this crate.
+    #[cold]
+    pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self::detailed(kind, None, message.into(), Vec::new())
+    }
+
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        match &self.0 {
+            Repr::Bare(kind) => *kind,
+            Repr::Full { .. } => ErrorKind::QueueFull,
+            Repr::Detailed(detail) => detail.kind,
+        }
+    }
+
+    /// The C library's error number, if the error came from there.
+    #[doc(alias = "rdma_seterrno")]
+    pub fn errno(&self) -> Option<i32> {
+        self.detail().and_then(|detail| detail.errno)
+    }
+
+    /// Whether the same call can succeed once completions have been polled.
+    pub fn is_retryable(&self) -> bool {
+        matches!(self.kind(), ErrorKind::QueueFull | ErrorKind::WouldBlock)
+    }
+
+    /// What the peer sent with its rejection; empty for other errors. InfiniBand and RoCE pad it with zeros.
+    pub fn private_data(&self) -> &[u8] {
+        self.detail().map_or(&[], |detail| &detail.private_data)
+    }
+
+    fn detail(&self) -> Option<&Detail> {
+        match &self.0 {
+            Repr::Detailed(detail) => Some(detail),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn detailed(kind: ErrorKind, errno: Option<i32>, message: String, private_data: Vec<u8>) -> Self {
+        Self(Repr::Detailed(Arc::new(Detail { kind, errno, message, private_data })))
+    }
+
+    pub(crate) fn full(send: bool, depth: u32) -> Self {
+        Self(Repr::Full { send, depth })
+    }
+
+    /// An error whose cause is known better than its `errno` tells.
+    #[cold]
+    pub(crate) fn explained(kind: ErrorKind, errno: i32, message: String) -> Self {
+        Self::detailed(kind, Some(errno), message, Vec::new())
+    }
+
+    /// The C function `call` failed while the crate tried to do `action`.
+    #[cold]
+    pub(crate) fn os(errno: i32, call: &str, action: impl fmt::Display) -> Self {
+        let advice = match errno {
+            libc::EMFILE => "; raise the limit on open files with `ulimit -n`",
+            libc::ENOMEM => "; free some resources, or raise the locked-memory limit with `ulimit -l`",
+            libc::EACCES => "; the user needs read and write access to /dev/infiniband/*",
+            libc::EIO => "; the device has failed or was removed",
+            _ => "",
+        };
+        let cause = io::Error::from_raw_os_error(errno);
+        Self::explained(ErrorKind::of_errno(errno), errno, format!("cannot {action}: {call}: {cause}{advice}"))
+    }
+}
+
+/// Makes an [`Error`] of a kind from a format string.
+macro_rules! error {
+    ($kind:ident, $($text:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+)) };
+}
+pub(crate) use error;
+
+/// An error with no details, made without allocating.
+impl From<ErrorKind> for Error {
+    fn from(kind: ErrorKind) -> Self {
+        Self(Repr::Bare(kind))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Repr::Bare(kind) => kind.as_io().fmt(f),
+            Repr::Full { send, depth } => write!(
+                f,
+                "cannot post: the {} queue is full at its depth of {depth} (poll the completion queue and try \
+                 again, or create the queue deeper)",
+                if *send { "send" } else { "receive" }
+            ),
+            Repr::Detailed(detail) => f.write_str(&detail.message),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind())
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        match error.0 {
+            Repr::Bare(kind) => kind.as_io().into(),
+            _ => Self::new(error.kind().as_io(), error),
+        }
+    }
+}
+
+/// Lets `?` mix this crate's calls with ordinary I/O. An `Error` that was turned into an `io::Error` comes back whole.
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        error.downcast::<Self>().unwrap_or_else(|error| {
+            let kind = match (error.raw_os_error(), error.kind()) {
+                (Some(libc::EIO), _) => ErrorKind::Other,
+                (Some(errno), _) => ErrorKind::of_errno(errno),
+                (None, io::ErrorKind::WouldBlock) => ErrorKind::WouldBlock,
+                (None, io::ErrorKind::TimedOut) => ErrorKind::TimedOut,
+                (None, io::ErrorKind::InvalidInput) => ErrorKind::InvalidInput,
+                (None, _) => ErrorKind::Other,
+            };
+            Self::detailed(kind, error.raw_os_error(), error.to_string(), Vec::new())
+        })
+    }
+}
+
+/// An [`Error`] together with what the failed call had taken by value. `?` keeps the error and drops the value.
+pub struct Refused<T> {
+    /// Why the call failed.
+    pub error: Error,
+    /// What the call was given, unchanged.
+    pub value: T,
+}
+
+impl<T> Refused<T> {
+    /// What went wrong.
+    pub fn kind(&self) -> ErrorKind {
+        self.error.kind()
+    }
+}
+
+impl<T> fmt::Display for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> fmt::Debug for Refused<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<T> std::error::Error for Refused<T> {}
+
+impl<T> From<Refused<T>> for Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error
+    }
+}
+
+impl<T> From<Refused<T>> for io::Error {
+    fn from(refused: Refused<T>) -> Self {
+        refused.error.into()
+    }
+}

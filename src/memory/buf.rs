@@ -1,0 +1,319 @@
+//! Buffers: pieces of a region that pass between the program and the device.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::region::{Region, Registration};
+use super::{Mr, Pd};
+use crate::error::error;
+use crate::ffi::debug_as;
+use crate::{Error, Refused, Result, sys};
+
+/// The size of the routing header that precedes every received datagram.
+pub(crate) const GRH_LEN: usize = 40;
+
+/// What a [`Buf`] points to. The segments are kept in the form that the provider reads, so posting copies nothing.
+#[repr(C)]
+struct Descriptor {
+    /// The first `len` bytes.
+    used: sys::ibv_sge,
+    /// All `capacity` bytes.
+    whole: sys::ibv_sge,
+    /// The domain's key; one more if the capacity is over the device's largest message. So one comparison shows
+    /// that a buffer of any length may be posted.
+    key: usize,
+    /// The rest of a [`Bufs`]; empty in a `Buf` on its own.
+    next: Bufs,
+    region: Arc<Region>,
+    /// Of the last datagram received.
+    grh: [u8; GRH_LEN],
+}
+
+/// Registered bytes with one owner. Posting moves it into the queue, and its completion hands it back.
+///
+/// Like a `Vec<u8>` it has a length and a capacity, and is a slice of its length. A new one is as long as its
+/// capacity. A SEND, WRITE or READ moves `len` bytes. A receive may fill the capacity, and sets the length to what
+/// arrived. Moving a `Buf` moves one pointer.
+#[must_use]
+#[doc(alias = "ibv_sge")]
+pub struct Buf(NonNull<Descriptor>);
+
+// SAFETY: a `Buf` owns its descriptor and its bytes, as a `Box<[u8]>` would.
+unsafe impl Send for Buf {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Buf {}
+
+impl Buf {
+    /// # Safety
+    /// The range is within the region and not empty, nothing else uses it, and peers have no rights to it.
+    pub(super) unsafe fn new(region: Arc<Region>, offset: usize, capacity: u32) -> Self {
+        let Registration { pd, addr, lkey, .. } = &region.registration;
+        let whole = sys::ibv_sge { addr: addr + offset as u64, length: capacity, lkey: *lkey };
+        let key = pd.key() + usize::from(capacity > pd.context().capabilities().max_message);
+        let descriptor = Descriptor { used: whole, whole, key, next: Bufs::default(), region, grh: [0; GRH_LEN] };
+        Self(NonNull::from(Box::leak(Box::new(descriptor))))
+    }
+
+    #[inline(always)]
+    fn get(&self) -> &Descriptor {
+        // SAFETY: the descriptor is owned by `self`.
+        unsafe { self.0.as_ref() }
+    }
+
+    #[inline(always)]
+    fn get_mut(&mut self) -> &mut Descriptor {
+        // SAFETY: the descriptor is owned by `self`.
+        unsafe { self.0.as_mut() }
+    }
+
+    /// The most bytes that it can hold.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.get().whole.length as usize
+    }
+
+    /// Sets the length. No byte changes: those past the old length hold what they last held.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the capacity.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity() {
+            return Err(too_long(len, self.capacity()));
+        }
+        self.get_mut().used.length = len as u32;
+        Ok(())
+    }
+
+    /// Replaces the contents with `bytes`, and the length with theirs.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the capacity.
+    #[inline]
+    pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
+        self.set_len(bytes.len())?;
+        self.copy_from_slice(bytes);
+        Ok(())
+    }
+
+    /// Cuts the capacity in two at `at`. The length is cut at the same place. This allocates, so do it at set-up.
+    ///
+    /// # Errors
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless both parts get at least a byte.
+    pub fn split_at(self, at: usize) -> Result<(Self, Self), Refused<Self>> {
+        let capacity = self.capacity();
+        if at == 0 || at >= capacity {
+            let error = error!(OutOfBounds, "cannot split a Buf of {capacity} bytes at {at}: a part would be empty");
+            return Err(Refused { error, value: self });
+        }
+        let Descriptor { used, whole, region, .. } = self.get();
+        let (offset, at) = ((whole.addr - region.registration.addr) as usize, at as u32);
+        // SAFETY: the two ranges make up that of `self`, which is given up.
+        let (mut head, mut tail) = unsafe {
+            (Self::new(region.clone(), offset, at), Self::new(region.clone(), offset + at as usize, whole.length - at))
+        };
+        head.get_mut().used.length = used.length.min(at);
+        tail.get_mut().used.length = used.length.saturating_sub(at);
+        Ok((head, tail))
+    }
+
+    /// Returns the whole region, if this is the last buffer of it.
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while other buffers of the region exist.
+    pub fn into_mr(self) -> Result<Mr, Refused<Self>> {
+        let others = Arc::strong_count(&self.get().region) - 1;
+        if others > 0 {
+            let error = error!(Busy, "cannot take the region back: {others} more of its buffers still exist");
+            return Err(Refused { error, value: self });
+        }
+        let region = self.get().region.clone();
+        drop(self);
+        Ok(Mr(Arc::into_inner(region).expect("only a buffer of the region can make another")))
+    }
+
+    /// The domain that the buffer is in.
+    pub fn pd(&self) -> &Pd {
+        &self.registration().pd
+    }
+
+    /// The C object of the region that the buffer is part of, valid while `self` lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_mr {
+        self.registration().as_raw()
+    }
+
+    pub(crate) fn registration(&self) -> &Registration {
+        &self.get().region.registration
+    }
+
+    #[inline(always)]
+    pub(crate) fn key(&self) -> usize {
+        self.get().key
+    }
+
+    /// The segment for the whole capacity, or for the length.
+    #[inline(always)]
+    pub(crate) fn sge(&self, whole: bool) -> sys::ibv_sge {
+        if whole { self.get().whole } else { self.get().used }
+    }
+
+    /// Where [`sge`](Self::sge) is kept. It stays there when the `Buf` moves.
+    #[inline(always)]
+    pub(crate) fn sge_ptr(&self, whole: bool) -> *mut sys::ibv_sge {
+        self.0.as_ptr().cast::<sys::ibv_sge>().wrapping_add(whole.into())
+    }
+
+    /// Sets the length to `len` or the capacity, whichever is less, and returns it.
+    #[inline(always)]
+    pub(crate) fn set_received(&mut self, len: u32) -> u32 {
+        let descriptor = self.get_mut();
+        descriptor.used.length = len.min(descriptor.whole.length);
+        descriptor.used.length
+    }
+
+    pub(crate) fn grh(&self) -> &[u8; GRH_LEN] {
+        &self.get().grh
+    }
+
+    #[inline(always)]
+    fn bytes(&self) -> *mut [u8] {
+        let used = self.get().used;
+        std::ptr::slice_from_raw_parts_mut(
+            std::ptr::with_exposed_provenance_mut(used.addr as usize),
+            used.length as usize,
+        )
+    }
+}
+
+#[cold]
+fn too_long(len: usize, capacity: usize) -> Error {
+    error!(OutOfBounds, "a Buf with a capacity of {capacity} cannot hold {len} bytes: use a larger one, or several")
+}
+
+impl Deref for Buf {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the range is this buffer's alone, and the device only has it while a queue or loan owns the `Buf`.
+        unsafe { &*self.bytes() }
+    }
+}
+
+impl DerefMut for Buf {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `deref`.
+        unsafe { &mut *self.bytes() }
+    }
+}
+
+impl AsRef<[u8]> for Buf {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+impl AsMut<[u8]> for Buf {
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
+impl Drop for Buf {
+    #[inline(never)]
+    fn drop(&mut self) {
+        // SAFETY: the descriptor came from a box, and is freed once.
+        let mut descriptor = unsafe { Box::from_raw(self.0.as_ptr()) };
+        // One by one, since recursion over a long list would overflow the stack.
+        descriptor.next.by_ref().for_each(drop);
+    }
+}
+
+debug_as!([] Buf, "Buf", |this| len: this.len(), capacity: this.capacity());
+
+/// The buffers of one request, in order: an iterator of [`Buf`]s that needs no allocation. It can be posted again as
+/// it is.
+#[derive(Default)]
+#[must_use]
+pub struct Bufs(Option<Buf>);
+
+impl Bufs {
+    /// The buffers, without taking them out.
+    #[inline]
+    pub fn iter(&self) -> impl Iterator<Item = &Buf> {
+        std::iter::successors(self.0.as_ref(), |buf| buf.get().next.0.as_ref())
+    }
+
+    /// Whether there is no buffer.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// `self`, then `rest`.
+    #[inline(always)]
+    pub(crate) fn append(mut self, rest: Self) -> Self {
+        if !rest.is_empty() {
+            let mut end = &mut self.0;
+            while let Some(buf) = end {
+                end = &mut buf.get_mut().next.0;
+            }
+            *end = rest.0;
+        }
+        self
+    }
+
+    #[inline(always)]
+    pub(crate) fn first_mut(&mut self) -> Option<&mut Buf> {
+        self.0.as_mut()
+    }
+
+    /// Spreads `len` received bytes over the buffers, and notes the routing header in the first.
+    pub(crate) fn set_received(&mut self, mut len: u32, grh: Option<[u8; GRH_LEN]>) {
+        if let (Some(first), Some(grh)) = (&mut self.0, grh) {
+            first.get_mut().grh = grh;
+        }
+        let mut rest = self;
+        while let Some(buf) = &mut rest.0 {
+            len -= buf.set_received(len);
+            rest = &mut buf.get_mut().next;
+        }
+    }
+}
+
+impl Iterator for Bufs {
+    type Item = Buf;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Buf> {
+        let mut first = self.0.take()?;
+        self.0 = first.get_mut().next.0.take();
+        Some(first)
+    }
+}
+
+impl From<Buf> for Bufs {
+    #[inline(always)]
+    fn from(buf: Buf) -> Self {
+        Self(Some(buf))
+    }
+}
+
+impl FromIterator<Buf> for Bufs {
+    fn from_iter<I: IntoIterator<Item = Buf>>(bufs: I) -> Self {
+        let mut list = Self::default();
+        let mut end = &mut list;
+        for buf in bufs {
+            end = &mut end.0.insert(buf).get_mut().next;
+        }
+        list
+    }
+}
+
+impl std::fmt::Debug for Bufs {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_list().entries(self.iter()).finish()
+    }
+}

@@ -1,0 +1,103 @@
+//! Making regions.
+
+use super::pages::Pages;
+use super::region::{Backing, Region};
+use super::{Access, Memory, Mr, Pd, Shared};
+use crate::{Features, Refused, Result, sys};
+
+/// Makes regions with settings other than the usual; from [`Pd::mr`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct MrBuilder<'a> {
+    pd: &'a Pd,
+    huge_pages: bool,
+    flags: u32,
+}
+
+impl Pd {
+    /// Allocates and registers `len` zeroed bytes that only this program can reach.
+    ///
+    /// # Errors
+    /// [`LockedMemory`](crate::ErrorKind::LockedMemory) past the process's limit;
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no bytes.
+    #[doc(alias("ibv_reg_mr", "rdma_reg_msgs"))]
+    pub fn alloc(&self, len: usize) -> Result<Mr> {
+        self.mr().alloc(len)
+    }
+
+    /// Registers memory that the program has already, such as a `Vec<u8>`. [`Mr::into_memory`] gives it back.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc), with the memory.
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register<M: Memory>(&self, memory: M) -> Result<Mr, Refused<M>> {
+        self.mr().register(memory)
+    }
+
+    /// Allocates and registers `len` zeroed bytes that peers can use as `access` says.
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc); [`Unsupported`](crate::ErrorKind::Unsupported) for atomics that the device lacks.
+    #[doc(alias("ibv_reg_mr", "rdma_reg_write"))]
+    pub fn alloc_shared(&self, len: usize, access: Access) -> Result<Shared> {
+        self.mr().alloc_shared(len, access)
+    }
+
+    /// Starts a region with huge pages, on-demand paging or relaxed ordering.
+    pub fn mr(&self) -> MrBuilder<'_> {
+        MrBuilder { pd: self, huge_pages: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }
+    }
+}
+
+impl MrBuilder<'_> {
+    /// Allocates from the system's reserved huge pages, which spares the device's address cache.
+    pub fn huge_pages(mut self) -> Self {
+        self.huge_pages = true;
+        self
+    }
+
+    /// Pins nothing: the device faults pages in. Needs [`Features::ON_DEMAND_PAGING`]. Not run on a device.
+    #[doc(alias = "IBV_ACCESS_ON_DEMAND")]
+    pub fn on_demand(mut self) -> Self {
+        self.flags |= sys::IBV_ACCESS_ON_DEMAND;
+        self
+    }
+
+    /// Lets the device reorder its writes to the region; a completion still follows its data. A device that cannot
+    /// ignores this.
+    #[doc(alias("IBV_ACCESS_RELAXED_ORDERING", "ibv_reg_mr_iova2"))]
+    pub fn relaxed_ordering(mut self) -> Self {
+        self.flags |= sys::IBV_ACCESS_RELAXED_ORDERING;
+        self
+    }
+
+    /// See [`Pd::alloc`].
+    ///
+    /// # Errors
+    /// As there; [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
+    pub fn alloc(&self, len: usize) -> Result<Mr> {
+        Ok(self.register(Pages::map(len, self.huge_pages)?)?)
+    }
+
+    /// See [`Pd::register`].
+    ///
+    /// # Errors
+    /// As there.
+    pub fn register<M: Memory>(&self, memory: M) -> Result<Mr, Refused<M>> {
+        let windows = Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2;
+        let lendable = self.pd.context().capabilities().features.intersects(windows);
+        let flags = self.flags | if lendable { sys::IBV_ACCESS_MW_BIND } else { 0 };
+        // SAFETY: the flags give peers no rights.
+        let region = unsafe { Region::new(self.pd, Backing::new(memory), flags) };
+        // SAFETY: the backing was made from an `M` just now.
+        region.map(Mr).map_err(|(error, backing)| Refused { error, value: unsafe { backing.into_owner() } })
+    }
+
+    /// See [`Pd::alloc_shared`].
+    ///
+    /// # Errors
+    /// As there; [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
+    pub fn alloc_shared(&self, len: usize, access: Access) -> Result<Shared> {
+        Shared::new(self.pd, Pages::map(len, self.huge_pages)?, self.flags | access.to_c())
+    }
+}

@@ -1,0 +1,92 @@
+//! A region that nobody writes.
+
+use std::ops::Deref;
+use std::sync::Arc;
+
+use super::region::{Region, Registration};
+use super::{Access, Mr, Pd, RemoteSlice};
+use crate::error::error;
+use crate::ffi::debug_as;
+use crate::{Refused, Result, sys};
+
+/// Registered bytes that never change, so any number of threads, outgoing requests and reading peers can use them at
+/// once; from [`Mr::freeze`]. Clones share it.
+///
+/// To send from it, [`attach`](crate::QpControl::attach) it to the queue pair.
+#[derive(Clone)]
+pub struct Frozen(Arc<Region>);
+
+impl Mr {
+    /// Makes the region read-only. With `Access::REMOTE_READ` peers can read it, and for that it is registered anew.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other right;
+    /// [`LockedMemory`](crate::ErrorKind::LockedMemory) unless the limit has room for the region twice, for a moment.
+    #[doc(alias = "rdma_reg_read")]
+    pub fn freeze(mut self, access: Access) -> Result<Frozen, Refused<Self>> {
+        let changed = if access.is_empty() {
+            Ok(())
+        } else if access == Access::REMOTE_READ {
+            // SAFETY: peers can only read, and a `Frozen` gives no `&mut`.
+            unsafe { self.0.register_anew(self.0.registration.flags | access.to_c()) }
+        } else {
+            Err(error!(InvalidInput, "peers can only read a frozen region; for {access:?} use Pd::alloc_shared"))
+        };
+        match changed {
+            Ok(()) => Ok(Frozen(Arc::new(self.0))),
+            Err(error) => Err(Refused { error, value: self }),
+        }
+    }
+}
+
+impl Frozen {
+    /// What a peer needs to READ the region, if it was frozen with `Access::REMOTE_READ`.
+    pub fn remote(&self) -> RemoteSlice {
+        self.0.registration.remote()
+    }
+
+    /// Makes the region writable again. Peers lose their access.
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while a clone exists or a queue has it attached; otherwise as [`Mr::freeze`].
+    pub fn thaw(self) -> Result<Mr, Refused<Self>> {
+        let mut region = Arc::try_unwrap(self.0).map_err(|region| Refused {
+            error: error!(Busy, "cannot thaw the region: a clone of it exists, or a queue still has it attached"),
+            value: Self(region),
+        })?;
+        let Registration { flags, .. } = region.registration;
+        if flags & sys::IBV_ACCESS_REMOTE_READ != 0 {
+            // SAFETY: the new registration gives peers no rights, and the old one only let them read.
+            if let Err(error) = unsafe { region.register_anew(flags & !sys::IBV_ACCESS_REMOTE_READ) } {
+                return Err(Refused { error, value: Self(Arc::new(region)) });
+            }
+        }
+        Ok(Mr(region))
+    }
+
+    /// The domain that the region is in.
+    pub fn pd(&self) -> &Pd {
+        &self.0.registration.pd
+    }
+
+    /// The C object, valid while `self` lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_mr {
+        self.0.registration.as_raw()
+    }
+
+    pub(crate) fn registration(&self) -> &Registration {
+        &self.0.registration
+    }
+}
+
+impl Deref for Frozen {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: nothing writes the bytes: peers can at most read, and no request takes them as its destination.
+        unsafe { self.0.bytes.as_ref() }
+    }
+}
+
+debug_as!([] Frozen, "Frozen", |this| len: this.len(), access: this.0.registration.access());

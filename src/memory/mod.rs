@@ -1,0 +1,27 @@
+//! Registered memory, and who may touch it.
+
+mod buf;
+mod builder;
+mod frozen;
+mod mr;
+mod mw;
+mod pages;
+mod pd;
+mod region;
+mod remote;
+mod shared;
+
+pub use buf::{Buf, Bufs};
+pub use builder::MrBuilder;
+pub use frozen::Frozen;
+pub use mr::Mr;
+pub use mw::{Mw, MwType};
+pub use pd::Pd;
+pub use region::{Access, Memory};
+pub use remote::RemoteSlice;
+pub use shared::Shared;
+
+pub(crate) use buf::GRH_LEN;
+pub(crate) use mw::tick;
+pub(crate) use region::Registration;
+pub(crate) use remote::bounds;

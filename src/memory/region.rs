@@ -1,0 +1,267 @@
+//! Memory together with its registration: what every kind of region is made of.
+
+use std::any::Any;
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+
+use rustix::process::{Resource, getrlimit};
+
+use super::{Pd, RemoteSlice};
+use crate::error::error;
+use crate::ffi::Object;
+use crate::{Error, ErrorKind, Features, Result, sys};
+
+bitflags::bitflags! {
+    /// What peers may do to memory.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[doc(alias = "ibv_access_flags")]
+    pub struct Access: u32 {
+        /// READ from it.
+        const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
+        /// WRITE to it.
+        const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE;
+        /// Compare-and-swap and fetch-and-add on it.
+        const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
+    }
+}
+
+impl Access {
+    /// The C flags, without any bit that `from_bits_retain` smuggled in.
+    pub(crate) fn to_c(self) -> u32 {
+        self.intersection(Self::all()).bits()
+    }
+}
+
+/// Memory of the program's own that can be registered: `Vec<u8>`, `Box<[u8]>`, or a type of yours.
+///
+/// # Safety
+/// The bytes must be initialised and writable. Until the value is dropped or next used, they must stay where they are,
+/// and nothing but the returned pointer may read or write them. For a file mapping that includes other processes.
+pub unsafe trait Memory: Any + Send + Sync {
+    /// The bytes. Called once for each registration, after which the value is not moved.
+    fn bytes(&mut self) -> NonNull<[u8]>;
+}
+
+// SAFETY: the vector owns its elements, and nobody can reach it to resize it.
+unsafe impl Memory for Vec<u8> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(self.as_mut_slice())
+    }
+}
+
+// SAFETY: the box owns its bytes.
+unsafe impl Memory for Box<[u8]> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(&mut **self)
+    }
+}
+
+/// A [`Memory`] behind a raw pointer, so that moving this does not assert unique access to the bytes.
+pub(super) struct Backing {
+    owner: NonNull<dyn Memory>,
+    bytes: NonNull<[u8]>,
+}
+
+// SAFETY: `Memory` is `Send` and `Sync`, and the types built on this one decide who may touch the bytes.
+unsafe impl Send for Backing {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Backing {}
+
+impl Backing {
+    pub(super) fn new(memory: impl Memory) -> Self {
+        let mut backing = Self {
+            owner: NonNull::from(Box::leak(Box::new(memory))),
+            bytes: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
+        };
+        // SAFETY: the owner was just allocated, and nothing else points to it.
+        backing.bytes = unsafe { backing.owner.as_mut() }.bytes();
+        backing
+    }
+
+    pub(super) fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
+    pub(super) fn is<M: Memory>(&self) -> bool {
+        // SAFETY: the owner is alive, and the caller has no reference into the bytes, which may be part of it.
+        (unsafe { self.owner.as_ref() } as &dyn Any).is::<M>()
+    }
+
+    /// # Safety
+    /// The owner is an `M`.
+    pub(super) unsafe fn into_owner<M: Memory>(self) -> M {
+        // SAFETY: the pointer came from a `Box<M>`, and `Drop` does not run.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).owner.as_ptr().cast::<M>()) }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and is freed once.
+        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
+    }
+}
+
+/// An `ibv_mr`, and the address and length under which the device knows its memory.
+#[derive(Debug)]
+pub struct Registration {
+    raw: Option<Object<sys::ibv_mr>>,
+    pub(crate) pd: Pd,
+    pub(crate) addr: u64,
+    pub(crate) len: usize,
+    pub(crate) lkey: u32,
+    pub(crate) rkey: u32,
+    /// The `IBV_ACCESS_*` flags.
+    pub(crate) flags: u32,
+}
+
+impl Registration {
+    /// # Safety
+    /// `raw` is a live region of `pd`, which starts at `addr` and has the access `flags`.
+    pub(super) unsafe fn adopt(pd: &Pd, raw: Object<sys::ibv_mr>, addr: u64, len: usize, flags: u32) -> Self {
+        // SAFETY: the caller's promise.
+        let sys::ibv_mr { lkey, rkey, .. } = unsafe { *raw.get() };
+        Self { raw: Some(raw), pd: pd.clone(), addr, len, lkey, rkey, flags }
+    }
+
+    /// # Safety
+    /// `bytes` stays allocated until [`end`](Self::end) has returned true, and Rust holds no reference that the
+    /// remote rights in `flags` would break.
+    pub(super) unsafe fn new(pd: &Pd, bytes: NonNull<[u8]>, flags: u32) -> Result<Self> {
+        let (context, start, len) = (pd.context(), bytes.as_ptr().cast::<u8>(), bytes.len());
+        let most = context.capabilities().max_mr_size;
+        if len == 0 || len as u64 > most {
+            return Err(error!(
+                InvalidInput,
+                "a region cannot have {len} bytes: {} allows 1 to {most}",
+                context.name()
+            ));
+        }
+        if flags & sys::IBV_ACCESS_REMOTE_ATOMIC != 0 {
+            context.require(Features::ATOMICS, "atomics")?;
+        }
+        if flags & sys::IBV_ACCESS_ON_DEMAND != 0 {
+            context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
+        }
+        let addr = start.expose_provenance() as u64;
+        // SAFETY: the domain is alive, and the rest is the caller's promise.
+        let raw = unsafe { sys::ibv_reg_mr_iova2(pd.as_raw(), start.cast(), len, addr, flags) };
+        let raw = Object::created(raw).map_err(|errno| registration_error(pd, errno, len))?;
+        // SAFETY: just registered with these values.
+        Ok(unsafe { Self::adopt(pd, raw, addr, len, flags) })
+    }
+
+    /// Deregisters, once. Returns whether the device has let go of the memory; if not, the registration stays.
+    pub(super) fn end(&mut self) -> bool {
+        // SAFETY: whatever the device is working on holds the region, so there is nothing.
+        self.raw.take_if(|raw| raw.destroy(|raw| unsafe { sys::ibv_dereg_mr(raw) }));
+        self.raw.is_none()
+    }
+
+    pub(crate) fn as_raw(&self) -> *mut sys::ibv_mr {
+        self.raw.as_ref().map_or(std::ptr::null_mut(), Object::get)
+    }
+
+    pub(super) fn access(&self) -> Access {
+        Access::from_bits_truncate(self.flags)
+    }
+
+    pub(super) fn remote(&self) -> RemoteSlice {
+        RemoteSlice { addr: self.addr, len: self.len as u64, rkey: self.rkey }
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        if !self.end() {
+            std::mem::forget(self.pd.clone());
+        }
+    }
+}
+
+#[cold]
+fn registration_error(pd: &Pd, errno: i32, len: usize) -> Error {
+    // A limit of zero gives EPERM.
+    match (errno, getrlimit(Resource::Memlock).current) {
+        (libc::ENOMEM, Some(limit)) | (libc::EPERM, Some(limit @ 0)) => {
+            let message = format!(
+                "cannot register {len} bytes ({} KiB) on {}: the locked-memory limit (RLIMIT_MEMLOCK) is {limit} \
+                 bytes ({} KiB) for all regions together. Raise it with `ulimit -l unlimited`, with memlock in \
+                 /etc/security/limits.conf, with LimitMEMLOCK= in a systemd unit, or with `--ulimit memlock=-1` for \
+                 a container",
+                len.div_ceil(1024),
+                pd.context().name(),
+                limit / 1024,
+            );
+            Error::explained(ErrorKind::LockedMemory, errno, message)
+        }
+        _ => pd.context().failed(errno, "ibv_reg_mr", format_args!("register {len} bytes")),
+    }
+}
+
+/// Registered host memory. It is freed only after the device has let go of it, and leaked if that fails.
+pub(super) struct Region {
+    pub(super) registration: Registration,
+    backing: Option<Backing>,
+    pub(super) bytes: NonNull<[u8]>,
+}
+
+// SAFETY: `bytes` is a copy of the pointer in `Backing`, which is `Send` and `Sync`.
+unsafe impl Send for Region {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// # Safety
+    /// The caller makes no reference into the bytes that the remote rights in `flags` would break.
+    pub(super) unsafe fn new(pd: &Pd, backing: Backing, flags: u32) -> Result<Self, (Error, Backing)> {
+        // SAFETY: `Drop` keeps the memory until the registration has ended; the rest is the caller's promise.
+        match unsafe { Registration::new(pd, backing.bytes(), flags) } {
+            Ok(registration) => Ok(Self::join(registration, backing)),
+            Err(error) => Err((error, backing)),
+        }
+    }
+
+    pub(super) fn join(registration: Registration, backing: Backing) -> Self {
+        Self { registration, bytes: backing.bytes(), backing: Some(backing) }
+    }
+
+    /// Replaces the registration with one that has other `flags`, and so other keys.
+    ///
+    /// # Safety
+    /// As for [`new`](Self::new), and peers can at most read under either registration.
+    pub(super) unsafe fn register_anew(&mut self, flags: u32) -> Result<()> {
+        // SAFETY: as in `new`.
+        let mut other = unsafe { Registration::new(&self.registration.pd, self.bytes, flags) }?;
+        if self.registration.end() {
+            self.registration = other;
+            return Ok(());
+        }
+        if !other.end() {
+            std::mem::forget(self.backing.take());
+        }
+        Err(still_registered())
+    }
+
+    /// Deregisters and takes the memory out, if it is an `M`. Only dropping is left to do after a success.
+    pub(super) fn take<M: Memory>(&mut self) -> Result<M> {
+        if !self.backing.as_ref().is_some_and(Backing::is::<M>) {
+            return Err(error!(InvalidInput, "the region was not made from a {}", std::any::type_name::<M>()));
+        }
+        let backing = self.backing.take_if(|_| self.registration.end()).ok_or_else(still_registered)?;
+        // SAFETY: the type was checked above.
+        Ok(unsafe { backing.into_owner() })
+    }
+}
+
+fn still_registered() -> Error {
+    error!(Busy, "cannot deregister the region: the device still uses it")
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        if !self.registration.end() {
+            std::mem::forget(self.backing.take());
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! The checks that come before every post, since providers do not make them all, and what their failures say.
+
+use super::attach::Attachments;
+use super::completion::Op;
+use super::ledger::{EVERY_PIN, Ledger, NO_PIN, Pin, Slot};
+use super::segments::sealed::{Origin, Segments};
+use crate::error::error;
+use crate::{Context, Error, Features, Pd, sys};
+
+/// What one work queue takes.
+#[derive(Clone, Copy)]
+pub(super) struct Rules {
+    pub(super) pd_key: usize,
+    /// The identity of its attachments.
+    pub(super) queue: u64,
+    pub(super) max_sge: u32,
+    pub(super) max_read_sge: u32,
+    pub(super) max_inline: u32,
+    pub(super) max_len: u32,
+    pub(super) features: Features,
+}
+
+/// A request's segments, checked and in the provider's form.
+#[derive(Clone, Copy)]
+pub(super) struct List {
+    pub(super) sges: *mut sys::ibv_sge,
+    pub(super) count: u32,
+    pub(super) len: u32,
+    pub(super) pin: Pin,
+}
+
+/// Why a request is refused. It is turned into words off the fast path.
+#[derive(Clone, Copy)]
+pub(super) enum Fault {
+    Closed,
+    Full,
+    Segments(usize),
+    Inline(u64),
+    Length(u64),
+    OtherDomain,
+    OtherQueue,
+    PastRemote { len: u32, remote: u64 },
+    ReadSink,
+    NoReadDepth,
+    AtomicResult(u32),
+    AtomicTarget(u64),
+    Lacks(Features),
+}
+
+#[inline(always)]
+pub(super) fn merge_pins(a: Pin, b: Pin) -> Pin {
+    match (a, b) {
+        (NO_PIN, pin) | (pin, NO_PIN) => pin,
+        _ if a == b => a,
+        _ => EVERY_PIN,
+    }
+}
+
+impl Rules {
+    pub(super) fn for_receives(pd: &Pd, attachments: &Attachments, max_sge: u32) -> Self {
+        let limits = pd.context().capabilities();
+        Self {
+            pd_key: pd.key(),
+            queue: attachments.id,
+            max_sge,
+            max_read_sge: 0,
+            max_inline: 0,
+            // A receive may be larger than any message, as long as its length is not negative to a provider.
+            max_len: limits.max_message.max(i32::MAX.unsigned_abs()),
+            features: limits.features,
+        }
+    }
+
+    #[inline(always)]
+    fn segment_limit(&self, op: Op) -> u32 {
+        match op {
+            Op::Read => self.max_read_sge,
+            Op::CompareSwap | Op::FetchAdd => 1,
+            _ => self.max_sge,
+        }
+    }
+
+    /// Checks `data` and writes its segments, leaving out the empty ones: some cards read a length of zero as 2 GiB.
+    ///
+    /// # Safety
+    /// `sges` has room for `max_sge` segments.
+    #[inline(always)]
+    pub(super) unsafe fn gather<S: Segments>(&self, op: Op, data: &S, sges: *mut sys::ibv_sge) -> Result<List, Fault> {
+        let limit = self.segment_limit(op) as usize;
+        let needs_remote_write = op == Op::Read && !self.features.contains(Features::READ_INTO_BUF);
+        let (mut count, mut len, mut pins, mut fault) = (0, 0u64, NO_PIN, None);
+        data.visit(op == Op::Recv, &mut |segment| {
+            match segment.origin {
+                Origin::Buf { key } if key & !1 != self.pd_key => fault = Some(Fault::OtherDomain),
+                Origin::Span { queue, .. } if queue != self.queue => fault = Some(Fault::OtherQueue),
+                Origin::Buf { .. } | Origin::Span { remotely_writable: false, .. } if needs_remote_write => {
+                    fault = Some(Fault::ReadSink);
+                }
+                Origin::Span { pin, .. } => pins = merge_pins(pins, pin),
+                Origin::Buf { .. } | Origin::Inline => {}
+            }
+            if segment.len > 0 {
+                if count < limit {
+                    let sge = sys::ibv_sge { addr: segment.addr, length: segment.len as u32, lkey: segment.lkey };
+                    // SAFETY: no limit is above `max_sge`.
+                    unsafe { sges.add(count).write(sge) };
+                }
+                count += 1;
+                len = len.saturating_add(segment.len as u64);
+            }
+        });
+        match fault {
+            Some(fault) => Err(fault),
+            None if count > limit => Err(Fault::Segments(count)),
+            None if S::INLINE && len > self.max_inline.into() => Err(Fault::Inline(len)),
+            None if len > self.max_len.into() => Err(Fault::Length(len)),
+            None => Ok(List { sges, count: count as u32, len: len as u32, pin: pins }),
+        }
+    }
+
+    /// Checks `data`, and that `slot` may be filled. One buffer needs two comparisons, and no copy of its segment.
+    ///
+    /// # Safety
+    /// As for [`gather`](Self::gather).
+    #[inline(always)]
+    pub(super) unsafe fn admit<S: Segments>(
+        &self,
+        (ledger, slot): (&Ledger, Slot),
+        op: Op,
+        data: &S,
+        sges: *mut sys::ibv_sge,
+    ) -> Result<List, Fault> {
+        if let Some(buf) = data.lone().filter(|_| op != Op::Read) {
+            let whole = op == Op::Recv;
+            if !(slot.has_room() && buf.key() == ledger.gate()) {
+                self.admit_slowly(ledger, slot, buf.key(), buf.sge(whole).length)?;
+            }
+            return Ok(List { sges: buf.sge_ptr(whole), count: 1, len: buf.sge(whole).length, pin: NO_PIN });
+        }
+        // SAFETY: the caller's promise.
+        let list = unsafe { self.gather(op, data, sges) }?;
+        vacancy(ledger, slot).map(|()| list)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn admit_slowly(&self, ledger: &Ledger, slot: Slot, key: usize, len: u32) -> Result<(), Fault> {
+        if key & !1 != self.pd_key {
+            return Err(Fault::OtherDomain);
+        }
+        if len > self.max_len {
+            return Err(Fault::Length(len.into()));
+        }
+        vacancy(ledger, slot)
+    }
+}
+
+/// A closed queue is reported before a full one, since waiting does not mend it.
+#[inline(always)]
+pub(super) fn vacancy(ledger: &Ledger, slot: Slot) -> Result<(), Fault> {
+    match (slot.has_room(), ledger.gate()) {
+        (_, 0) => Err(Fault::Closed),
+        (false, _) => Err(Fault::Full),
+        (true, _) => Ok(()),
+    }
+}
+
+/// What a refusal needs to know of its queue.
+pub(super) struct Scene<'a> {
+    pub(super) context: &'a Context,
+    pub(super) rules: &'a Rules,
+    pub(super) op: Op,
+    pub(super) depth: u32,
+    /// The builder's type and method that set `max_sge`, and the most that the device allows there.
+    pub(super) sge_setting: (&'static str, &'static str, u32),
+    pub(super) datagram: bool,
+}
+
+impl Scene<'_> {
+    #[cold]
+    pub(super) fn explain(&self, fault: Fault) -> Error {
+        let Self { context, rules, op, .. } = *self;
+        let device = context.name();
+        match fault {
+            Fault::Closed => error!(NotConnected, "cannot post {op}: the queue is closed"),
+            Fault::Full => Error::full(op != Op::Recv, self.depth),
+            Fault::Segments(count) => self.too_many(count),
+            Fault::Inline(len) => error!(
+                InlineTooLarge,
+                "cannot post {op} with {len} bytes inline: this queue pair was created with max_inline = {} (raise it \
+                 with QpBuilder::max_inline, up to the Pd::max_inline of {device}, or post a Buf)",
+                rules.max_inline
+            ),
+            Fault::Length(len) if self.datagram && op != Op::Recv => error!(
+                MessageTooLarge,
+                "cannot post a datagram of {len} bytes: the MTU on {device} is {} (split it, or use a connection)",
+                rules.max_len
+            ),
+            Fault::Length(len) => error!(
+                MessageTooLarge,
+                "cannot post {op} of {len} bytes: {device} takes at most {} in one request (split it into several)",
+                rules.max_len
+            ),
+            Fault::OtherDomain => error!(
+                InvalidInput,
+                "cannot post {op}: a buffer belongs to another protection domain (allocate it from the queue's Pd)"
+            ),
+            Fault::OtherQueue => error!(
+                InvalidInput,
+                "cannot post {op}: a span or destination is attached to another queue (attach it to this one too)"
+            ),
+            Fault::PastRemote { len, remote } => error!(
+                OutOfBounds,
+                "cannot post {op} of {len} bytes: the remote slice has only {remote} (shorten the local data, with \
+                 Buf::set_len or a smaller span)"
+            ),
+            Fault::ReadSink => error!(
+                Unsupported,
+                "cannot post a READ into memory that peers cannot write: {device} lacks Features::READ_INTO_BUF (read \
+                 into a span of a Shared that has Access::REMOTE_WRITE, which works on every device)"
+            ),
+            Fault::NoReadDepth => error!(
+                Unsupported,
+                "cannot post {op}: this connection's READ depth is 0 (raise QpBuilder::read_depth on both sides)"
+            ),
+            Fault::AtomicResult(len) => {
+                error!(InvalidInput, "cannot post {op}: its result needs exactly 8 bytes, and was given {len}")
+            }
+            Fault::AtomicTarget(addr) => {
+                error!(InvalidInput, "cannot post {op}: the remote address {addr:#x} is not a multiple of 8")
+            }
+            Fault::Lacks(feature @ Features::ATOMICS) => context.lacks(feature, "atomics"),
+            Fault::Lacks(feature @ Features::IMMEDIATES) => context.lacks(feature, "immediate values"),
+            Fault::Lacks(feature) => context.lacks(feature, "send with invalidate"),
+        }
+    }
+
+    fn too_many(&self, count: usize) -> Error {
+        let (op, device, max_sge_rd) = (self.op, self.context.name(), self.context.capabilities().max_sge_rd);
+        let (builder, setting, most) = self.sge_setting;
+        let reason = match op {
+            Op::CompareSwap | Op::FetchAdd => "its result is one segment of 8 bytes".to_owned(),
+            Op::Read if count > max_sge_rd as usize => {
+                format!("{device} has max_sge_rd = {max_sge_rd} (post a READ for each segment)")
+            }
+            _ => format!(
+                "this queue was created with {setting} = {} ({device} allows up to {most}; raise it with \
+                 {builder}::{setting})",
+                self.rules.max_sge
+            ),
+        };
+        error!(TooManySegments, "cannot post {op} of {count} segments: {reason}")
+    }
+}

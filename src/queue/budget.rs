@@ -1,0 +1,84 @@
+//! Keeps the queues that report to a completion queue from being deeper than it, together.
+
+use std::sync::{Arc, Mutex};
+
+use crate::Result;
+use crate::error::error;
+use crate::ffi::lock;
+
+/// The entries of one completion queue, and how many are spoken for.
+pub(super) struct Budget {
+    overcommit: bool,
+    counts: Mutex<Counts>,
+}
+
+struct Counts {
+    depth: u32,
+    reserved: u64,
+}
+
+/// Entries that stay spoken for until this is dropped.
+pub(super) struct Reservation {
+    budget: Arc<Budget>,
+    entries: u32,
+}
+
+impl Budget {
+    pub(super) fn new(depth: u32, overcommit: bool) -> Arc<Self> {
+        Arc::new(Self { overcommit, counts: Mutex::new(Counts { depth, reserved: 0 }) })
+    }
+
+    pub(super) fn depth(&self) -> u32 {
+        lock(&self.counts).depth
+    }
+
+    /// Reserves `entries` in order to do `action`.
+    pub(super) fn reserve(self: &Arc<Self>, entries: u32, action: std::fmt::Arguments<'_>) -> Result<Reservation> {
+        let mut counts = lock(&self.counts);
+        let Counts { depth, reserved } = *counts;
+        if reserved + u64::from(entries) > u64::from(depth) && !self.overcommit {
+            return Err(error!(
+                CqTooSmall,
+                "cannot {action}: that needs {entries} entries in a completion queue of depth {depth}, of which \
+                 {reserved} are taken by other queues or by requests not yet polled (make it deeper with Context::cq \
+                 or Cq::resize, poll it, or allow this with CqBuilder::overcommit)"
+            ));
+        }
+        counts.reserved += u64::from(entries);
+        Ok(Reservation { budget: self.clone(), entries })
+    }
+
+    /// Changes the depth if `resize` succeeds.
+    pub(super) fn resize(&self, depth: u32, resize: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut counts = lock(&self.counts);
+        let reserved = counts.reserved;
+        if reserved > u64::from(depth) && !self.overcommit {
+            return Err(error!(CqTooSmall, "cannot resize a completion queue to {depth}: its queues need {reserved}"));
+        }
+        resize().map(|()| counts.depth = depth)
+    }
+}
+
+impl Reservation {
+    pub(super) fn budget(&self) -> &Arc<Budget> {
+        &self.budget
+    }
+
+    /// Moves up to `entries` to a reservation of their own.
+    pub(super) fn split_off(&mut self, entries: u32) -> Self {
+        let entries = entries.min(self.entries);
+        self.entries -= entries;
+        Self { budget: self.budget.clone(), entries }
+    }
+
+    /// Takes over `other`, which is of the same budget.
+    pub(super) fn absorb(&mut self, mut other: Self) {
+        self.entries += std::mem::take(&mut other.entries);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        lock(&self.budget.counts).reserved -= u64::from(self.entries);
+    }
+}

@@ -1,0 +1,333 @@
+//! Completion queues.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use super::cq_shared::{CqShared, PollCq};
+use super::retire::{BATCH, Polled};
+use super::salvage::Salvage;
+use super::{Completions, Fields, fields, loan};
+use crate::error::error;
+use crate::ffi::{check, debug_as, lock};
+use crate::memory::tick;
+use crate::wait::Deadline;
+use crate::{Context, CqId, DeviceEvents, Error, Features, Result, sys};
+
+/// Where requests end and their buffers come back; from [`Context::cq`]. Any number of queue pairs can share one.
+///
+/// `F` is what an [extended](crate::CqBuilder::build_extended) queue adds to each completion. If the queue is dropped
+/// before its queue pairs, their buffers are freed when they are.
+#[doc(alias("ibv_cq", "ibv_cq_ex", "ibv_destroy_cq"))]
+pub struct Cq<F: Fields = ()> {
+    polled: Polled<F>,
+    raw: *mut sys::ibv_cq,
+    poll_cq: PollCq,
+    pub(super) shared: Arc<CqShared>,
+    mode: Mode,
+    salvage: Salvage,
+    /// An event will come, or has come and is unread, for the next entry.
+    armed: bool,
+    /// Entries since the queue was last empty. It can only have overflowed if they reach its depth.
+    streak: u64,
+    /// A [`tick`] from before the queue was last found empty on the slow path.
+    empty_at: u64,
+    /// After the provider has failed once it is not asked again, since ledgers are then freed without draining it.
+    broken: Option<Error>,
+}
+
+pub(super) struct Mode {
+    pub(super) extended: bool,
+    pub(super) own_channel: bool,
+    /// Present if the queue is overcommitted.
+    pub(super) events: Option<DeviceEvents>,
+}
+
+// SAFETY: the pointers are to the queue, which `shared` keeps alive, and to memory that `self` owns. They are followed
+// only under `&mut self`.
+unsafe impl<F: Fields> Send for Cq<F> {}
+// SAFETY: as for `Send`.
+unsafe impl<F: Fields> Sync for Cq<F> {}
+
+impl<F: Fields> Cq<F> {
+    pub(super) fn new(shared: Arc<CqShared>, mode: Mode) -> Self {
+        let (raw, poll_cq, salvage) = (shared.raw.get(), shared.poll_cq(), Salvage::default());
+        let polled = Polled::new();
+        Self { polled, raw, poll_cq, shared, mode, salvage, armed: false, streak: 0, empty_at: 0, broken: None }
+    }
+
+    /// Takes a batch of the completions that are ready, without waiting. An empty batch means that there are none.
+    ///
+    /// # Errors
+    /// [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed, once what it still holds
+    /// has been handed out; otherwise only if the device has failed. A failed *request* is a completion.
+    #[inline(always)]
+    #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll", "ibv_end_poll"))]
+    pub fn poll(&mut self) -> Result<Completions<'_, F>> {
+        self.refill()?;
+        Ok(self.polled.iter())
+    }
+
+    #[inline(always)]
+    fn refill(&mut self) -> Result<()> {
+        if !self.polled.is_used_up() {
+            return Ok(());
+        }
+        if self.shared.attention.load(Ordering::Relaxed) {
+            return self.refill_slowly(None);
+        }
+        // SAFETY: the queue is alive, and the array has `BATCH` entries.
+        let count = unsafe { (self.poll_cq)(self.raw, BATCH as i32, self.polled.wcs.start()) };
+        if count > 0 {
+            // SAFETY: only the crate's queues report here. A ledger is held by its queue, and then by a notice until
+            // this queue has been empty.
+            unsafe { self.polled.refilled(count as usize) };
+        } else if count < 0 {
+            return self.refill_slowly(Some(count));
+        }
+        Ok(())
+    }
+
+    /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows.
+    #[inline(never)]
+    #[cold]
+    fn refill_slowly(&mut self, failure: Option<i32>) -> Result<()> {
+        if let Some(code) = failure {
+            self.note_broken(code.saturating_abs());
+        }
+        // SAFETY: the array has `BATCH` entries, all of which have been handed out.
+        let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.wcs.start(), BATCH) };
+        self.polled.fields = [None; BATCH];
+        let mut count = self.salvage.make_up(wcs);
+        if count == 0 {
+            count = self.fetch(wcs);
+        }
+        if count == 0 {
+            count = self.salvage.make_up(wcs);
+        }
+        // SAFETY: as in `refill`; `Salvage` holds the ledgers of the entries that it made, and knows them to be done.
+        unsafe { self.polled.refilled(count) };
+        match &self.broken {
+            _ if count > 0 => Ok(()),
+            _ if self.shared.overrun.load(Ordering::Relaxed) => Err(error!(
+                CqOverrun,
+                "a completion queue of depth {} on {} overflowed and lost completions: drop its queue pairs and poll \
+                 to get their buffers back, then use a deeper one or keep fewer requests in flight",
+                self.depth(),
+                self.context().name()
+            )),
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
+    /// Reads the inbox, then polls until `wcs` is full or the device has nothing.
+    fn fetch(&mut self, wcs: &mut [sys::ibv_wc]) -> usize {
+        let always_slow = self.mode.extended || self.mode.events.is_some() || self.broken.is_some();
+        let mut inbox = lock(&self.shared.inbox);
+        self.salvage.take_notices(&mut inbox.notices);
+        let began = (!inbox.windows.is_empty()).then(tick);
+        if !always_slow && began.is_none() && self.salvage.is_idle() && !self.shared.overrun.load(Ordering::Relaxed) {
+            self.shared.attention.store(false, Ordering::Relaxed);
+        }
+        drop(inbox);
+
+        let (mut count, mut found) = (0, usize::MAX);
+        while count < wcs.len() && found > 0 {
+            found = self.poll_device(wcs, count);
+            let new = count..count + found;
+            for at in new {
+                if !self.salvage.is_late(&wcs[at]) {
+                    (wcs[count], self.polled.fields[count]) = (wcs[at], self.polled.fields[at]);
+                    count += 1;
+                }
+            }
+        }
+        if began.is_some() {
+            loan::note_invalidations(&lock(&self.shared.inbox).windows, &wcs[..count], self.empty_at);
+        }
+        self.streak += count as u64;
+        if let Some(events) = self.mode.events.as_ref().filter(|_| self.streak >= self.depth().into()) {
+            // Should this fail, the device has, and the next poll says so.
+            let _ = events.catch_up();
+        }
+        if found == 0 {
+            self.salvage.found_empty();
+            (self.streak, self.empty_at) = (0, began.unwrap_or(self.empty_at));
+        }
+        count
+    }
+
+    /// One poll, into the entries from `at` on.
+    fn poll_device(&mut self, wcs: &mut [sys::ibv_wc], at: usize) -> usize {
+        let wcs = &mut wcs[at..];
+        let polled = if self.broken.is_some() {
+            Ok(0)
+        } else if self.mode.extended {
+            // SAFETY: the queue was created for `F`, and `&mut self` keeps other pollers away.
+            unsafe { fields::poll(&self.shared.context, self.raw.cast(), wcs, &mut self.polled.fields[at..]) }
+        } else {
+            // SAFETY: the queue is alive, and `wcs` has the length given.
+            let count = unsafe { (self.poll_cq)(self.raw, wcs.len() as i32, wcs.as_mut_ptr()) };
+            usize::try_from(count).map_err(|_| count.saturating_abs())
+        };
+        polled.unwrap_or_else(|code| {
+            self.note_broken(code);
+            0
+        })
+    }
+
+    fn note_broken(&mut self, code: i32) {
+        let name = self.context().name();
+        self.broken = Some(error!(DeviceFailed, "cannot poll a completion queue: {name} has failed (code {code})"));
+        self.shared.tell(|_| ());
+    }
+
+    /// Like [`poll`](Self::poll), but sleeps until there is a completion. The batch is empty once `timeout` has passed;
+    /// `None` waits forever. Signals do not interrupt it.
+    ///
+    /// An empty batch also means that the queue is armed: its [file descriptor](Self::fd) becomes readable with the
+    /// next completion. So an event loop calls `wait(Duration::ZERO)` until that happens, and then sleeps.
+    ///
+    /// A peer that dies while only receives are posted causes no completion on InfiniBand and RoCE. Its
+    /// [`CmId`](crate::CmId) gets an event, and reading that flushes the receives.
+    ///
+    /// # Errors
+    /// As [`poll`](Self::poll); [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the queue has a channel of its
+    /// own.
+    #[doc(alias("rdma_get_send_comp", "rdma_get_recv_comp"))]
+    pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completions<'_, F>> {
+        self.sleep_until_refilled(timeout.into())?;
+        Ok(self.polled.iter())
+    }
+
+    fn sleep_until_refilled(&mut self, timeout: Option<Duration>) -> Result<()> {
+        if self.shared.channel.is_some() && !self.mode.own_channel {
+            return Err(error!(
+                InvalidInput,
+                "cannot wait on one completion queue of a shared channel, as that would take the others' events: use \
+                 Cq::arm and CompletionChannel::wait"
+            ));
+        }
+        let (mut deadline, mut expired) = (None, false);
+        loop {
+            self.refill()?;
+            if !self.polled.is_used_up() {
+                return Ok(());
+            }
+            if !self.armed {
+                // An entry that came before this raises no event, so poll once more.
+                self.arm()?;
+                continue;
+            }
+            let Some(channel) = self.shared.channel.as_ref().filter(|_| !expired) else { return Ok(()) };
+            if timeout == Some(Duration::ZERO) {
+                while channel.next()?.is_some() {
+                    self.armed = false;
+                }
+                expired = true;
+            } else if channel.sleep(*deadline.get_or_insert_with(|| Deadline::after(timeout)))? {
+                self.armed &= channel.next()?.is_none();
+            } else {
+                expired = true;
+            }
+        }
+    }
+
+    /// Asks for one event on the queue's channel, at the next completion. Those that are there already raise none, so
+    /// poll until the queue is empty afterwards. [`wait`](Self::wait) does all this by itself.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the queue has no channel.
+    #[doc(alias = "ibv_req_notify_cq")]
+    pub fn arm(&mut self) -> Result<()> {
+        self.shared.arm(false).map(|()| self.armed = true)
+    }
+
+    /// Like [`arm`](Self::arm), but only for a message that its sender marked as solicited. Flushes do not count on rxe
+    /// and siw.
+    ///
+    /// # Errors
+    /// As [`arm`](Self::arm).
+    pub fn arm_solicited(&mut self) -> Result<()> {
+        self.shared.arm(true).map(|()| self.armed = false)
+    }
+
+    /// The descriptor of the queue's channel, for epoll and the like; see [`wait`](Self::wait).
+    pub fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.shared.channel.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Changes the depth. The completions in the queue stay.
+    ///
+    /// # Errors
+    /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) below what its queue pairs need;
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on some devices, such as siw.
+    #[doc(alias = "ibv_resize_cq")]
+    pub fn resize(&mut self, depth: u32) -> Result<()> {
+        let context = self.context();
+        context.within("a completion queue's depth", depth, 1, context.capabilities().max_cq_depth)?;
+        self.shared.budget.resize(depth, || {
+            // SAFETY: the queue is alive, and `&mut self` keeps pollers away.
+            check(unsafe { sys::ibv_resize_cq(self.raw, depth as i32) })
+                .map_err(|errno| context.failed(errno, "ibv_resize_cq", "resize a completion queue"))
+        })
+    }
+
+    /// Holds each event back until `count` completions have come or `period` has passed. Not run on a device.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CQ_MODERATION`];
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) past 65,535 microseconds or the device's limits.
+    #[doc(alias = "ibv_modify_cq")]
+    pub fn moderate(&mut self, count: u16, period: Duration) -> Result<()> {
+        let context = self.context();
+        context.require(Features::CQ_MODERATION, "completion moderation")?;
+        let cq_period = u16::try_from(period.as_micros())
+            .map_err(|_| error!(InvalidInput, "a moderation period cannot be {period:?}: the most is 65.535ms"))?;
+        let moderate = sys::ibv_moderate_cq { cq_count: count, cq_period };
+        let mut attr = sys::ibv_modify_cq_attr { attr_mask: sys::IBV_CQ_ATTR_MODERATE, moderate };
+        // SAFETY: the queue is alive.
+        check(unsafe { sys::ibv_modify_cq(self.raw, &mut attr) }).map_err(|errno| {
+            context.failed(errno, "ibv_modify_cq", format_args!("moderate to {count} completions or {period:?}"))
+        })
+    }
+
+    /// How many entries its queue pairs may reserve.
+    pub fn depth(&self) -> u32 {
+        self.shared.budget.depth()
+    }
+
+    /// What events call this queue.
+    pub fn id(&self) -> CqId {
+        self.shared.id()
+    }
+
+    /// The device that the queue is on.
+    pub fn context(&self) -> &Context {
+        &self.shared.context
+    }
+
+    /// The C object, valid while `self` lives. C code must neither poll it nor make queue pairs report to it: use a
+    /// [`RawCq`](crate::RawCq) for that.
+    #[doc(alias = "ibv_cq_ex_to_cq")]
+    pub fn as_raw(&self) -> *mut sys::ibv_cq {
+        self.raw
+    }
+}
+
+impl<F: Fields> Drop for Cq<F> {
+    fn drop(&mut self) {
+        if self.shared.raw.is_inherited() {
+            return std::mem::forget(std::mem::take(&mut self.salvage));
+        }
+        let unread = self.shared.tell(|inbox| {
+            inbox.closed = true;
+            std::mem::take(&mut inbox.notices)
+        });
+        drop(unread);
+    }
+}
+
+debug_as!([F: Fields] Cq<F>, "Cq", |this| device: this.context().name(), depth: this.depth());

@@ -1,0 +1,136 @@
+//! Connecting without rdma_cm.
+
+use super::{AhAttr, Connected, QpAttr, QpControl, QpState, Transport};
+use crate::error::error;
+use crate::{Features, Gid, Mtu, Result, sys};
+
+const VERSION: u8 = 1;
+
+/// What a peer needs in order to reach a queue pair; from [`QpControl::endpoint`]. Exchange it by any means, such as
+/// TCP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The queue pair's number.
+    pub qp_num: u32,
+    /// The first packet sequence number that it will send.
+    pub psn: u32,
+    /// Its port's LID; 0 on Ethernet.
+    pub lid: u16,
+    /// Its GID.
+    pub gid: Option<Gid>,
+    /// The largest MTU that it takes.
+    pub mtu: Mtu,
+    /// How many READs and atomics it takes, in each direction.
+    pub read_depth: u8,
+}
+
+impl Endpoint {
+    /// The size of [`to_bytes`](Self::to_bytes).
+    pub const ENCODED_LEN: usize = 32;
+
+    /// The endpoint of a C peer. It claims the largest MTU and a READ depth of 1: change those if you know better.
+    pub fn new(qp_num: u32, psn: u32, lid: u16, gid: Option<Gid>) -> Self {
+        Self { qp_num, psn, lid, gid, mtu: Mtu::B4096, read_depth: 1 }
+    }
+
+    /// Encodes it. One byte each for the version (1), the MTU's C value and the READ depth; a zero byte; the queue pair
+    /// number and the sequence number in 4 bytes each and the LID in 2, big-endian; two zero bytes; the GID, or zeros.
+    pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
+        let mut bytes = [0; Self::ENCODED_LEN];
+        bytes[..3].copy_from_slice(&[VERSION, self.mtu.0 as u8, self.read_depth]);
+        bytes[4..8].copy_from_slice(&self.qp_num.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.psn.to_be_bytes());
+        bytes[12..14].copy_from_slice(&self.lid.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.gid.unwrap_or_default().0);
+        bytes
+    }
+
+    /// Decodes the start of `bytes`.
+    ///
+    /// # Errors
+    /// [`Protocol`](crate::ErrorKind::Protocol) for too few bytes, another version, or a value out of range.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (&[head, gid, ..], _) = bytes.as_chunks::<16>() else {
+            return Err(error!(Protocol, "an Endpoint takes {} bytes, not {}", Self::ENCODED_LEN, bytes.len()));
+        };
+        let [version, mtu, read_depth, _, q0, q1, q2, q3, p0, p1, p2, p3, l0, l1, _, _] = head;
+        if version != VERSION {
+            return Err(error!(Protocol, "not an Endpoint of version {VERSION}: its first byte is {version}"));
+        }
+        let (qp_num, psn, mtu) =
+            (u32::from_be_bytes([q0, q1, q2, q3]), u32::from_be_bytes([p0, p1, p2, p3]), Mtu(mtu.into()));
+        if q0 != 0 || p0 != 0 || !(Mtu::B256..=Mtu::B4096).contains(&mtu) {
+            return Err(error!(
+                Protocol,
+                "an Endpoint is out of range: number {qp_num:#x}, sequence {psn:#x}, {mtu:?}"
+            ));
+        }
+        let gid = Some(Gid(gid)).filter(|&gid| gid != Gid::default());
+        Ok(Self { qp_num, psn, lid: u16::from_be_bytes([l0, l1]), gid, mtu, read_depth })
+    }
+}
+
+impl<T: Transport> QpControl<T> {
+    /// What a peer needs in order to reach this queue pair.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`];
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        let (context, shared) = (self.pd().context(), self.shared());
+        let settings = &shared.settings;
+        context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
+        Ok(Endpoint {
+            qp_num: shared.number,
+            psn: shared.psn,
+            lid: context.port(settings.port)?.lid,
+            gid: Some(context.gid_or_default(settings.port, settings.gid_index)?.gid),
+            mtu: settings.mtu,
+            read_depth: settings.read_depth,
+        })
+    }
+
+    /// The way from this queue pair to `peer`, with the port, GID and service level that it was built with.
+    ///
+    /// # Errors
+    /// If the port cannot be queried.
+    pub fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
+        let settings = &self.shared().settings;
+        let global = self.pd().context().port(settings.port)?.needs_gid || settings.gid_index.is_some();
+        Ok(AhAttr {
+            gid_index: settings.gid_index,
+            service_level: settings.service_level,
+            traffic_class: settings.traffic_class,
+            ..AhAttr::new(settings.port, peer.lid, peer.gid.filter(|_| global))
+        })
+    }
+}
+
+impl<T: Connected> QpControl<T> {
+    /// Connects to `peer`, with the lower of the two MTUs and of the two READ depths. The peer does the same; what is
+    /// sent before it has is lost, or on a reliable connection retried after the
+    /// [`ack_timeout`](crate::QpBuilder::ack_timeout).
+    ///
+    /// # Errors
+    /// As [`modify`](Self::modify), which names the attribute; [`Unreachable`](crate::ErrorKind::Unreachable) if there
+    /// is no route to the peer's GID.
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        let (local, settings) = (self.endpoint()?, &self.shared().settings);
+        let read_depth = local.read_depth.min(peer.read_depth);
+        let mut receive = QpAttr::new()
+            .state(QpState::READY_TO_RECEIVE)
+            .path(self.path_to(peer)?)
+            .mtu(local.mtu.min(peer.mtu))
+            .peer_qp_num(peer.qp_num)
+            .recv_psn(peer.psn);
+        let mut send = QpAttr::new().state(QpState::READY_TO_SEND).send_psn(local.psn);
+        if T::TYPE != sys::IBV_QPT_UC {
+            receive = receive.peer_read_depth(read_depth).rnr_delay(settings.rnr_delay);
+            send = send.read_depth(read_depth).ack_timeout(settings.ack_timeout);
+            send = send.retries(settings.retries).rnr_retries(settings.rnr_retries);
+        }
+        self.modify(&receive)?;
+        self.modify(&send)
+    }
+}

@@ -1,0 +1,394 @@
+//! The ledger: what the device has been given, one slot for each request. `docs/design.md` has the argument.
+//!
+//! The slots of a queue form a ring, and a request's `wr_id` is its slot's address. There are two roles, each held by
+//! one thread at a time through a `&mut`:
+//!
+//! - The **poster** owns the free slots. It fills the one at `head`, calls the provider, and then moves `head` on.
+//! - The **poller** owns the slots that are busy and behind `head`. It empties them.
+//!
+//! A slot changes hands by a release store to its `state`, which the other side reads with acquire.
+//!
+//! The ring has one slot more than the queue is deep, and the poster fills a slot only if the *next* is free. So the
+//! slot before a busy one is either free or older, and a free slot lies between the newest request and the oldest.
+
+use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, OnceLock, PoisonError};
+
+use super::Link;
+use super::completion::Op;
+use super::loan::Lease;
+use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex, UnsafeCell};
+use crate::memory::GRH_LEN;
+use crate::{Bufs, Shared};
+
+/// How a slot is to be retired.
+pub(super) mod class {
+    pub(in crate::queue) const FREE: u8 = 0;
+    /// A receive into exactly one `Buf`, with no routing header.
+    pub(in crate::queue) const RECV_ONE: u8 = 1;
+    /// A signalled request that follows no unsignalled one.
+    pub(in crate::queue) const SIGNALLED: u8 = 2;
+    pub(in crate::queue) const UNSIGNALLED: u8 = 3;
+    /// A signalled request that follows a run of unsignalled ones, which finish with it.
+    pub(in crate::queue) const AFTER_RUN: u8 = 4;
+    /// Any other receive.
+    pub(in crate::queue) const RECV: u8 = 5;
+    /// A signalled request on a memory window. It may follow a run.
+    pub(in crate::queue) const LEASE: u8 = 6;
+}
+
+/// Names the attachment that a request uses.
+pub(super) type Pin = u32;
+pub(super) const NO_PIN: Pin = 0;
+/// Stands for every attachment, in a request that uses more than one.
+pub(super) const EVERY_PIN: Pin = Pin::MAX;
+
+/// A slot's class in the low byte, its operation in the next, and whether it has a pin.
+#[derive(Clone, Copy)]
+pub(super) struct State(u32);
+
+impl State {
+    const PINNED: u32 = 1 << 16;
+
+    #[inline(always)]
+    pub(super) fn class(self) -> u8 {
+        self.0 as u8
+    }
+
+    #[inline(always)]
+    pub(super) fn op(self) -> Op {
+        Op::from_code((self.0 >> 8) as u8)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_free(self) -> bool {
+        self.0 == 0
+    }
+}
+
+/// What a busy slot holds.
+struct Load {
+    bufs: ManuallyDrop<Bufs>,
+    token: u64,
+    /// How many unsignalled requests come just before. Set for `AFTER_RUN` and `LEASE`.
+    run: u32,
+    /// Set for `LEASE`.
+    lease: Option<Arc<Lease>>,
+}
+
+#[repr(align(64))]
+struct Entry {
+    state: AtomicU32,
+    pin: AtomicU32,
+    load: UnsafeCell<Load>,
+    next: Slot,
+    previous: Slot,
+    ledger: *const Ledger,
+}
+
+/// Points to a slot. Whoever holds one keeps its ledger alive, or knows from a completion that something else does:
+/// a ledger ends only once no completion can name it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Slot(NonNull<Entry>);
+
+// SAFETY: the module's protocol decides which thread may touch a slot's load; the rest is atomic or constant.
+unsafe impl Send for Slot {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Slot {}
+
+impl Slot {
+    /// # Safety
+    /// `wr_id` came from [`wr_id`](Self::wr_id), and the ledger is alive as long as the result is used.
+    #[inline(always)]
+    pub(super) unsafe fn from_wr_id(wr_id: u64) -> Self {
+        // SAFETY: a slot's address is not zero.
+        Self(unsafe { NonNull::new_unchecked(std::ptr::with_exposed_provenance_mut(wr_id as usize)) })
+    }
+
+    #[inline(always)]
+    pub(super) fn wr_id(self) -> u64 {
+        self.0.as_ptr().expose_provenance() as u64
+    }
+
+    #[inline(always)]
+    fn entry(&self) -> &Entry {
+        // SAFETY: the type's invariant.
+        unsafe { self.0.as_ref() }
+    }
+
+    pub(super) fn ledger(&self) -> &Ledger {
+        // SAFETY: the type's invariant.
+        unsafe { &*self.entry().ledger }
+    }
+
+    #[inline(always)]
+    pub(super) fn next(self) -> Self {
+        self.entry().next
+    }
+
+    pub(super) fn previous(self) -> Self {
+        self.entry().previous
+    }
+
+    #[inline(always)]
+    pub(super) fn state(self) -> State {
+        State(self.entry().state.load(Acquire))
+    }
+
+    /// Whether the poster, standing at this slot, may fill it.
+    #[inline(always)]
+    pub(super) fn has_room(self) -> bool {
+        self.next().state().is_free()
+    }
+
+    /// Notes how many unsignalled requests precede the one about to be put here, and its window.
+    ///
+    /// # Safety
+    /// The caller is the poster, and the slot is free.
+    #[inline(always)]
+    pub(super) unsafe fn prepare(self, run: u32, lease: Option<Arc<Lease>>) {
+        // SAFETY: a free slot's load is the poster's.
+        self.entry().load.with_mut(|load| unsafe {
+            (*load).run = run;
+            if lease.is_some() {
+                (*load).lease = lease;
+            }
+        });
+    }
+
+    /// # Safety
+    /// The caller is the poster, the slot is free, and in a ring it [has room](Self::has_room).
+    #[inline(always)]
+    pub(super) unsafe fn fill(self, class: u8, op: Op, pin: Pin, bufs: Bufs, token: u64) {
+        let entry = self.entry();
+        // SAFETY: a free slot's load is the poster's.
+        entry.load.with_mut(|load| unsafe {
+            (*load).bufs = ManuallyDrop::new(bufs);
+            (*load).token = token;
+        });
+        let mut state = u32::from(class) | (op as u32) << 8;
+        if pin != NO_PIN {
+            entry.pin.store(pin, Release);
+            state |= State::PINNED;
+        }
+        entry.state.store(state, Release);
+    }
+
+    /// Takes the buffers and the token. The ledger may end as soon as this returns.
+    ///
+    /// # Safety
+    /// The slot is busy, the caller owns it, and the device will not write to its memory again.
+    #[inline(always)]
+    pub(super) unsafe fn empty(self) -> (Bufs, u64) {
+        // SAFETY: the load is the caller's, and is not read again before it is filled anew.
+        let taken =
+            self.entry().load.with_mut(|load| unsafe { (ManuallyDrop::take(&mut (*load).bufs), (*load).token) });
+        self.entry().state.store(class::FREE.into(), Release);
+        taken
+    }
+
+    /// # Safety
+    /// The slot is busy, and the caller owns it.
+    pub(super) unsafe fn take_lease(self) -> Option<Arc<Lease>> {
+        // SAFETY: the load is the caller's.
+        self.entry().load.with_mut(|load| unsafe { (*load).lease.take() })
+    }
+
+    /// # Safety
+    /// The slot is busy, and the caller owns it.
+    pub(super) unsafe fn with_bufs<R>(self, access: impl FnOnce(&mut Bufs) -> R) -> R {
+        // SAFETY: the load is the caller's.
+        self.entry().load.with_mut(|load| access(unsafe { &mut (*load).bufs }))
+    }
+
+    /// The first of the unsignalled requests that come just before this one and have not been retired, or this one.
+    /// They are the caller's to retire, before this slot.
+    ///
+    /// # Safety
+    /// The caller is the poller, and has a completion for this busy slot.
+    pub(super) unsafe fn claim_run(self, state: State) -> Self {
+        let ledger = self.ledger();
+        if state.class() == class::AFTER_RUN {
+            self.entry().state.store(state.0 & !0xff | u32::from(class::SIGNALLED), Release);
+            if !ledger.runs_are_broken.load(Relaxed) {
+                // SAFETY: the load is the caller's.
+                let run = self.entry().load.with_mut(|load| unsafe { (*load).run }) as usize;
+                let at = ledger.index_of(self);
+                return ledger.slot(if at >= run { at - run } else { at + ledger.slots.len() - run });
+            }
+        } else if state.class() == class::UNSIGNALLED {
+            ledger.runs_are_broken.store(true, Relaxed);
+        }
+        let mut first = self;
+        while first.previous().state().class() == class::UNSIGNALLED {
+            first = first.previous();
+        }
+        first
+    }
+
+    /// Takes back a request that the provider refused. Returns its buffers, and the length of the run before it given
+    /// the length `run` after it.
+    ///
+    /// # Safety
+    /// The caller is the poster, and has filled the slot but not moved `head` past it.
+    pub(super) unsafe fn withdraw(self, run: u32) -> (Bufs, u32) {
+        let _no_salvage = self.ledger().withdrawing.lock().unwrap_or_else(PoisonError::into_inner);
+        // SAFETY: the poller does not own the slot yet, and the device never had it.
+        unsafe {
+            let run = match self.state().class() {
+                class::UNSIGNALLED => run - 1,
+                class::AFTER_RUN | class::LEASE => self.entry().load.with_mut(|load| (*load).run),
+                _ => 0,
+            };
+            drop(self.take_lease());
+            (self.empty().0, run)
+        }
+    }
+}
+
+/// The slots of one work queue.
+pub(super) struct Ledger {
+    /// The domain's key while requests are admitted, and zero otherwise.
+    gate: AtomicUsize,
+    head: AtomicPtr<Entry>,
+    slots: NonNull<[Entry]>,
+    /// Set by the poller once an unsignalled slot has had a completion of its own.
+    runs_are_broken: AtomicBool,
+    /// Keeps a search for stranded slots apart from the poster's taking one back.
+    withdrawing: Mutex<()>,
+    /// Where the routing headers of datagrams land, one place for each slot.
+    headers: Option<Shared>,
+    /// The queue pair to fail when a request fails.
+    pub(super) owner: OnceLock<Link>,
+}
+
+// SAFETY: see `Slot`.
+unsafe impl Send for Ledger {}
+// SAFETY: see `Slot`.
+unsafe impl Sync for Ledger {}
+
+impl Ledger {
+    /// A ring for `depth` requests, with its gate closed. `headers` has [`GRH_LEN`] bytes for `depth + 1` slots.
+    pub(super) fn new(depth: u32, headers: Option<Shared>) -> Arc<Self> {
+        Arc::new_cyclic(|ledger| {
+            let count = depth as usize + 1;
+            let slots = Box::into_raw(Box::<[Entry]>::new_uninit_slice(count)) as *mut [Entry];
+            // SAFETY: every index is taken modulo the length of the allocation.
+            let slot = |at: usize| Slot(unsafe { NonNull::new_unchecked(slots.cast::<Entry>().add(at % count)) });
+            for at in 0..count {
+                let load = Load { bufs: ManuallyDrop::default(), token: 0, run: 0, lease: None };
+                let entry = Entry {
+                    state: AtomicU32::new(class::FREE.into()),
+                    pin: AtomicU32::new(NO_PIN),
+                    load: UnsafeCell::new(load),
+                    next: slot(at + 1),
+                    previous: slot(at + count - 1),
+                    ledger: ledger.as_ptr(),
+                };
+                // SAFETY: the slot is allocated and not yet initialised.
+                unsafe { slot(at).0.write(entry) };
+            }
+            Self {
+                gate: AtomicUsize::new(0),
+                head: AtomicPtr::new(slots.cast()),
+                slots: NonNull::slice_from_raw_parts(slot(0).0, count),
+                runs_are_broken: AtomicBool::new(false),
+                withdrawing: Mutex::new(()),
+                headers,
+                owner: OnceLock::new(),
+            }
+        })
+    }
+
+    pub(super) fn depth(&self) -> u32 {
+        (self.slots.len() - 1) as u32
+    }
+
+    fn slot(&self, at: usize) -> Slot {
+        assert!(at < self.slots.len());
+        // SAFETY: in bounds, as just checked.
+        Slot(unsafe { self.slots.cast::<Entry>().add(at) })
+    }
+
+    fn index_of(&self, slot: Slot) -> usize {
+        (slot.0.addr().get() - self.slots.addr().get()) / size_of::<Entry>()
+    }
+
+    pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
+        (0..self.slots.len()).map(|at| self.slot(at))
+    }
+
+    /// Read this after [`Slot::has_room`]: a slot that was salvaged is then never filled again.
+    #[inline(always)]
+    pub(super) fn gate(&self) -> usize {
+        self.gate.load(Relaxed)
+    }
+
+    /// Admits requests in the domain with this key; zero admits none.
+    pub(super) fn set_gate(&self, key: usize) {
+        self.gate.store(if self.depth() == 0 { 0 } else { key }, Release);
+    }
+
+    /// Where the poster stands.
+    #[inline(always)]
+    pub(super) fn head(&self) -> Slot {
+        // SAFETY: `head` always points to a slot.
+        Slot(unsafe { NonNull::new_unchecked(self.head.load(Relaxed)) })
+    }
+
+    /// Hands the slots before `head` to the poller.
+    ///
+    /// # Safety
+    /// The caller is the poster, has filled them, and the provider has returned from taking them.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&self, head: Slot) {
+        self.head.store(head.0.as_ptr(), Release);
+    }
+
+    pub(super) fn busy(&self) -> u32 {
+        self.slots().filter(|slot| !slot.state().is_free()).count() as u32
+    }
+
+    /// Whether a request in flight may use the attachment `pin`.
+    pub(super) fn uses(&self, pin: Pin) -> bool {
+        self.slots().any(|slot| {
+            slot.state().0 & State::PINNED != 0 && [pin, EVERY_PIN].contains(&slot.entry().pin.load(Acquire))
+        })
+    }
+
+    /// The busy slots that the poller owns, oldest first. Only the poller may call this; the poster can be anywhere.
+    pub(super) fn stranded(&self) -> Vec<Slot> {
+        let _no_withdrawal = self.withdrawing.lock().unwrap_or_else(PoisonError::into_inner);
+        // No slot becomes free from here on. One that is busy now and not committed by the time `head` is read is
+        // joined to `head` by busy slots, so everything past the first free slot is committed.
+        let was_busy: Vec<bool> = self.slots().map(|slot| !slot.state().is_free()).collect();
+        // SAFETY: `head` always points to a slot.
+        let head = Slot(unsafe { NonNull::new_unchecked(self.head.load(Acquire)) });
+        std::iter::successors(Some(head), |slot| Some(slot.next()).filter(|&next| next != head))
+            .skip_while(|slot| !slot.state().is_free())
+            .filter(|&slot| was_busy[self.index_of(slot)])
+            .collect()
+    }
+
+    /// Empties every slot. The queue has been destroyed or reset, or it would still share the ledger.
+    pub(super) fn take_all(&mut self) -> Vec<Bufs> {
+        // SAFETY: nobody else can reach the slots, and the device has stopped.
+        self.slots().filter(|slot| !slot.state().is_free()).map(|slot| unsafe { slot.empty() }.0).collect()
+    }
+
+    /// The region that routing headers land in, and the place for `slot`.
+    #[inline(always)]
+    pub(super) fn header(&self, slot: Slot) -> Option<(&Shared, usize)> {
+        self.headers.as_ref().map(|headers| (headers, self.index_of(slot) * GRH_LEN))
+    }
+}
+
+impl Drop for Ledger {
+    fn drop(&mut self) {
+        drop(self.take_all());
+        // SAFETY: the slots came from a box, and all were initialised.
+        drop(unsafe { Box::from_raw(self.slots.as_ptr()) });
+    }
+}

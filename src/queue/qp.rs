@@ -1,0 +1,130 @@
+//! Queue pairs.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+
+use super::qp_shared::{RECV, SEND};
+use super::send::short_forms;
+use super::{Batch, Carries, Cq, Fields, Gather, PostError, QpBuilder, QpControl, RecvQueue, Reliable, Request};
+use super::{Scatter, SendQueue, Transport};
+use crate::error::error;
+use crate::ffi::{debug_as, lock};
+use crate::{Features, Ownership, Pd, Refused, Result, sys};
+
+/// A send queue and a receive queue; from [`Pd::qp`]. It derefs to [`QpControl`], which connects and inspects it.
+///
+/// Every request that is accepted gets exactly one completion, which hands its buffers back. That holds also when the
+/// queue pair fails, or is reset or dropped: the request is then reported as flushed.
+#[doc(alias("ibv_qp", "ibv_qp_ex", "ibv_destroy_qp", "rdma_destroy_qp"))]
+pub struct Qp<T: Transport = Reliable> {
+    pub(super) send: SendQueue<T>,
+    recv: RecvQueue<T>,
+}
+
+impl<T: Transport> Qp<T> {
+    pub(super) fn new(control: QpControl<T>) -> Self {
+        let ledgers = lock(&control.shared().state).ledgers.clone();
+        let recv = RecvQueue::new(QpControl::new(control.shared().clone()), ledgers[RECV].clone());
+        Self { send: SendQueue::new(control, ledgers[SEND].clone()), recv }
+    }
+
+    /// Takes over a queue pair that C code made, connected or not. All its requests will be signalled.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if its transport is not `T` or it has a shared receive queue;
+    /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall). It is still the caller's then.
+    ///
+    /// # Safety
+    /// `raw` is a queue pair of `pd` that reports to these completion queues, has never had a request posted, and is
+    /// not in a thread domain. From now on only this crate uses and destroys it.
+    pub unsafe fn from_raw<A: Fields, B: Fields>(
+        pd: &Pd,
+        raw: NonNull<sys::ibv_qp>,
+        send_cq: &Cq<A>,
+        recv_cq: &Cq<B>,
+    ) -> Result<Self> {
+        let cqs = [send_cq.shared.clone(), recv_cq.shared.clone()];
+        // SAFETY: the caller's promise.
+        unsafe { QpBuilder::with_defaults(pd).adopt((raw, Ownership::Owned), cqs, true) }.map(Self::new)
+    }
+
+    /// Offers memory for the next message; see [`RecvQueue::recv`].
+    ///
+    /// # Errors
+    /// As there.
+    #[inline(always)]
+    pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        self.recv.recv(into, token)
+    }
+
+    short_forms!();
+
+    /// Posts a request with options; see [`SendQueue::post`].
+    ///
+    /// # Errors
+    /// As there.
+    #[inline(always)]
+    pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
+    where
+        T: Carries<O>,
+    {
+        self.send.post(request)
+    }
+
+    /// Posts several requests with one doorbell; see [`SendQueue::batch`].
+    ///
+    /// # Errors
+    /// As there.
+    #[inline(always)]
+    pub fn batch<'data, R>(
+        &mut self,
+        fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
+    ) -> Result<R, PostError> {
+        self.send.batch(fill)
+    }
+
+    /// Separates the halves, for different threads. The queue pair lives until both are dropped.
+    pub fn split(self) -> (SendQueue<T>, RecvQueue<T>) {
+        (self.send, self.recv)
+    }
+
+    /// Undoes [`split`](Self::split).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the halves are of different queue pairs.
+    #[allow(clippy::result_large_err, clippy::type_complexity)]
+    pub fn join(send: SendQueue<T>, recv: RecvQueue<T>) -> Result<Self, Refused<(SendQueue<T>, RecvQueue<T>)>> {
+        if send.as_raw() != recv.as_raw() {
+            let error =
+                error!(InvalidInput, "cannot join halves of queue pairs {} and {}", send.number(), recv.number());
+            return Err(Refused { error, value: (send, recv) });
+        }
+        Ok(Self { send, recv })
+    }
+
+    /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, its
+    /// windows close, and its attachments stay.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, where nothing changes;
+    /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if the completion queue has no room for the flushed requests on
+    /// top of a full queue pair: poll, and reset again.
+    #[doc(alias = "IBV_QPS_RESET")]
+    pub fn reset(&mut self) -> Result<()> {
+        let shared = self.shared().clone();
+        shared.context().require(Features::CONNECT_BY_HAND, "resetting a queue pair; make a new one")?;
+        shared.reset()?;
+        *self = Self::new(QpControl::new(shared));
+        self.initialise()
+    }
+}
+
+impl<T: Transport> Deref for Qp<T> {
+    type Target = QpControl<T>;
+
+    fn deref(&self) -> &QpControl<T> {
+        &self.send
+    }
+}
+
+debug_as!([T: Transport] Qp<T>, "Qp", |this| number: this.number(), transport: T::NAME);

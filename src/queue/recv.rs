@@ -1,0 +1,169 @@
+//! The posting half of a receive queue.
+
+use std::ops::Deref;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::admit::{Fault, List, Rules, Scene};
+use super::completion::Op;
+use super::ledger::{Ledger, Slot, class};
+use super::scratch::Scratch;
+use super::{PostError, QpControl, Reliable, Scatter, Transport};
+use crate::ffi::{check, debug_as};
+use crate::memory::GRH_LEN;
+use crate::{Error, Refused, sys};
+
+pub(super) type PostRecv =
+    unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_recv_wr, *mut *mut sys::ibv_recv_wr) -> i32;
+
+/// Builds receive requests, for queue pairs and shared receive queues alike.
+pub(super) struct Builder {
+    pub(super) rules: Rules,
+    wr: sys::ibv_recv_wr,
+    /// A place for the routing header, then `max_sge` segments.
+    sges: Scratch<sys::ibv_sge>,
+}
+
+impl Builder {
+    pub(super) fn new(rules: Rules) -> Self {
+        Self { rules, wr: sys::ibv_recv_wr::default(), sges: Scratch::new(rules.max_sge as usize + 1) }
+    }
+
+    /// Where to gather segments.
+    #[inline(always)]
+    pub(super) fn sges(&self) -> *mut sys::ibv_sge {
+        self.sges.start().wrapping_add(1)
+    }
+
+    /// Puts the request in `slot` and describes it. A datagram's routing header goes to the ledger's own memory.
+    ///
+    /// # Safety
+    /// The caller is the poster and may fill `slot`. `list` was checked for `into`, and gathered into `sges()` if the
+    /// queue is for datagrams.
+    #[inline(always)]
+    pub(super) unsafe fn enter(
+        &mut self,
+        slot: Slot,
+        datagram: bool,
+        (into, mut list): (impl Scatter, List),
+        token: u64,
+    ) -> *mut sys::ibv_recv_wr {
+        let class = if !datagram && into.lone().is_some() { class::RECV_ONE } else { class::RECV };
+        if datagram && let Some((headers, offset)) = slot.ledger().header(slot) {
+            let region = headers.registration();
+            let sge = sys::ibv_sge { addr: region.addr + offset as u64, length: GRH_LEN as u32, lkey: region.lkey };
+            // SAFETY: the first element is kept for this.
+            unsafe { self.sges.start().write(sge) };
+            (list.sges, list.count) = (self.sges.start(), list.count + 1);
+        }
+        // SAFETY: the caller's promise.
+        unsafe { slot.fill(class, Op::Recv, list.pin, into.into_bufs(), token) };
+        (self.wr.wr_id, self.wr.sg_list, self.wr.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
+        &raw mut self.wr
+    }
+}
+
+/// The half of a queue pair that receives; from [`Qp::split`](crate::Qp::split). It derefs to the queue pair's
+/// [`QpControl`].
+pub struct RecvQueue<T: Transport = Reliable> {
+    ledger: Arc<Ledger>,
+    qp: *mut sys::ibv_qp,
+    post_recv: PostRecv,
+    builder: Builder,
+    pub(super) control: QpControl<T>,
+}
+
+// SAFETY: the pointers are to the queue pair, which `control` keeps alive, and to memory that `self` owns. They are
+// followed only under `&mut self`.
+unsafe impl<T: Transport> Send for RecvQueue<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Transport> Sync for RecvQueue<T> {}
+
+impl<T: Transport> RecvQueue<T> {
+    pub(super) fn new(control: QpControl<T>, ledger: Arc<Ledger>) -> Self {
+        let shared = control.shared();
+        let (qp, post_recv, builder) = (shared.raw(), shared.post_recv(), Builder::new(shared.recv_rules()));
+        Self { ledger, qp, post_recv, builder, control }
+    }
+
+    /// Offers memory for the next message, before or after connecting. A buffer offers its whole capacity.
+    ///
+    /// Once this has returned `Ok` the request gets exactly one completion, which has its buffers. A message that finds
+    /// no receive is retried on InfiniBand and RoCE, but ends an iWARP connection; one that does not fit ends any.
+    ///
+    /// # Errors
+    /// With the buffers: [`QueueFull`](crate::ErrorKind::QueueFull), the only one worth a retry;
+    /// [`QpFailed`](crate::ErrorKind::QpFailed); [`TooManySegments`](crate::ErrorKind::TooManySegments);
+    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) for 2 GiB or more;
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for memory of another domain or queue, or if the queue pair
+    /// uses a shared receive queue.
+    #[inline(always)]
+    #[doc(alias("ibv_post_recv", "ibv_recv_wr", "rdma_post_recv", "rdma_post_recvv"))]
+    pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        let (slot, sges) = (self.ledger.head(), self.builder.sges());
+        // SAFETY: `&mut self` makes this the poster, and it stands at `slot`. Once the request has been checked, the
+        // ledger or an attachment keeps what it names alive.
+        unsafe {
+            let rules = &self.builder.rules;
+            let admitted = if T::DATAGRAM {
+                let list = rules.gather(Op::Recv, &into, sges);
+                list.and_then(|list| super::admit::vacancy(&self.ledger, slot).map(|()| list))
+            } else {
+                rules.admit((&self.ledger, slot), Op::Recv, &into, sges)
+            };
+            let list = match admitted {
+                Ok(list) => list,
+                Err(fault) => return Err(Refused { error: self.explain(fault), value: into.into_bufs() }),
+            };
+            let wr = self.builder.enter(slot, T::DATAGRAM, (into, list), token);
+            let mut bad = null_mut();
+            let code = (self.post_recv)(self.qp, wr, &mut bad);
+            if code != 0 {
+                return self.recover(code, !bad.is_null());
+            }
+            self.control.shared().commit(&self.ledger, slot.next());
+        }
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn explain(&self, fault: Fault) -> Error {
+        let (context, depth) = (self.control.pd().context(), self.ledger.depth());
+        if let Fault::Closed = fault {
+            return self.control.shared().closed(Op::Recv, depth);
+        }
+        let sge_setting = ("QpBuilder", "max_recv_sge", context.capabilities().max_sge - u32::from(T::DATAGRAM));
+        Scene { context, rules: &self.builder.rules, op: Op::Recv, depth, sge_setting, datagram: T::DATAGRAM }
+            .explain(fault)
+    }
+
+    /// Cleans up after the provider returned `code`. Unless it named the request as `refused`, that may still run.
+    ///
+    /// # Safety
+    /// The slot at `head` has been filled and passed to the provider.
+    #[cold]
+    #[inline(never)]
+    unsafe fn recover(&mut self, code: i32, refused: bool) -> Result<(), PostError> {
+        let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
+        if refused {
+            let error = self.control.pd().context().failed(errno, "ibv_post_recv", "post a receive");
+            // SAFETY: the slot is filled and not committed.
+            return Err(Refused { error, value: unsafe { slot.withdraw(0) }.0 });
+        }
+        // SAFETY: the provider has returned.
+        unsafe { self.ledger.commit(slot.next()) };
+        self.control.shared().post_failed(errno, "ibv_post_recv");
+        Ok(())
+    }
+}
+
+impl<T: Transport> Deref for RecvQueue<T> {
+    type Target = QpControl<T>;
+
+    fn deref(&self) -> &QpControl<T> {
+        &self.control
+    }
+}
+
+debug_as!([T: Transport] RecvQueue<T>, "RecvQueue", |this| qp: this.number(), depth: this.ledger.depth());

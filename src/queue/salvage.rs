@@ -1,0 +1,79 @@
+//! Getting back the requests that the device will never report.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Weak};
+
+use super::cq_shared::{Fate, Notice};
+use super::ledger::{Ledger, Slot, class};
+use crate::sys;
+
+/// The poller's record of work queues that have failed or ended.
+#[derive(Default)]
+pub(super) struct Salvage {
+    /// Entries that the device made for these may still be in the completion queue.
+    fresh: Vec<Notice>,
+    /// The completion queue has been empty since these came.
+    drained: Vec<Notice>,
+    /// Slots to make up completions for, with their queue pair's number.
+    stranded: VecDeque<(Slot, u32)>,
+    /// Keeps the ledgers of those slots alive until the completions have been handed out.
+    held: Vec<Notice>,
+    /// Ledgers with salvaged slots, for which the device may still report a flush.
+    salvaged: Vec<Weak<Ledger>>,
+}
+
+impl Salvage {
+    pub(super) fn is_idle(&self) -> bool {
+        self.fresh.is_empty() && self.drained.is_empty() && self.held.is_empty() && self.salvaged.is_empty()
+    }
+
+    pub(super) fn take_notices(&mut self, notices: &mut Vec<Notice>) {
+        self.fresh.append(notices);
+    }
+
+    /// The device's queue was found empty, after the notices so far were taken.
+    pub(super) fn found_empty(&mut self) {
+        self.drained.append(&mut self.fresh);
+    }
+
+    /// Writes flushed entries for stranded slots, and returns how many.
+    ///
+    /// Call it only when every entry polled so far has been handed out, and poll the device only when it returns 0.
+    pub(super) fn make_up(&mut self, wcs: &mut [sys::ibv_wc]) -> usize {
+        if self.stranded.is_empty() {
+            self.held.clear();
+            self.sweep();
+        }
+        let count = self.stranded.len().min(wcs.len());
+        for (wc, (slot, qp_num)) in wcs.iter_mut().zip(self.stranded.drain(..count)) {
+            *wc = sys::ibv_wc { wr_id: slot.wr_id(), status: sys::IBV_WC_WR_FLUSH_ERR, qp_num, ..Default::default() };
+        }
+        count
+    }
+
+    /// Whether `wc`, which the device just reported, is for a request that has been handed back already.
+    pub(super) fn is_late(&self, wc: &sys::ibv_wc) -> bool {
+        // SAFETY: a ledger lives as long as the device's queue can hold an entry for it.
+        !self.salvaged.is_empty() && unsafe { Slot::from_wr_id(wc.wr_id) }.state().is_free()
+    }
+
+    fn sweep(&mut self) {
+        self.salvaged.retain(|ledger| ledger.strong_count() > 0);
+        for notice in std::mem::take(&mut self.drained) {
+            let Some(ledger) = notice.fate.ledger() else { continue };
+            let is_same = |other: &Notice| other.fate.ledger().is_some_and(|other| Arc::ptr_eq(other, ledger));
+            let slots = if self.held.iter().any(is_same) { Vec::new() } else { ledger.stranded() };
+            // Unsignalled requests that went out before the failure are never flushed. They only read their memory,
+            // and a queue pair in the error state sends nothing. For all others the device has the last word.
+            let awaits_flush = matches!(notice.fate, Fate::Flushing(_))
+                && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
+            if awaits_flush {
+                self.fresh.push(notice);
+            } else if !slots.is_empty() {
+                self.salvaged.push(Arc::downgrade(ledger));
+                self.stranded.extend(slots.into_iter().map(|slot| (slot, notice.qp_num)));
+                self.held.push(notice);
+            }
+        }
+    }
+}

@@ -1,0 +1,401 @@
+//! The posting half of a send queue.
+
+use std::ops::Deref;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::admit::{Fault, List, Rules, Scene, merge_pins};
+use super::completion::Op;
+use super::ledger::{Ledger, Slot, class};
+use super::request::Header;
+use super::scratch::Scratch;
+use super::segments::sealed::Segments;
+use super::{Carries, Gather, PostError, QpControl, Reliable, Request, Transport};
+use crate::ffi::{check, debug_as};
+use crate::{Bufs, Features, Refused, sys};
+
+pub(super) type PostSend =
+    unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> i32;
+
+/// The half of a queue pair that sends, writes and reads; from [`Qp::split`](crate::Qp::split). It derefs to the
+/// queue pair's [`QpControl`].
+pub struct SendQueue<T: Transport = Reliable> {
+    pub(super) ledger: Arc<Ledger>,
+    pub(super) qp: *mut sys::ibv_qp,
+    /// Null unless `ibv_wr_*` is to be used.
+    pub(super) ex: *mut sys::ibv_qp_ex,
+    pub(super) post_send: PostSend,
+    /// How many unsignalled requests have been posted since the last signalled one, and the most there may be.
+    pub(super) run: u32,
+    max_run: u32,
+    rules: Rules,
+    /// For a request on its own.
+    wr: sys::ibv_send_wr,
+    /// For batches: a list as long as the queue is deep, and `max_sge` segments for each.
+    pub(super) wrs: Scratch<sys::ibv_send_wr>,
+    pub(super) sges: Scratch<sys::ibv_sge>,
+    pub(super) control: QpControl<T>,
+}
+
+// SAFETY: the pointers are to the queue pair, which `control` keeps alive, and to memory that `self` owns. They are
+// followed only under `&mut self`.
+unsafe impl<T: Transport> Send for SendQueue<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T: Transport> Sync for SendQueue<T> {}
+
+impl<T: Transport> SendQueue<T> {
+    pub(super) fn new(control: QpControl<T>, ledger: Arc<Ledger>) -> Self {
+        let (shared, depth) = (control.shared(), ledger.depth());
+        let rules = shared.send_rules();
+        // One more than the depth, for the cursor of a full batch to rest on.
+        let wrs = Scratch::<sys::ibv_send_wr>::new(depth as usize + 1);
+        for at in 0..depth as usize {
+            // SAFETY: both elements are within the array.
+            unsafe { (*wrs.start().add(at)).next = wrs.start().add(at + 1) };
+        }
+        Self {
+            qp: shared.raw(),
+            ex: if T::XRC { null_mut() } else { shared.raw_ex() },
+            post_send: shared.post_send(),
+            run: 0,
+            // With at most half the queue in one run, a full queue always holds a request that will be reported.
+            max_run: if shared.settings.signal_all { 0 } else { depth / 2 },
+            wr: sys::ibv_send_wr::default(),
+            wrs,
+            sges: Scratch::new((depth as usize + 1) * rules.max_sge as usize),
+            rules,
+            ledger,
+            control,
+        }
+    }
+
+    /// Posts a request. Once this has returned `Ok` the request gets exactly one completion, which has its buffers.
+    ///
+    /// # Errors
+    /// With the buffers: [`QueueFull`](crate::ErrorKind::QueueFull), the only one worth a retry;
+    /// [`NotConnected`](crate::ErrorKind::NotConnected); [`QpFailed`](crate::ErrorKind::QpFailed);
+    /// [`TooManySegments`](crate::ErrorKind::TooManySegments); [`InlineTooLarge`](crate::ErrorKind::InlineTooLarge);
+    /// [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge); [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past
+    /// the remote slice; [`Unsupported`](crate::ErrorKind::Unsupported) for what the device lacks;
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for memory of another domain or queue.
+    #[inline(always)]
+    #[doc(alias("ibv_post_send", "ibv_wr_set_sge", "ibv_wr_set_sge_list"))]
+    #[doc(alias("ibv_wr_set_inline_data", "ibv_wr_set_inline_data_list"))]
+    pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
+    where
+        T: Carries<O>,
+    {
+        let (slot, mut run) = (self.ledger.head(), self.run);
+        // SAFETY: `&mut self` makes this the poster, it stands at `slot`, and the scratch is unused.
+        let (header, list) = unsafe { self.enter(slot, &mut run, self.sges.start(), request) }?;
+        self.run = run;
+        // SAFETY: the request was checked, and the ledger or an attachment keeps what it names alive. Inline data is
+        // borrowed until this call returns.
+        unsafe {
+            if !self.ex.is_null() && fits_wr_api(&header, &list) {
+                let ex = self.ex;
+                (*ex).wr_start.unwrap_unchecked()(ex);
+                emit::<T>(ex, slot.wr_id(), &header, list.sges);
+                self.complete(slot.next());
+                return Ok(());
+            }
+            describe::<T>(&raw mut self.wr, slot, &header, &list);
+            let mut bad = null_mut();
+            let code = (self.post_send)(self.qp, &raw mut self.wr, &mut bad);
+            if code != 0 {
+                return self.recover(code, if bad.is_null() { slot.next() } else { slot }, slot.next());
+            }
+            self.commit(slot.next());
+        }
+        Ok(())
+    }
+
+    /// Checks a request and puts it in `slot`. Returns it with the flags to post it with.
+    ///
+    /// # Safety
+    /// The poster stands at `slot`, `run` unsignalled requests precede it, and `sges` has room for `max_sge`.
+    #[inline(always)]
+    pub(super) unsafe fn enter<O, S: Segments>(
+        &self,
+        slot: Slot,
+        run: &mut u32,
+        sges: *mut sys::ibv_sge,
+        request: Request<O, S>,
+    ) -> Result<(Header, List), PostError> {
+        let Request { mut header, data, .. } = request;
+        // SAFETY: the caller's promise.
+        let admitted = unsafe { self.rules.admit((&self.ledger, slot), header.op, &data, sges) };
+        let list = match admitted.and_then(|list| self.check(&header, list)) {
+            Ok(list) => list,
+            Err(fault) => return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() }),
+        };
+        header.flags |= if S::INLINE && list.count > 0 { sys::IBV_SEND_INLINE } else { 0 };
+        let class = if header.flags & sys::IBV_SEND_SIGNALED == 0 && *run < self.max_run {
+            *run += 1;
+            class::UNSIGNALLED
+        } else {
+            header.flags |= sys::IBV_SEND_SIGNALED;
+            if *run == 0 {
+                class::SIGNALLED
+            } else {
+                // SAFETY: the slot has room, so it is free.
+                unsafe { slot.prepare(std::mem::take(run), None) };
+                class::AFTER_RUN
+            }
+        };
+        // SAFETY: the slot has room.
+        unsafe { slot.fill(class, header.op, merge_pins(list.pin, header.route.pin), data.into_bufs(), header.token) };
+        Ok((header, list))
+    }
+
+    /// The checks that depend on the operation.
+    #[inline(always)]
+    fn check(&self, header: &Header, list: List) -> Result<List, Fault> {
+        let Header { op, opcode, remote, route, .. } = *header;
+        let atomic = matches!(op, Op::CompareSwap | Op::FetchAdd);
+        let needs = match opcode {
+            sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM => Features::IMMEDIATES,
+            sys::IBV_WR_SEND_WITH_INV => Features::SEND_WITH_INVALIDATE,
+            _ if atomic => Features::ATOMICS,
+            _ => Features::empty(),
+        };
+        Err(if !self.rules.features.contains(needs) {
+            Fault::Lacks(needs)
+        } else if T::DATAGRAM && route.queue != self.rules.queue {
+            Fault::OtherQueue
+        } else if T::DATAGRAM && list.len > self.rules.max_len {
+            Fault::Length(list.len.into())
+        } else if atomic && list.len != 8 {
+            Fault::AtomicResult(list.len)
+        } else if op != Op::Send && u64::from(list.len) > remote.len {
+            Fault::PastRemote { len: list.len, remote: remote.len }
+        } else if atomic && remote.addr % 8 != 0 {
+            Fault::AtomicTarget(remote.addr)
+        } else if (atomic || op == Op::Read) && !self.control.shared().can_read() {
+            Fault::NoReadDepth
+        } else {
+            return Ok(list);
+        })
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn explain(&self, op: Op, fault: Fault) -> crate::Error {
+        let context = self.control.pd().context();
+        if let Fault::Closed = fault {
+            return self.control.shared().closed(op, self.ledger.depth());
+        }
+        let sge_setting = ("QpBuilder", "max_send_sge", context.capabilities().max_sge);
+        Scene { context, rules: &self.rules, op, depth: self.ledger.depth(), sge_setting, datagram: T::DATAGRAM }
+            .explain(fault)
+    }
+
+    /// Ends a post through `ibv_post_send`.
+    ///
+    /// # Safety
+    /// The provider has taken the requests in all slots before `head`.
+    #[inline(always)]
+    pub(super) unsafe fn commit(&mut self, head: Slot) {
+        // SAFETY: the caller's promise.
+        unsafe { self.control.shared().commit(&self.ledger, head) };
+    }
+
+    /// Ends a post through `ibv_wr_*`. Providers that have it flush sends which come after a failure.
+    ///
+    /// # Safety
+    /// The requests in all slots before `head` have been emitted since `ibv_wr_start`.
+    #[inline(always)]
+    pub(super) unsafe fn complete(&mut self, head: Slot) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
+            self.ledger.commit(head);
+            if code != 0 {
+                // rxe reports a failed doorbell here, with the requests already in the queue.
+                self.control.shared().post_failed(check(code).err().unwrap_or(0), "ibv_wr_complete");
+            }
+        }
+    }
+
+    /// Cleans up after the provider returned `code`, and refused the slots from `refused` to before `end`. If it
+    /// refused none, the requests may still run: they stay in the ledger, and the queue pair is failed.
+    ///
+    /// # Safety
+    /// The slots from `head` to before `end` have been filled and passed to the provider.
+    #[cold]
+    #[inline(never)]
+    pub(super) unsafe fn recover(&mut self, code: i32, refused: Slot, end: Slot) -> Result<(), PostError> {
+        let errno = check(code).err().unwrap_or(libc::ENOMEM);
+        let (mut bufs, mut slot) = (Bufs::default(), end);
+        while slot != refused {
+            slot = slot.previous();
+            // SAFETY: the slot is filled and not committed.
+            let (taken, run) = unsafe { slot.withdraw(self.run) };
+            (bufs, self.run) = (taken.append(bufs), run);
+        }
+        // SAFETY: the provider has taken the slots before `refused`.
+        unsafe { self.commit(refused) };
+        if refused == end {
+            self.control.shared().post_failed(errno, "ibv_post_send");
+            return Ok(());
+        }
+        let error = self.control.pd().context().failed(errno, "ibv_post_send", "post a request");
+        Err(Refused { error, value: bufs })
+    }
+}
+
+/// The rest goes through `ibv_post_send`, which may be mixed with `ibv_wr_*`.
+#[inline(always)]
+pub(super) fn fits_wr_api(header: &Header, list: &List) -> bool {
+    list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ
+}
+
+/// Fills in what the provider reads of `wr` for this request, except `next`.
+///
+/// # Safety
+/// `wr` is writable.
+#[inline(always)]
+pub(super) unsafe fn describe<T: Transport>(wr: *mut sys::ibv_send_wr, slot: Slot, header: &Header, list: &List) {
+    // SAFETY: the caller's promise.
+    let wr = unsafe { &mut *wr };
+    let Header { op, opcode, flags, word, remote, operands, route, .. } = *header;
+    (wr.wr_id, wr.sg_list, wr.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
+    (wr.opcode, wr.send_flags) = (opcode, flags);
+    if matches!(opcode, sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM | sys::IBV_WR_SEND_WITH_INV) {
+        wr.__bindgen_anon_1.imm_data = word;
+    }
+    if T::XRC {
+        wr.qp_type.xrc.remote_srqn = route.qp_num;
+    }
+    match op {
+        Op::Send if T::DATAGRAM => {
+            (wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (route.ah, route.qp_num, route.qkey);
+        }
+        // siw looks for the key here.
+        Op::Send if opcode == sys::IBV_WR_SEND_WITH_INV => wr.wr.rdma.rkey = word,
+        Op::Write | Op::Read => (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (remote.addr, remote.rkey),
+        Op::CompareSwap | Op::FetchAdd => {
+            (wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (remote.addr, remote.rkey);
+            (wr.wr.atomic.compare_add, wr.wr.atomic.swap) = (operands[0], operands[1]);
+        }
+        _ => {}
+    }
+}
+
+/// Builds one request through `ibv_wr_*`.
+///
+/// # Safety
+/// `ibv_wr_start` has been called, the request [fits](fits_wr_api), and `sge` is its segment. The queue pair was
+/// created with every operation that its transport carries, so the functions are there.
+#[inline(always)]
+pub(super) unsafe fn emit<T: Transport>(
+    ex: *mut sys::ibv_qp_ex,
+    wr_id: u64,
+    header: &Header,
+    sge: *const sys::ibv_sge,
+) {
+    let Header { opcode, flags, word, remote, route, .. } = *header;
+    // SAFETY: the caller's promise.
+    unsafe {
+        ((*ex).wr_id, (*ex).wr_flags) = (wr_id, flags);
+        match opcode {
+            sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+            sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
+            sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+            sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, word),
+            _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, remote.rkey, remote.addr, word),
+        }
+        if T::DATAGRAM {
+            (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, route.ah, route.qp_num, route.qkey);
+        }
+        let sys::ibv_sge { addr, length, lkey } = *sge;
+        if flags & sys::IBV_SEND_INLINE == 0 {
+            (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
+        } else {
+            let data = std::ptr::with_exposed_provenance_mut(addr as usize);
+            (*ex).wr_set_inline_data.unwrap_unchecked()(ex, data, length as usize);
+        }
+    }
+}
+
+/// Declares the short forms of `post` in an `impl<T: Transport>` block.
+macro_rules! short_forms {
+    () => {
+        /// Sends `data` to the peer's next receive; short for [`Request::send`].
+        ///
+        /// # Errors
+        /// As [`post`](SendQueue::post).
+        #[inline(always)]
+        #[doc(alias("rdma_post_send", "rdma_post_sendv"))]
+        pub fn send(&mut self, data: impl Gather, token: u64) -> Result<(), PostError>
+        where
+            T: Carries<$crate::op::Send>,
+        {
+            self.post(Request::send(data).token(token))
+        }
+
+        /// Sends a datagram; short for [`Request::send_to`].
+        ///
+        /// # Errors
+        /// As [`post`](SendQueue::post).
+        #[inline(always)]
+        #[doc(alias = "rdma_post_ud_send")]
+        pub fn send_to<'a>(
+            &mut self,
+            data: impl Gather,
+            to: &'a $crate::Destination,
+            token: u64,
+        ) -> Result<(), PostError>
+        where
+            T: Carries<$crate::op::SendTo<'a>>,
+        {
+            self.post(Request::send_to(data, to).token(token))
+        }
+
+        /// Copies `data` into the peer's memory; short for [`Request::write`].
+        ///
+        /// # Errors
+        /// As [`post`](SendQueue::post).
+        #[inline(always)]
+        #[doc(alias("rdma_post_write", "rdma_post_writev"))]
+        pub fn write(&mut self, data: impl Gather, to: $crate::RemoteSlice, token: u64) -> Result<(), PostError>
+        where
+            T: Carries<$crate::op::Write>,
+        {
+            self.post(Request::write(data, to).token(token))
+        }
+
+        /// Fills `into` from the peer's memory; short for [`Request::read`].
+        ///
+        /// # Errors
+        /// As [`post`](SendQueue::post).
+        #[inline(always)]
+        #[doc(alias("rdma_post_read", "rdma_post_readv"))]
+        pub fn read(
+            &mut self,
+            into: impl $crate::Scatter,
+            from: $crate::RemoteSlice,
+            token: u64,
+        ) -> Result<(), PostError>
+        where
+            T: Carries<$crate::op::Read>,
+        {
+            self.post(Request::read(into, from).token(token))
+        }
+    };
+}
+pub(super) use short_forms;
+
+impl<T: Transport> SendQueue<T> {
+    short_forms!();
+}
+
+impl<T: Transport> Deref for SendQueue<T> {
+    type Target = QpControl<T>;
+
+    fn deref(&self) -> &QpControl<T> {
+        &self.control
+    }
+}
+
+debug_as!([T: Transport] SendQueue<T>, "SendQueue", |this| qp: this.number(), depth: this.ledger.depth());
