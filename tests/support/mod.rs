@@ -4,6 +4,7 @@
 
 mod child;
 pub mod pair;
+pub mod resources;
 
 use std::env;
 use std::ffi::CStr;

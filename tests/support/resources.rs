@@ -1,0 +1,61 @@
+//! What a process holds of the system, to show that it gives all of it back. A binary that counts needs one thread.
+
+use std::fs;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use rdma_verbs::CmId;
+
+use super::pair::PATIENCE;
+use super::{devices, in_lab, run};
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Resources {
+    /// The output of `rdma resource show`. It covers every process, so it is left empty outside the lab.
+    objects: String,
+    descriptors: usize,
+    pinned_kib: u64,
+}
+
+impl Resources {
+    pub fn now() -> Self {
+        // librdmacm keeps a device open once it has used it, and frees its own domain there only along with an
+        // identifier.
+        devices().iter().for_each(|device| drop(CmId::listening(device.fresh_address()).unwrap()));
+        let show = || run(Command::new("rdma").args(["resource", "show"]), PATIENCE).success().stdout;
+        Self {
+            objects: if in_lab() { show() } else { String::new() },
+            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
+            pinned_kib: status_kib("VmPin"),
+        }
+    }
+
+    /// Waits until everything is as it was in `self`. The kernel frees some objects a little later.
+    #[track_caller]
+    pub fn assert_restored(&self) {
+        let start = Instant::now();
+        loop {
+            let now = Self::now();
+            if now == *self {
+                return;
+            }
+            assert!(start.elapsed() < PATIENCE, "resources were not given back\nbefore: {self:?}\nafter:  {now:?}");
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    }
+}
+
+/// Runs `work`, and checks that it leaves nothing behind.
+#[track_caller]
+pub fn assert_restored(work: impl FnOnce()) {
+    let before = Resources::now();
+    work();
+    before.assert_restored();
+}
+
+/// A size in `/proc/self/status`, such as `VmRSS`.
+pub fn status_kib(field: &str) -> u64 {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
+    line.split_whitespace().next().unwrap().parse().unwrap()
+}
