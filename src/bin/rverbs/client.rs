@@ -1,0 +1,210 @@
+//! The client's side of a connection: connect, negotiate, and run tests.
+
+use std::net::{SocketAddr, TcpStream};
+use std::time::Duration;
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use rdma_verbs::{CmId, ErrorKind, Features, PortSpace};
+
+use crate::args::{Link, tcp_side};
+use crate::control::{self, Control, Message, Offer, RdmaWire, TcpWire, Wishes};
+use crate::engine::{Engine, Events, Observer, Plan, Rig, Role};
+use crate::report::{Clock, Path};
+use crate::site::{self, GidChoice, Site};
+use crate::spec::{Length, Op, Spec, Transport};
+use crate::tally::{self, Tally, Times};
+use crate::units::printable;
+use crate::wiring;
+
+pub struct Client {
+    control: Control,
+    site: Site,
+    offer: Offer,
+    server: SocketAddr,
+    /// This end's address, if rdma_cm connected it.
+    source: Option<SocketAddr>,
+    /// Whether even reliable queue pairs are connected by hand.
+    by_hand: bool,
+    mtu: u32,
+}
+
+/// A test that is ready at both ends.
+pub struct Test<'a> {
+    control: &'a mut Control,
+    engine: Engine<'a>,
+    times: Times,
+    pub clock: Clock,
+}
+
+impl Client {
+    /// Connects to the first of a server's addresses that answers. `inline` is the most bytes that a test would send inline.
+    pub fn connect(addresses: &[SocketAddr], link: &Link, inline: u32) -> Result<Self> {
+        let mut failure = None;
+        for &server in addresses {
+            match if link.tcp { dial_tcp(server, link) } else { dial_rdma_cm(server, link) } {
+                Ok(dialled) => return Self::negotiate(dialled, server, link, inline),
+                Err(error) => failure = failure.or(Some(error)),
+            }
+        }
+        Err(failure.unwrap_or_else(|| anyhow!("the server's name has no address")))
+    }
+
+    fn negotiate((mut control, site, source): Dialled, server: SocketAddr, link: &Link, inline: u32) -> Result<Self> {
+        let by_hand = link.tcp || link.mtu.is_some() || link.gid_index.is_some();
+        let mut hello = || {
+            if by_hand {
+                site.require_by_hand("--mtu and --gid-index")?;
+            }
+            control.send(&Message::Hello(Wishes {
+                cpu: link.remote_cpu,
+                device: link.remote_device.clone(),
+                gid_index: link.remote_gid_index,
+                like: Some((site.gid.gid.ip(), site.gid.kind.as_raw())),
+                inline: site.inline_up_to(inline)?,
+            }))?;
+            let offer = match control.recv()? {
+                Message::Welcome(offer) => Offer { device: printable(&offer.device), ..offer },
+                other => return Err(other.instead_of("Welcome")),
+            };
+            let ours = site.port.mtu.bytes() as u32;
+            let mtu = link.mtu.unwrap_or(ours.min(offer.mtu));
+            ensure!(
+                mtu <= ours.min(offer.mtu),
+                "--mtu {mtu} is more than the ports take: {ours} here and {} at the server",
+                offer.mtu
+            );
+            Ok((offer, mtu))
+        };
+        let (offer, mtu) = hello().map_err(|error| control.fail(error))?;
+        Ok(Self { control, site, offer, server, source, by_hand, mtu })
+    }
+
+    pub fn path(&self) -> Path {
+        Path {
+            server: self.server.to_string(),
+            connection: if self.source.is_some() { "rdma_cm" } else { "tcp" },
+            device: self.site.context().name().to_owned(),
+            remote_device: self.offer.device.clone(),
+            mtu: self.mtu,
+        }
+    }
+
+    /// As much of what was asked for at connecting as both devices send inline.
+    pub fn max_inline(&self) -> u64 {
+        self.offer.max_inline.into()
+    }
+
+    /// Refuses what this end's device or the path cannot do, in the words of the command line.
+    pub fn check(&self, spec: &Spec) -> Result<()> {
+        let (name, can) = (self.site.context().name(), self.site.context().capabilities());
+        let Spec { op, transport, size, segments, .. } = *spec;
+        ensure!(op != Op::Atomic || can.has(Features::ATOMICS), "{name} has no atomics");
+        ensure!(transport == Transport::Rc || can.has(Features::UNRELIABLE), "{name} has no {transport}, only RC");
+        ensure!(
+            transport != Transport::Ud || size <= self.mtu.into(),
+            "--size {size} is more than a datagram holds: the MTU is {}",
+            self.mtu
+        );
+        let most = if op == Op::Read { can.max_sge_rd } else { can.max_sge - u32::from(transport == Transport::Ud) };
+        ensure!(segments <= most, "--segments {segments} is more than the {most} that {name} takes in a {op}");
+        let (most, remote) = (self.max_inline(), &self.offer.device);
+        ensure!(
+            !spec.inline || size <= most,
+            "--size {size} is more than the {most} bytes that go inline from {name} to {remote}"
+        );
+        Ok(())
+    }
+
+    /// Sets a test up at both ends, lends it to `body`, and takes it down.
+    pub fn test<R>(&mut self, spec: Spec, body: impl FnOnce(&mut Test) -> Result<R>) -> Result<R> {
+        self.try_test(spec, body).map_err(|error| self.control.fail(error))
+    }
+
+    fn try_test<R>(&mut self, spec: Spec, body: impl FnOnce(&mut Test) -> Result<R>) -> Result<R> {
+        let Self { control, site, .. } = self;
+        let source = self.source.filter(|_| !self.by_hand && spec.transport == Transport::Rc);
+        control.send(&Message::Setup { spec, by_hand: source.is_none().then_some(self.mtu) })?;
+        let ticket = match control.recv_patiently()? {
+            Message::Ready { ticket } => ticket,
+            other => return Err(other.instead_of("Ready")),
+        };
+        let mut rig = Rig::new(&site.pd, Plan::new(spec, Role::Client))?;
+        control.send(&Message::Ready { ticket })?;
+        let _ids = match source {
+            Some(source) => wiring::through_rdma_cm(site, &mut rig, |qp| {
+                let id = resolve(Some(source), self.server, control.timeout)?;
+                id.connect(qp, &control::greeting(ticket), control.timeout)?;
+                Ok(id)
+            })?,
+            None => wiring::by_hand(site, &mut rig, control, self.mtu).map(|()| Vec::new())?,
+        };
+        let clock = if matches!(rig.events, Events::Stamped(_)) { Clock::Device } else { Clock::Host };
+        let engine = rig.start(control)?;
+        let result = body(&mut Test { control, engine, times: tally::times(), clock })?;
+        control.send(&Message::Finish)?;
+        match control.recv_patiently()? {
+            Message::Finish => Ok(result),
+            other => Err(other.instead_of("Finish")),
+        }
+    }
+
+    pub fn close(mut self) {
+        self.control.leave(&Message::Bye);
+    }
+}
+
+impl Test<'_> {
+    /// Makes one run and adds it to `tally`.
+    pub fn run(&mut self, length: Length, observer: &Observer, tally: &mut Tally) -> Result<()> {
+        self.times.reset();
+        self.control.send(&Message::Start(length))?;
+        match self.control.recv()? {
+            Message::Started => {}
+            other => return Err(other.instead_of("Started")),
+        }
+        let (local, early) = self.engine.run(self.control, length, observer, &mut self.times)?;
+        match early.map_or_else(|| self.control.recv_patiently(), |outcome| Ok(Message::Outcome(outcome)))? {
+            Message::Outcome(remote) => tally.add(&local, &remote, &self.times),
+            other => return Err(other.instead_of("Outcome")),
+        }
+        Ok(())
+    }
+}
+
+/// With this end's address, if rdma_cm connected it.
+type Dialled = (Control, Site, Option<SocketAddr>);
+
+fn dial_tcp(server: SocketAddr, link: &Link) -> Result<Dialled> {
+    let address = tcp_side(server);
+    let stream = TcpStream::connect_timeout(&address, link.timeout).with_context(|| {
+        format!("cannot reach TCP port {} of the server at {server} (is `rverbs serve` running?)", address.port())
+    })?;
+    let choice = GidChoice { index: link.gid_index, like: None, near: stream.local_addr()?.ip() };
+    let site = Site::beside_tcp(link.device.as_deref(), choice)?;
+    Ok((Control::new(TcpWire::new(stream)?, link.timeout), site, None))
+}
+
+fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
+    let source = link.device.as_deref().map(|name| site::source_address(name, server)).transpose()?;
+    let id = resolve(source, server, link.timeout).map_err(|error| match error.kind() {
+        ErrorKind::NoDevice => anyhow!("{error}. Try `rverbs doctor`, or --tcp if the RDMA port has no IP address"),
+        _ => error.into(),
+    })?;
+    let mut source = id.local_addr().context("rdma_cm chose no local address")?;
+    source.set_port(0);
+    let choice = GidChoice { index: link.gid_index, like: None, near: source.ip() };
+    let site = Site::new(id.context()?.alloc_pd()?, id.port(), choice)?;
+    let (wanted, chosen) = (link.device.as_deref().and_then(|name| name.split(':').next()), site.context().name());
+    ensure!(
+        wanted.is_none_or(|name| name == chosen),
+        "rdma_cm reaches {server} through {chosen}, not the --device given"
+    );
+    let wire = RdmaWire::connect(id, &site.pd, link.timeout)?;
+    Ok((Control::new(wire, link.timeout), site, Some(source)))
+}
+
+fn resolve(source: Option<SocketAddr>, server: SocketAddr, timeout: Duration) -> rdma_verbs::Result<CmId> {
+    let id = CmId::new(PortSpace::TCP)?;
+    source.map(|source| id.bind(source)).transpose()?;
+    id.resolve(server, timeout).map(|()| id)
+}

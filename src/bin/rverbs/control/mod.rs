@@ -1,0 +1,138 @@
+//! The conversation between a client and its server, over TCP or over a queue pair of its own.
+
+mod message;
+mod rdma;
+mod tcp;
+
+use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use rustix::event::{PollFd, PollFlags};
+
+pub use self::message::{Message, Offer, Outcome, Wishes};
+pub use self::rdma::{RdmaWire, greeting, ticket};
+pub use self::tcp::TcpWire;
+use crate::units::printable;
+
+/// How often each end of a run shows that it is alive.
+pub const HEARTBEAT: Duration = Duration::from_millis(500);
+
+/// Registering gigabytes takes this many times longer than any other step.
+const SETUP_PATIENCE: u32 = 6;
+
+/// Carries whole frames, in order.
+pub trait Wire: Send {
+    fn send(&mut self, frame: &[u8]) -> Result<()>;
+    /// Never blocks. A peer that has gone is an error.
+    fn try_recv(&mut self) -> Result<Option<Vec<u8>>>;
+    /// After `try_recv` has found nothing, one of these becomes readable when it would find more.
+    fn fds(&self) -> [BorrowedFd<'_>; 2];
+}
+
+pub struct Control {
+    wire: Box<dyn Wire>,
+    /// How long the peer may be silent.
+    pub timeout: Duration,
+    said: Instant,
+    heard: Instant,
+}
+
+impl Control {
+    pub fn new(wire: impl Wire + 'static, timeout: Duration) -> Self {
+        let now = Instant::now();
+        Self { wire: Box::new(wire), timeout, said: now, heard: now }
+    }
+
+    pub fn send(&mut self, message: &Message) -> Result<()> {
+        self.said = Instant::now();
+        let sent = self.wire.send(&message.encode()?);
+        sent.map_err(|error| self.explain(error))
+    }
+
+    /// The next message, if it has come. The peer's `Failed` is an error.
+    pub fn try_recv(&mut self) -> Result<Option<Message>> {
+        let Some(frame) = self.wire.try_recv()? else { return Ok(None) };
+        self.heard = Instant::now();
+        match Message::decode(&frame)? {
+            Message::Failed(reason) => bail!(Refusal(printable(&reason))),
+            message => Ok(Some(message)),
+        }
+    }
+
+    pub fn recv(&mut self) -> Result<Message> {
+        self.recv_within(self.timeout)
+    }
+
+    /// Waits for a message that the peer sends after registering or releasing memory.
+    pub fn recv_patiently(&mut self) -> Result<Message> {
+        self.recv_within(self.timeout * SETUP_PATIENCE)
+    }
+
+    fn recv_within(&mut self, limit: Duration) -> Result<Message> {
+        let began = Instant::now();
+        loop {
+            let message = self.try_recv()?;
+            match message {
+                None | Some(Message::Alive) => ensure!(began.elapsed() < limit, "the peer said nothing for {limit:?}"),
+                Some(message) => return Ok(message),
+            }
+            if message.is_none() {
+                self.sleep(limit.saturating_sub(began.elapsed()))?;
+            }
+        }
+    }
+
+    /// Sleeps until there may be a message, a signal comes, or `limit` has passed.
+    pub fn sleep(&self, limit: Duration) -> Result<()> {
+        let mut fds = self.wire.fds().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        match rustix::event::poll(&mut fds, Some(&limit.try_into()?)) {
+            Ok(_) | Err(rustix::io::Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Sends a heartbeat when one is due, and fails when the peer's have stopped.
+    ///
+    /// A heartbeat waits for a sign of life since the last one, so they cannot pile up at a stopped peer.
+    pub fn keep_alive(&mut self, now: Instant, answered: &mut bool) -> Result<()> {
+        ensure!(now.duration_since(self.heard) < self.timeout, "the peer said nothing for {:?}", self.timeout);
+        if *answered && now.duration_since(self.said) >= HEARTBEAT {
+            *answered = false;
+            self.send(&Message::Alive)?;
+        }
+        Ok(())
+    }
+
+    /// A peer that gives up says why and then closes. Prefers its reason to that symptom.
+    fn explain(&mut self, symptom: anyhow::Error) -> anyhow::Error {
+        (0..8).find_map(|_| self.try_recv().err()).filter(anyhow::Error::is::<Refusal>).unwrap_or(symptom)
+    }
+
+    /// Tells the peer why this end is leaving. The peer may have failed first, so its reason is added if it has one.
+    pub fn fail(&mut self, error: anyhow::Error) -> anyhow::Error {
+        if error.is::<Refusal>() {
+            return error;
+        }
+        match self.leave(&Message::Failed(format!("{error:#}").chars().take(400).collect())) {
+            Some(refusal) => anyhow!("{error:#}; {refusal}"),
+            None => error,
+        }
+    }
+
+    /// Says the last word. Closing could discard it, so this waits a moment for the peer to close first.
+    pub fn leave(&mut self, word: &Message) -> Option<anyhow::Error> {
+        let end = self.send(word).err().or_else(|| (0..8).find_map(|_| self.recv_within(HEARTBEAT).err()));
+        end.filter(anyhow::Error::is::<Refusal>)
+    }
+}
+
+/// The peer's reason for giving up.
+#[derive(Debug)]
+struct Refusal(String);
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "the other end reports: {}", self.0)
+    }
+}

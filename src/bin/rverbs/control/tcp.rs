@@ -1,0 +1,51 @@
+//! Control frames over TCP.
+
+use std::io::{ErrorKind, Read, Write};
+use std::net::TcpStream;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, bail};
+
+use super::Wire;
+use super::message::{MAX_FRAME, frame_len};
+
+pub struct TcpWire {
+    stream: TcpStream,
+    unread: Vec<u8>,
+}
+
+impl TcpWire {
+    pub fn new(stream: TcpStream) -> Result<Self> {
+        stream.set_nodelay(true)?;
+        stream.set_nonblocking(true)?;
+        Ok(Self { stream, unread: Vec::new() })
+    }
+}
+
+impl Wire for TcpWire {
+    /// The two ends take turns, so the socket's buffer is full only when the peer has broken the protocol.
+    fn send(&mut self, frame: &[u8]) -> Result<()> {
+        self.stream.write_all(frame).context("the control connection broke")
+    }
+
+    fn try_recv(&mut self) -> Result<Option<Vec<u8>>> {
+        loop {
+            if let Some(len) = frame_len(&self.unread)?.filter(|&len| len <= self.unread.len()) {
+                return Ok(Some(self.unread.drain(..len).collect()));
+            }
+            let mut chunk = [0; MAX_FRAME];
+            match self.stream.read(&mut chunk) {
+                Ok(0) => bail!("the peer went away"),
+                Ok(count) => self.unread.extend_from_slice(&chunk[..count]),
+                Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
+                    return Ok(None);
+                }
+                Err(error) => return Err(error).context("the peer went away"),
+            }
+        }
+    }
+
+    fn fds(&self) -> [BorrowedFd<'_>; 2] {
+        [self.stream.as_fd(); 2]
+    }
+}

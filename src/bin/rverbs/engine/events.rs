@@ -1,0 +1,92 @@
+//! One completion queue for all of a test's queue pairs, and what its completions mean.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use rdma_verbs::{Completion, Context, Cq, ErrorKind, Features, Fields, Op, Timestamp};
+
+/// How long a sleeping end goes without a look at the control connection.
+const NAP: Duration = Duration::from_millis(5);
+
+/// Why a request was posted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Purpose {
+    /// A message of the test, or a receive.
+    Data,
+    /// An empty SEND, which gives the sender more of its window.
+    Credit,
+    /// A SEND after a WRITE, where the device has no immediates to announce the WRITE with.
+    Notice,
+    /// A READ, whose completion shows that everything before it has arrived.
+    Flush,
+}
+
+impl Purpose {
+    #[inline]
+    pub fn token(self, lane: usize) -> u64 {
+        (lane as u64) << 2 | self as u64
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum What {
+    Completed(Purpose),
+    Received { len: usize, immediate: Option<u32> },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Event {
+    pub lane: usize,
+    pub what: What,
+    pub stamp: Option<Timestamp>,
+}
+
+pub enum Events {
+    Plain(Box<Cq>),
+    Stamped(Box<Cq<Timestamp>>),
+}
+
+impl Events {
+    /// Has timestamps if they are `wanted` and the device has them.
+    pub fn new(context: &Context, depth: u32, sleep: bool, wanted: bool) -> Result<Self> {
+        let builder = if sleep { context.cq(depth) } else { context.cq(depth).no_channel() };
+        if wanted && context.capabilities().has(Features::TIMESTAMPS) {
+            match builder.build_extended() {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                built => return Ok(Self::Stamped(Box::new(built?))),
+            }
+        }
+        Ok(Self::Plain(Box::new(builder.build()?)))
+    }
+
+    /// Handles one batch, and returns whether there was one. A failed request is an error.
+    #[inline]
+    pub fn poll(&mut self, sleep: bool, handle: impl FnMut(Event) -> Result<()>) -> Result<bool> {
+        match self {
+            Self::Plain(cq) => poll(cq, sleep, |_| None, handle),
+            Self::Stamped(cq) => poll(cq, sleep, |done| done.fields().copied(), handle),
+        }
+    }
+}
+
+#[inline]
+fn poll<F: Fields>(
+    cq: &mut Cq<F>,
+    sleep: bool,
+    stamp: impl Fn(&Completion<F>) -> Option<Timestamp>,
+    mut handle: impl FnMut(Event) -> Result<()>,
+) -> Result<bool> {
+    let mut any = false;
+    for done in if sleep { cq.wait(NAP)? } else { cq.poll()? } {
+        done.status()?;
+        let what = match done.op() {
+            Op::Recv => What::Received { len: done.written().unwrap_or(done.received()), immediate: done.immediate() },
+            _ => What::Completed(
+                [Purpose::Data, Purpose::Credit, Purpose::Notice, Purpose::Flush][done.token() as usize & 3],
+            ),
+        };
+        handle(Event { lane: (done.token() >> 2) as usize, what, stamp: stamp(&done) })?;
+        any = true;
+    }
+    Ok(any)
+}

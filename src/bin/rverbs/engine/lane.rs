@@ -1,0 +1,256 @@
+//! One queue pair of a test, and how its requests are built.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use rdma_verbs::{
+    Attached, Batch, Carries, Datagram, Destination, Features, Gather, PostError, Qp, Reliable, RemoteSlice, Request,
+    Shared, Span, Transport, Unreliable, op,
+};
+
+use super::events::Purpose;
+use super::memory::Memory;
+use super::plan::{Plan, Slots};
+use crate::spec::{Op, Spec};
+
+/// A queue pair whose transport is chosen at run time.
+pub enum Pair {
+    Rc(Qp<Reliable>),
+    Uc(Qp<Unreliable>),
+    Ud(Qp<Datagram>, Destination),
+}
+
+/// Evaluates an expression that is the same for every transport.
+macro_rules! on_any {
+    ($pair:expr, $qp:ident => $body:expr) => {
+        match $pair {
+            Pair::Rc($qp) => $body,
+            Pair::Uc($qp) => $body,
+            Pair::Ud($qp, _) => $body,
+        }
+    };
+}
+
+/// Evaluates an expression that is the same whether a message's data is inline or in registered segments.
+macro_rules! with_data {
+    ($shape:expr, $memory:expr, $serial:expr, $data:ident => $body:expr) => {
+        if $shape.spec.inline {
+            let $data = &$memory.inline[$memory.out_slots.offset($shape.index, $serial)..][..$shape.spec.size as usize];
+            $body
+        } else {
+            let $data = $shape.segments(&$shape.from, $memory.out_slots.index($serial));
+            $body
+        }
+    };
+}
+
+/// Adds the options of a SEND or WRITE, whose types share no trait.
+macro_rules! with_options {
+    ($request:expr, $shape:expr, $serial:expr, $signalled:expr) => {{
+        let request = $request.token(Purpose::Data.token($shape.index)).signalled($signalled);
+        if $shape.numbered { request.immediate($serial as u32) } else { request }
+    }};
+}
+
+impl Pair {
+    pub fn attach(&self, region: &Shared) -> Result<Attached<Shared>> {
+        Ok(on_any!(self, qp => qp.attach(region))?)
+    }
+}
+
+/// Everything about a lane's requests that does not change, worked out before the clock starts.
+struct Shape<'a> {
+    index: usize,
+    spec: Spec,
+    /// Messages carry their serial number as an immediate value, which also makes a WRITE use up a receive.
+    numbered: bool,
+    /// Each WRITE is followed by a SEND instead.
+    noticed: bool,
+    /// The segments of each slot of the outbox and of the inbox.
+    from: Vec<Span<'a, Shared>>,
+    into: Vec<Span<'a, Shared>>,
+    /// Takes the bytes that mean nothing.
+    spare: Span<'a, Shared>,
+    remote: RemoteSlice,
+}
+
+pub struct Lane<'a> {
+    pair: &'a mut Pair,
+    shape: Shape<'a>,
+    pub posted: u64,
+    pub completed: u64,
+    /// Messages since the last signalled one.
+    pub unsignalled: u32,
+    receives_posted: u64,
+}
+
+impl<'a> Lane<'a> {
+    /// Posts the lane's receives.
+    pub fn new(
+        index: usize,
+        pair: &'a mut Pair,
+        [outbox, inbox]: &'a [Attached<Shared>; 2],
+        remote: RemoteSlice,
+        plan: Plan,
+    ) -> Result<Self> {
+        let Spec { op, size, segments, verify, .. } = plan.spec;
+        let cut = |region: &'a Attached<Shared>, present: bool, slots: Slots| {
+            let edge = |piece: u32| (size * u64::from(piece) / u64::from(segments)) as usize;
+            let starts = (0..if present { slots.count as u64 } else { 0 }).map(|slot| slots.offset(index, slot));
+            let pieces =
+                starts.flat_map(|start| (0..segments).map(move |piece| start + edge(piece)..start + edge(piece + 1)));
+            pieces.map(|piece| region.span(piece)).collect::<Result<Vec<_>, _>>()
+        };
+        let announced = plan.is_credited() && verify && (op == Op::Write || !matches!(pair, Pair::Rc(_)));
+        let numbered = announced && inbox.pd().context().capabilities().has(Features::IMMEDIATES);
+        let shape = Shape {
+            index,
+            spec: plan.spec,
+            numbered,
+            noticed: announced && !numbered,
+            from: cut(outbox, plan.has_outbox(), plan.outbox())?,
+            into: cut(inbox, plan.has_inbox(), plan.inbox())?,
+            spare: inbox.span(inbox.len() - 8..)?,
+            remote,
+        };
+        let mut lane = Self { pair, shape, posted: 0, completed: 0, unsignalled: 0, receives_posted: 0 };
+        (0..plan.receives()).try_for_each(|_| lane.receive(plan.inbox()))?;
+        Ok(lane)
+    }
+
+    #[inline]
+    pub fn in_flight(&self) -> u32 {
+        (self.posted - self.completed) as u32
+    }
+
+    /// Posts one more receive. They go round the inbox's slots in order.
+    #[inline]
+    pub fn receive(&mut self, slots: Slots) -> Result<()> {
+        let shape = &self.shape;
+        let into = if shape.spec.op == Op::Send && !shape.into.is_empty() {
+            shape.segments(&shape.into, slots.index(self.receives_posted))
+        } else {
+            std::slice::from_ref(&shape.spare)
+        };
+        self.receives_posted += 1;
+        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index)))?)
+    }
+
+    /// Posts the messages with these serial numbers, with one doorbell. `ends` signals the last whatever the interval.
+    #[inline]
+    pub fn post(&mut self, serials: Range<u64>, ends: bool, memory: &Memory) -> Result<()> {
+        let Self { pair, shape, unsignalled, .. } = self;
+        let (end, op) = (serials.end, shape.spec.op);
+        self.posted += end - serials.start;
+        let messages = serials.map(|serial| {
+            *unsignalled += 1;
+            let signalled = shape.signals(*unsignalled, serial + 1 == end, ends);
+            *unsignalled *= u32::from(!signalled);
+            (serial, signalled)
+        });
+        match pair {
+            Pair::Rc(qp) if op.fetches() => qp.batch(|batch| shape.fetch(batch, messages, memory)),
+            Pair::Rc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
+            Pair::Uc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
+            Pair::Ud(qp, to) => qp.batch(|batch| {
+                for (serial, signalled) in messages {
+                    with_data!(shape, memory, serial, data => {
+                        batch.push(with_options!(Request::send_to(data, to), shape, serial, signalled))?;
+                    });
+                }
+                Ok(())
+            }),
+        }?;
+        Ok(())
+    }
+
+    /// The first of these messages that `post` would signal.
+    #[inline]
+    pub fn first_signalled(&self, mut serials: Range<u64>, ends: bool) -> Option<u64> {
+        let (start, end) = (serials.start, serials.end);
+        serials
+            .find(|serial| self.shape.signals(self.unsignalled + 1 + (serial - start) as u32, serial + 1 == end, ends))
+    }
+
+    pub fn send_credit(&mut self) -> Result<()> {
+        let token = Purpose::Credit.token(self.shape.index);
+        match self.pair {
+            Pair::Rc(qp) => qp.send((), token),
+            Pair::Uc(qp) => qp.send((), token),
+            Pair::Ud(qp, to) => qp.send_to((), to, token),
+        }?;
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let Pair::Rc(qp) = self.pair else { bail!("only a reliable connection can be flushed") };
+        Ok(qp.read(self.shape.spare, self.shape.remote, Purpose::Flush.token(self.shape.index))?)
+    }
+}
+
+impl<'a> Shape<'a> {
+    /// Whether to signal the message that would make `unsignalled` in a row. Those hold their places in the queue until
+    /// a signalled one completes, so they must leave room for the next batch.
+    #[inline]
+    fn signals(&self, unsignalled: u32, ends_batch: bool, ends_run: bool) -> bool {
+        let Spec { signal, batch, depth, .. } = self.spec;
+        unsignalled >= signal || ends_batch && (ends_run || unsignalled + batch > depth)
+    }
+
+    #[inline]
+    fn segments<'s>(&self, all: &'s [Span<'a, Shared>], slot: usize) -> &'s [Span<'a, Shared>] {
+        let count = self.spec.segments as usize;
+        &all[slot * count..][..count]
+    }
+
+    #[inline]
+    fn deliver<'d, T: Transport + Carries<op::Send> + Carries<op::Write>>(
+        &'d self,
+        batch: &mut Batch<'_, 'd, T>,
+        messages: impl Iterator<Item = (u64, bool)>,
+        memory: &'d Memory,
+    ) -> Result<(), PostError> {
+        for (serial, signalled) in messages {
+            with_data!(self, memory, serial, data => self.deliver_one(batch, data, serial, signalled, memory))?;
+            if self.noticed {
+                batch.push(Request::send(self.spare).token(Purpose::Notice.token(self.index)).signalled(false))?;
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver_one<'d, T: Transport + Carries<op::Send> + Carries<op::Write>>(
+        &self,
+        batch: &mut Batch<'_, 'd, T>,
+        data: impl Gather + 'd,
+        serial: u64,
+        signalled: bool,
+        memory: &Memory,
+    ) -> Result<(), PostError> {
+        if self.spec.op == Op::Send {
+            return batch.push(with_options!(Request::send(data), self, serial, signalled));
+        }
+        let to = self.remote.slice(memory.in_slots.offset(self.index, serial) as u64..)?;
+        batch.push(with_options!(Request::write(data, to), self, serial, signalled))
+    }
+
+    #[inline]
+    fn fetch<'d>(
+        &'d self,
+        batch: &mut Batch<'_, 'd, Reliable>,
+        messages: impl Iterator<Item = (u64, bool)>,
+        memory: &Memory,
+    ) -> Result<(), PostError> {
+        let token = Purpose::Data.token(self.index);
+        for (serial, _) in messages {
+            let into = self.segments(&self.into, memory.in_slots.index(serial));
+            let from = self.remote.slice(memory.out_slots.offset(self.index, serial) as u64..)?;
+            match self.spec.op {
+                Op::Atomic => batch.push(Request::fetch_add(into, from, 1).token(token)),
+                _ => batch.push(Request::read(into, from).token(token)),
+            }?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,105 @@
+//! One end's outbox and inbox, and the checking of what lands.
+
+use anyhow::{Result, ensure};
+use rdma_verbs::{Access, Pd, RemoteSlice, Shared};
+
+use super::plan::{Plan, Slots};
+use crate::pattern;
+use crate::spec::{Kind, Op};
+
+pub struct Memory {
+    pub outbox: Shared,
+    pub inbox: Shared,
+    /// Stands in for the outbox when messages go inline.
+    pub inline: Vec<u8>,
+    pub out_slots: Slots,
+    pub in_slots: Slots,
+    plan: Plan,
+    /// The bytes of a message that the pattern covers. A WRITE ping-pong keeps the last for its flag.
+    covered: usize,
+    scratch: Vec<u8>,
+}
+
+impl Memory {
+    pub fn new(pd: &Pd, plan: Plan) -> Result<Self> {
+        let ([out_bytes, in_bytes], spec) = (plan.bytes(), plan.spec);
+        let atomic = if spec.op == Op::Atomic { Access::REMOTE_ATOMIC } else { Access::empty() };
+        let covered = spec.size as usize - usize::from(spec.is_ping_pong() && spec.op == Op::Write);
+        let mut memory = Self {
+            outbox: pd.alloc_shared(out_bytes, Access::REMOTE_READ | atomic)?,
+            inbox: pd.alloc_shared(in_bytes, Access::REMOTE_READ | Access::REMOTE_WRITE)?,
+            inline: vec![0; if spec.inline { out_bytes } else { 0 }],
+            out_slots: plan.outbox(),
+            in_slots: plan.inbox(),
+            plan,
+            covered,
+            scratch: vec![0; if spec.verify { covered } else { 0 }],
+        };
+        if spec.verify && spec.op == Op::Read && plan.has_outbox() {
+            for lane in 0..spec.qps as usize {
+                (0..memory.out_slots.count as u64).try_for_each(|slot| memory.fill(lane, slot))?;
+            }
+        }
+        Ok(memory)
+    }
+
+    /// What the peer reads or writes.
+    pub fn remote(&self) -> RemoteSlice {
+        if self.plan.spec.op.fetches() { self.outbox.remote() } else { self.inbox.remote() }
+    }
+
+    /// A stream numbers each queue pair's messages apart, and a latency test all together.
+    fn key(&self, lane: usize, serial: u64) -> u64 {
+        // Not from 0, whose first bytes are those of untouched memory.
+        serial.wrapping_add(1) ^ if self.plan.spec.test == Kind::Bandwidth { (lane as u64) << 48 } else { 0 }
+    }
+
+    /// Puts a message's pattern in its slot of the outbox.
+    pub fn fill(&mut self, lane: usize, serial: u64) -> Result<()> {
+        let (offset, key) = (self.out_slots.offset(lane, serial), self.key(lane, serial));
+        if self.plan.spec.inline {
+            pattern::fill(&mut self.inline[offset..][..self.covered], key);
+            return Ok(());
+        }
+        pattern::fill(&mut self.scratch, key);
+        Ok(self.outbox.write_at(offset, &self.scratch)?)
+    }
+
+    /// Checks that the inbox's slot for `place` holds what message `serial` should have brought.
+    pub fn check(&mut self, lane: usize, place: u64, serial: u64) -> Result<()> {
+        self.inbox.read_at(self.in_slots.offset(lane, place), &mut self.scratch)?;
+        match self.plan.spec.op {
+            Op::Send | Op::Write => pattern::check(&self.scratch, self.key(lane, serial)),
+            Op::Read => pattern::check(&self.scratch, self.key(lane, self.out_slots.index(serial) as u64)),
+            Op::Atomic => {
+                let found = self.scratch.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word));
+                ensure!(
+                    found == serial,
+                    "verification failed: after {serial} additions of 1, the counter held {found}"
+                );
+                Ok(())
+            }
+        }
+    }
+
+    /// The last byte of a WRITE ping-pong's message: never 0, and never the same twice running.
+    #[inline]
+    fn flag(round: u64) -> u8 {
+        0x80 | round as u8
+    }
+
+    #[inline]
+    pub fn raise_flag(&mut self, round: u64) -> Result<()> {
+        if self.plan.spec.inline {
+            self.inline[self.covered] = Self::flag(round);
+            return Ok(());
+        }
+        Ok(self.outbox.write_at(self.covered, &[Self::flag(round)])?)
+    }
+
+    #[inline]
+    pub fn sees_flag(&self, round: u64) -> bool {
+        let word = self.inbox.words()[self.covered / 8].load(std::sync::atomic::Ordering::Acquire);
+        word.to_ne_bytes()[self.covered % 8] == Self::flag(round)
+    }
+}

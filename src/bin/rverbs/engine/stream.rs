@@ -1,0 +1,221 @@
+//! As many messages as the link takes.
+//!
+//! A SEND that finds no receive breaks an iWARP connection and is dropped on UC and UD, so a receiver that handles
+//! each message paces its sender: an empty SEND in return gives back a quarter of the window.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+
+use super::Parts;
+use super::events::{Purpose, What};
+use super::plan::CREDITS;
+use super::watch::Watch;
+use crate::spec::{Op, Spec, Transport};
+use crate::tally::Times;
+
+/// On UC and UD, what has not come after this much silence is taken to be lost, be it a credit or a message.
+const PRESUMED_LOST: Duration = Duration::from_millis(50);
+/// With `--verify` a wrong guess would overwrite bytes that are still to be checked.
+const SURELY_LOST: Duration = Duration::from_secs(2);
+
+/// A lane's flow in both directions.
+#[derive(Clone, Default)]
+struct Flow {
+    /// The serial number at which this run stops posting.
+    limit: u64,
+    /// Messages that the peer has room for.
+    window: u32,
+    /// The one message whose latency is being measured.
+    probe: Option<(u64, Instant)>,
+    receives_done: u64,
+    /// The serial number that the peer's next message should have.
+    expected: u64,
+    /// Messages handled and not yet credited.
+    owed: u32,
+    credits_in_flight: u32,
+}
+
+/// One end of a bandwidth test.
+pub struct Stream<'a> {
+    parts: Parts<'a>,
+    flows: Vec<Flow>,
+    /// In this run.
+    received: u64,
+}
+
+impl<'a> Stream<'a> {
+    pub fn new(parts: Parts<'a>) -> Self {
+        let window = if parts.plan.is_credited() { parts.plan.window() } else { u32::MAX };
+        Self { flows: vec![Flow { window, ..Flow::default() }; parts.lanes.len()], parts, received: 0 }
+    }
+
+    /// The messages that came in the last run, if this end sees them.
+    pub fn received(&self) -> Option<u64> {
+        (self.parts.plan.peer_posts && self.parts.plan.is_credited()).then_some(self.received)
+    }
+
+    /// Returns the time from this end's first post to its last message's arrival.
+    pub fn run(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
+        let plan = self.parts.plan;
+        let mut took = Duration::ZERO;
+        self.received = 0;
+        if plan.posts {
+            self.send(watch, times)?;
+            took = watch.began.elapsed();
+            watch.say_done()?;
+        }
+        match self.received() {
+            Some(_) => self.drain(watch, times)?,
+            None if plan.peer_posts => watch.stand_by()?,
+            None => {}
+        }
+        Ok(took)
+    }
+
+    fn send(&mut self, watch: &mut Watch, times: &mut Times) -> Result<()> {
+        let (Spec { op, transport, .. }, lanes) = (self.parts.plan.spec, self.flows.len() as u64);
+        for (index, (flow, lane)) in (0..).zip(self.flows.iter_mut().zip(&self.parts.lanes)) {
+            let share = watch.count().map_or(u64::MAX, |count| count / lanes + u64::from(index < count % lanes));
+            flow.limit = lane.posted.saturating_add(share);
+        }
+        let mut stopping = false;
+        while self.flows.iter().zip(&self.parts.lanes).any(|(flow, lane)| lane.completed < flow.limit) {
+            let posted = self.fill_queues()?;
+            watch.posted += posted;
+            if self.poll(times)? || posted > 0 {
+                let now = Instant::now();
+                watch.busy(now)?;
+                if !stopping && watch.should_stop(now) {
+                    stopping = true;
+                    self.wind_down();
+                }
+            } else if watch.idle(self.parts.plan.spec.sleep)?.is_some_and(|silence| self.means_loss(silence)) {
+                self.flows.iter_mut().for_each(|flow| flow.window = flow.window.max(self.parts.plan.window()));
+            }
+        }
+        // On iWARP a completion means only that the bytes have reached this machine's TCP buffers.
+        if transport == Transport::Rc && !op.fetches() {
+            self.parts.start_flush()?;
+            while self.parts.flushing > 0 {
+                if !self.poll(times)? {
+                    watch.idle(self.parts.plan.spec.sleep)?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Posts no more, but for the one signalled message that completes those before it.
+    fn wind_down(&mut self) {
+        for (flow, lane) in self.flows.iter_mut().zip(&self.parts.lanes) {
+            flow.limit = flow.limit.min(lane.posted + u64::from(lane.unsignalled > 0));
+        }
+    }
+
+    /// Receives until all that the peer sent has come.
+    fn drain(&mut self, watch: &mut Watch, times: &mut Times) -> Result<()> {
+        let mut told = None;
+        while watch.peer_sent.is_none_or(|sent| self.received < sent) {
+            if self.poll(times)? {
+                watch.busy(Instant::now())?;
+            } else if let Some(silence) = watch.idle(self.parts.plan.spec.sleep)?
+                && watch.peer_sent.is_some()
+                && self.means_loss(silence.min(told.get_or_insert_with(Instant::now).elapsed()))
+            {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn means_loss(&self, silence: Duration) -> bool {
+        let Spec { transport, verify, .. } = self.parts.plan.spec;
+        transport != Transport::Rc && silence > if verify { SURELY_LOST } else { PRESUMED_LOST }
+    }
+
+    /// Posts every batch that there is room for, and returns the number of messages.
+    #[inline]
+    fn fill_queues(&mut self) -> Result<u64> {
+        let Parts { plan, lanes, memory, .. } = &mut self.parts;
+        let (Spec { op, depth, batch, verify, .. }, credited) = (plan.spec, plan.is_credited());
+        let mut total = 0;
+        for (index, (lane, flow)) in lanes.iter_mut().zip(&mut self.flows).enumerate() {
+            loop {
+                let count = (flow.limit - lane.posted).min(batch.into()) as u32;
+                if count == 0 || count > flow.window || lane.in_flight() + count > depth {
+                    break;
+                }
+                let serials = lane.posted..lane.posted + u64::from(count);
+                if verify && !op.fetches() {
+                    serials.clone().try_for_each(|serial| memory.fill(index, serial))?;
+                }
+                let ends = serials.end == flow.limit;
+                // An unsignalled message's completion waits for a later one's, and so says nothing of its own time.
+                if flow.probe.is_none()
+                    && let Some(serial) = lane.first_signalled(serials.clone(), ends)
+                {
+                    flow.probe = Some((serial, Instant::now()));
+                }
+                lane.post(serials, ends, memory)?;
+                flow.window -= if credited { count } else { 0 };
+                total += u64::from(count);
+            }
+        }
+        Ok(total)
+    }
+
+    /// Handles a batch of completions, and returns whether there was one.
+    #[inline]
+    fn poll(&mut self, times: &mut Times) -> Result<bool> {
+        let Parts { plan, lanes, memory, events, flushing } = &mut self.parts;
+        let Spec { op, size, sleep, verify, .. } = plan.spec;
+        events.poll(sleep, |event| {
+            let (lane, flow) = (&mut lanes[event.lane], &mut self.flows[event.lane]);
+            match event.what {
+                What::Completed(Purpose::Data) => {
+                    if let Some((_, posted)) = flow.probe.take_if(|probe| probe.0 == lane.completed) {
+                        times.saturating_record(posted.elapsed().as_nanos() as u64);
+                    }
+                    if verify && op.fetches() {
+                        memory.check(event.lane, lane.completed, lane.completed)?;
+                    }
+                    lane.completed += 1;
+                    return Ok(());
+                }
+                What::Completed(Purpose::Credit) => flow.credits_in_flight -= 1,
+                What::Completed(Purpose::Flush) => *flushing -= 1,
+                What::Completed(Purpose::Notice) => {}
+                What::Received { len, immediate } => {
+                    if len == 0 {
+                        flow.window = (flow.window + plan.credit()).min(plan.window());
+                    } else {
+                        let is_notice = op == Op::Write && immediate.is_none();
+                        ensure!(is_notice || len as u64 == size, "a message of {len} bytes came in a test of {size}");
+                        let skipped = immediate.map_or(0, |number| number.wrapping_sub(flow.expected as u32) as i32);
+                        let serial = flow.expected.wrapping_add_signed(skipped.into());
+                        if verify {
+                            memory.check(
+                                event.lane,
+                                if op == Op::Send { flow.receives_done } else { serial },
+                                serial,
+                            )?;
+                        }
+                        // Lost messages have left the window too.
+                        flow.owed = (flow.owed + 1).saturating_add_signed(skipped).min(plan.window());
+                        flow.expected = serial.wrapping_add(1);
+                        self.received += 1;
+                    }
+                    flow.receives_done += 1;
+                    lane.receive(memory.in_slots)?;
+                }
+            }
+            while flow.owed >= plan.credit() && flow.credits_in_flight < CREDITS {
+                lane.send_credit()?;
+                flow.owed -= plan.credit();
+                flow.credits_in_flight += 1;
+            }
+            Ok(())
+        })
+    }
+}

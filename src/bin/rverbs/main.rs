@@ -1,0 +1,54 @@
+//! `rverbs`: measure and diagnose an RDMA link. docs/rverbs.md is its manual.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod client;
+mod control;
+mod cpu;
+mod doctor;
+mod engine;
+mod info;
+mod measure;
+mod netdev;
+mod pattern;
+mod report;
+mod server;
+mod site;
+mod spec;
+mod stats;
+mod tally;
+mod units;
+mod wiring;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{CommandFactory, Parser};
+
+use crate::args::Command;
+
+fn main() -> ExitCode {
+    run(Command::parse()).unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "rverbs: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::Lat(args) => return measure::run(&args, None),
+        Command::Bw { measure, flow } => return measure::run(&measure, Some(flow)),
+        Command::Serve { address, settings } => server::run(&address, settings)?,
+        Command::Info { json } => info::run(json)?,
+        Command::Doctor { device } => doctor::run(device.as_deref())?,
+        Command::Completions { shell } => {
+            // The generator panics if its output fails, so it does not get the real one.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "rverbs", &mut script);
+            std::io::stdout().write_all(&script)?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}

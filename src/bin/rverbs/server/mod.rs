@@ -1,0 +1,173 @@
+//! `rverbs serve`: takes clients on rdma_cm and TCP, and gives each a thread.
+
+mod allowance;
+mod session;
+
+use std::collections::HashMap;
+use std::fmt::Display;
+use std::io::{ErrorKind as IoKind, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc::SyncSender;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, Scope};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use rdma_verbs::{CmId, Device, ErrorKind};
+use rustix::event::{PollFd, PollFlags};
+
+use self::allowance::Allowance;
+use crate::args::{Address, ServerSettings, tcp_side};
+use crate::control::{self, Message};
+
+/// After a failure to accept, such as for want of descriptors, which would otherwise repeat at full speed.
+const PAUSE: Duration = Duration::from_millis(100);
+
+pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
+    Device::list().context("there is nothing to serve with (`rverbs doctor` finds out why)")?;
+    let server = Server::bind(*address.resolve()?.first().context("the name has no address")?, settings)?;
+    match &server.rdma_cm {
+        Ok(_) => server.log(format_args!(
+            "rdma_cm clients arrive at {}, and --tcp clients at {}",
+            server.address,
+            tcp_side(server.address)
+        )),
+        Err(error) => eprintln!("serving only --tcp clients, at {}: {error}", tcp_side(server.address)),
+    }
+    writeln!(std::io::stdout(), "listening on {}", server.address)?;
+    server.serve(None)
+}
+
+/// A client that has knocked.
+enum Visitor {
+    RdmaCm(CmId),
+    Tcp(TcpStream),
+}
+
+pub struct Server {
+    address: SocketAddr,
+    tcp: TcpListener,
+    /// An address that no RDMA device has can still serve `--tcp` clients.
+    rdma_cm: rdma_verbs::Result<CmId>,
+    settings: ServerSettings,
+    clients: Allowance,
+    memory: Allowance,
+    /// The tests that are waiting for their rdma_cm connections.
+    tickets: Mutex<HashMap<u64, SyncSender<CmId>>>,
+}
+
+impl Server {
+    pub fn bind(wanted: SocketAddr, settings: ServerSettings) -> Result<Self> {
+        // For port 0 the system picks TCP's port, and the one below it may be taken.
+        let any = wanted.port() == 0;
+        for _ in 0..if any { 64 } else { 1 } {
+            let tcp_address = if any { wanted } else { tcp_side(wanted) };
+            let tcp = TcpListener::bind(tcp_address)
+                .with_context(|| format!("cannot listen for --tcp clients on {tcp_address}"))?;
+            tcp.set_nonblocking(true)?;
+            let mut address = wanted;
+            address.set_port(tcp.local_addr()?.port() - 1);
+            let rdma_cm = CmId::listening(address);
+            if !rdma_cm.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
+                let (clients, memory) = (Allowance::new(settings.max_clients), Allowance::new(settings.max_memory));
+                return Ok(Self { address, tcp, rdma_cm, settings, clients, memory, tickets: Mutex::default() });
+            }
+        }
+        bail!("cannot listen on {wanted}: another program has the port")
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Serves on another thread for as long as `work` takes.
+    pub fn serve_during<R>(&self, work: impl FnOnce() -> Result<R>) -> Result<R> {
+        let (stop, stopper) = std::io::pipe()?;
+        thread::scope(|scope| {
+            scope.spawn(|| self.serve(Some(stop.as_fd())));
+            let _stopper = stopper;
+            work()
+        })
+    }
+
+    /// Serves until `stop` is readable. This thread never waits for a client.
+    fn serve(&self, stop: Option<BorrowedFd<'_>>) -> Result<()> {
+        let fds = [stop, Some(self.tcp.as_fd()), self.rdma_cm.as_ref().ok().map(CmId::as_fd)];
+        let mut fds: Vec<_> = fds.into_iter().flatten().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        thread::scope(|scope| {
+            loop {
+                rustix::io::retry_on_intr(|| rustix::event::poll(&mut fds, None))?;
+                if stop.is_some() && !fds[0].revents().is_empty() {
+                    return Ok(());
+                }
+                for error in [self.take_tcp(scope), self.take_rdma_cm(scope)].into_iter().filter_map(Result::err) {
+                    self.log(format_args!("cannot take a client: {error:#}"));
+                    thread::sleep(PAUSE);
+                }
+            }
+        })
+    }
+
+    fn take_tcp<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
+        match self.tcp.accept() {
+            Ok((stream, peer)) => self.admit(scope, Visitor::Tcp(stream), peer),
+            Err(error) if matches!(error.kind(), IoKind::WouldBlock | IoKind::ConnectionAborted) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn take_rdma_cm<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
+        let Ok(listener) = &self.rdma_cm else { return Ok(()) };
+        let Some(id) = listener.next_request(Duration::ZERO)? else { return Ok(()) };
+        let peer = id.peer_addr().context("a request has no address")?;
+        match control::ticket(id.private_data()) {
+            Some(0) => return self.admit(scope, Visitor::RdmaCm(id), peer),
+            // Dropping a request turns it away.
+            Some(ticket) => drop(self.tickets().get(&ticket).map(|test| test.try_send(id))),
+            None => self.turn_away(Visitor::RdmaCm(id), peer, "this is an rverbs server"),
+        }
+        Ok(())
+    }
+
+    fn admit<'s>(&'s self, scope: &'s Scope<'s, '_>, visitor: Visitor, peer: SocketAddr) -> Result<()> {
+        let Ok(place) = self.clients.take(1) else {
+            let reason = format!("the server has its limit of {} clients (--max-clients)", self.settings.max_clients);
+            self.turn_away(visitor, peer, &reason);
+            return Ok(());
+        };
+        thread::Builder::new().name("client".into()).spawn_scoped(scope, move || {
+            let served = session::serve(self, visitor);
+            drop(place);
+            match served {
+                Ok(tests) => {
+                    self.log(format_args!("{peer}: left after {tests} {}", if tests == 1 { "test" } else { "tests" }))
+                }
+                Err(error) => self.log(format_args!("{peer}: dropped: {error:#}")),
+            }
+        })?;
+        Ok(())
+    }
+
+    /// Whether the reason arrives is the visitor's concern.
+    fn turn_away(&self, visitor: Visitor, peer: SocketAddr, reason: &str) {
+        self.log(format_args!("{peer}: turned away: {reason}"));
+        match visitor {
+            Visitor::RdmaCm(id) => drop(id.reject(reason.as_bytes())),
+            Visitor::Tcp(mut stream) => {
+                drop(Message::Failed(reason.into()).encode().map(|frame| stream.write_all(&frame)))
+            }
+        }
+    }
+
+    fn tickets(&self) -> MutexGuard<'_, HashMap<u64, SyncSender<CmId>>> {
+        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A log that has gone away does not stop the server.
+    fn log(&self, line: impl Display) {
+        if !self.settings.quiet {
+            let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+        }
+    }
+}

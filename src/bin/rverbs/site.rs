@@ -1,0 +1,129 @@
+//! Choosing the device, port and GID that one end measures on.
+
+use std::net::{IpAddr, SocketAddr};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use rdma_verbs::{Context, Device, Features, Gid, GidEntry, Pd, Port, PortState};
+
+use crate::netdev;
+use crate::units::printable;
+
+/// One end's place on the fabric.
+pub struct Site {
+    pub pd: Pd,
+    pub port: Port,
+    /// For queue pairs that are connected by hand.
+    pub gid: GidEntry,
+}
+
+/// What steers the choice of a GID, strongest first.
+#[derive(Clone, Copy)]
+pub struct GidChoice {
+    pub index: Option<u8>,
+    /// The peer's GID and its type. Both ends need the same type and address family.
+    pub like: Option<(IpAddr, u32)>,
+    /// This end's address in the control connection.
+    pub near: IpAddr,
+}
+
+impl Site {
+    pub fn new(pd: Pd, port: u8, choice: GidChoice) -> Result<Self> {
+        let (context, name) = (pd.context(), pd.context().name());
+        let port = context.port(port)?;
+        ensure!(is_active(&port), "port {} of {name} is {:?}: run `rverbs doctor`", port.number, port.state);
+        let (gids, usual) = (context.gids(port.number)?, context.default_gid(port.number)?);
+        let sort = |ip: IpAddr, kind: u32| (kind, ip.is_ipv4(), netdev::is_link_local(ip));
+        let rank = |entry: &&GidEntry| {
+            let unlike =
+                choice.like.is_some_and(|(ip, kind)| sort(ip, kind) != sort(entry.gid.ip(), entry.kind.as_raw()));
+            (unlike, entry.kind != usual.kind, entry.gid.ip() != choice.near.to_canonical(), **entry != usual)
+        };
+        let allowed = gids.iter().filter(|entry| choice.index.is_none_or(|index| entry.index == u32::from(index)));
+        let Some(gid) = allowed.min_by_key(rank).cloned() else {
+            let known: Vec<_> = gids.iter().map(|entry| format!("{} ({})", entry.index, entry.gid.ip())).collect();
+            bail!("{name} has no GID at index {}: it has {}", choice.index.unwrap_or(0), known.join(", "));
+        };
+        Ok(Self { pd, port, gid })
+    }
+
+    /// For a TCP control connection: the port named, or else the one with that connection's address, or else the first
+    /// active one that can be connected by hand.
+    pub fn beside_tcp(device: Option<&str>, choice: GidChoice) -> Result<Self> {
+        let mut ports = Vec::new();
+        for (context, port) in device.map_or_else(all_ports, named_ports)? {
+            let addresses = netdev::port_addresses(&context, port.number)?;
+            let near = addresses.iter().any(|address| address.ip() == choice.near.to_canonical());
+            let by_hand = context.capabilities().has(Features::CONNECT_BY_HAND);
+            ports.push(((!near, !is_active(&port), !by_hand), context, port));
+        }
+        let (_, context, port) = ports.into_iter().min_by_key(|port| port.0).context("no RDMA device has a port")?;
+        let site = Self::new(context.alloc_pd()?, port.number, choice)?;
+        site.require_by_hand("--tcp")?;
+        Ok(site)
+    }
+
+    pub fn context(&self) -> &Context {
+        self.pd.context()
+    }
+
+    /// As many of `wanted` bytes as the device sends inline. The search for its limit fills the kernel's log on rxe, so
+    /// this first tries what is wanted.
+    pub fn inline_up_to(&self, wanted: u32) -> Result<u32> {
+        if wanted == 0 {
+            return Ok(0);
+        }
+        let cq = self.context().cq(2).no_channel().build()?;
+        match self.pd.qp().port(self.port.number).send_depth(1).recv_depth(1).max_inline(wanted).build(&cq, &cq) {
+            Ok(_) => Ok(wanted),
+            Err(_) => Ok(self.pd.max_inline()?.min(wanted)),
+        }
+    }
+
+    pub fn require_by_hand(&self, flag: &str) -> Result<()> {
+        let (name, able) = (self.context().name(), self.context().capabilities().has(Features::CONNECT_BY_HAND));
+        ensure!(
+            able,
+            "{name} connects queue pairs only through rdma_cm, which picks the GID and the MTU: leave out {flag}"
+        );
+        Ok(())
+    }
+}
+
+pub fn is_active(port: &Port) -> bool {
+    port.state >= PortState::ACTIVE
+}
+
+/// The ports of every device that opens. It is an error if none does.
+fn all_ports() -> Result<Vec<(Context, Port)>> {
+    let (good, bad): (Vec<_>, Vec<_>) =
+        Device::list()?.iter().map(|device| named_ports(device.name())).partition(Result::is_ok);
+    let chosen = if good.is_empty() { bad } else { good };
+    Ok(chosen.into_iter().collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// The ports that `NAME` or `NAME:PORT` means.
+pub fn named_ports(name: &str) -> Result<Vec<(Context, Port)>> {
+    let name = printable(name);
+    let (device, number) = name.split_once(':').map_or((&*name, None), |(device, port)| (device, Some(port)));
+    let context = Context::open(device)?;
+    let ports = match number {
+        Some(number) => vec![context.port(number.parse().with_context(|| format!("{name} has no port number"))?)?],
+        None => context.ports()?,
+    };
+    Ok(ports.into_iter().map(|port| (context.clone(), port)).collect())
+}
+
+/// The address to connect from, so that rdma_cm uses the device `name`: the one most like the server's.
+pub fn source_address(name: &str, server: SocketAddr) -> Result<SocketAddr> {
+    let mut addresses = Vec::new();
+    for (context, port) in named_ports(name)? {
+        addresses.extend(netdev::port_addresses(&context, port.number)?);
+    }
+    let bits = |address: &SocketAddr| u128::from_be_bytes(Gid::from(address.ip()).0);
+    let family = if server.is_ipv4() { "IPv4" } else { "IPv6" };
+    let same_family = addresses.into_iter().filter(|address| address.is_ipv4() == server.is_ipv4());
+    let best = same_family.min_by_key(|address| bits(address) ^ bits(&server));
+    best.with_context(|| {
+        format!("{name} has no {family} address for rdma_cm to connect from: give it one, or use --tcp")
+    })
+}

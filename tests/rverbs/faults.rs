@@ -1,0 +1,92 @@
+//! What the client does when the data is wrong, packets are lost or the server fails.
+
+use std::io::Write;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::thread;
+
+use super::peer::{frame, read_frame, tcp_side};
+use super::*;
+
+/// Runs a `--tcp` client through a relay that changes the control messages.
+fn run_tampered(server: &Server, words: &str, change: fn(&mut Value)) -> Finished {
+    let relay = TcpListener::bind((server.address.ip(), 0)).unwrap();
+    let (mut address, target) = (relay.local_addr().unwrap(), tcp_side(server));
+    address.set_port(address.port() - 1);
+    thread::spawn(move || {
+        let ends = [relay.accept().unwrap().0, TcpStream::connect(target).unwrap()];
+        for (from, to) in [(0, 1), (1, 0)] {
+            let (mut from, mut to) = (ends[from].try_clone().unwrap(), ends[to].try_clone().unwrap());
+            thread::spawn(move || {
+                while let Some(mut message) = read_frame(&mut from) {
+                    change(&mut message);
+                    let _ = to.write_all(&frame(&message));
+                }
+                to.shutdown(Shutdown::Write)
+            });
+        }
+    });
+    run(&format!("{words} {address} --tcp --warmup 0 --sleep --size 100 --iters 20"))
+}
+
+#[test]
+fn verify_finds_wrong_bytes() {
+    let shift_memory = |message: &mut Value| {
+        // The last byte of the address, in a page-aligned `RemoteSlice`.
+        if let Some(byte) = message.pointer_mut("/connected/memory/15") {
+            *byte = 8.into();
+        }
+    };
+    let verify_at_the_server_only = |message: &mut Value| {
+        if let Some(verify) = message.pointer_mut("/setup/spec/verify") {
+            *verify = true.into();
+        }
+    };
+    for device in by_hand_devices() {
+        let server = Server::start(device.ip, "");
+        run_tampered(&server, "bw --verify", |_| ()).success();
+        for words in ["bw --op write --verify", "bw --op read --verify", "lat --op read --verify"] {
+            assert_fails(&run_tampered(&server, words, shift_memory), &["verification failed"]);
+        }
+        for words in ["bw --op send", "lat --op send"] {
+            assert_fails(&run_tampered(&server, words, verify_at_the_server_only), &["verification failed"]);
+        }
+    }
+}
+
+#[test]
+fn a_server_that_dies_or_stops_is_an_error() {
+    for device in support::devices() {
+        for (signal, words, why) in
+            [(libc::SIGKILL, "lat --op write", ""), (libc::SIGSTOP, "lat --op send", "said nothing for 2s")]
+        {
+            let mut server = Server::start(device.ip, "");
+            let client = server.start_client(&format!("{words} --duration 1h --timeout 2"));
+            server.process.signal(signal);
+            assert_fails(&client.wait(PATIENCE), &[why]);
+        }
+    }
+}
+
+#[test]
+fn lost_datagrams_are_counted() {
+    if !support::in_lab() {
+        return;
+    }
+    let _link = Lab::change(
+        "ip link add rv_a type veth peer name rv_b
+        ip addr add 203.0.113.1/24 dev rv_a; ip addr add 203.0.113.2/24 dev rv_b
+        for end in rv_a rv_b; do
+            ip link set $end up; echo 1 > /proc/sys/net/ipv4/conf/$end/accept_local
+            rdma link add $end type rxe netdev $end
+        done
+        ip neigh add 203.0.113.2 dev rv_a lladdr $(cat /sys/class/net/rv_b/address)
+        tc qdisc add dev rv_a root netem loss 10%",
+        "rdma link delete rv_a; rdma link delete rv_b; ip link delete rv_a",
+    );
+    let server = Server::start([127, 0, 0, 1].into(), "");
+    let flags = "--tcp --device rv_a --remote-device rv_b --transport ud --op send --sleep";
+    let row = &server.results(&format!("bw {flags} --depth 32 --iters 500 --verify"))[0];
+    let (arrived, lost) = (number(&row["transfers"]), number(&row["lost"]));
+    assert!(arrived + lost == 500.0 && (10.0..150.0).contains(&lost), "{row}");
+    assert_fails(&server.run(&format!("lat {flags} --iters 1M --timeout 2")), &["a packet was lost"]);
+}

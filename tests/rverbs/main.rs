@@ -1,0 +1,139 @@
+//! The program rverbs, run as its users run it.
+
+// Both ends of a measurement poll busily, and the doctor's tests take devices away.
+// scripts/test: threads=1
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod doctor;
+mod faults;
+mod measure;
+mod output;
+mod peer;
+mod server;
+
+use std::net::{IpAddr, SocketAddr};
+use std::process::Command;
+use std::time::Duration;
+
+use rdma_verbs::{Context, Features};
+use serde_json::Value;
+
+use crate::support::{Child, Finished, TestDevice};
+
+const PATIENCE: Duration = Duration::from_secs(120);
+
+fn rverbs(words: &str) -> Command {
+    let mut command = support::binary("rverbs");
+    command.args(words.split_whitespace());
+    command
+}
+
+fn run(words: &str) -> Finished {
+    support::run(&mut rverbs(words), PATIENCE)
+}
+
+fn has(device: &TestDevice, features: Features) -> bool {
+    Context::open(&device.name).unwrap().capabilities().has(features)
+}
+
+/// The devices that can be measured with `--tcp`.
+fn by_hand_devices() -> Vec<TestDevice> {
+    support::devices().into_iter().filter(|device| has(device, Features::CONNECT_BY_HAND)).collect()
+}
+
+/// Panics unless the program failed in good order, with all of `texts` in its message.
+#[track_caller]
+fn assert_fails(finished: &Finished, texts: &[&str]) {
+    assert_eq!(finished.status.code(), Some(1), "{finished:?}");
+    assert!(texts.iter().all(|text| finished.stderr.contains(text)), "{texts:?} in {finished:?}");
+}
+
+#[track_caller]
+fn json(finished: &Finished) -> Value {
+    serde_json::from_str(&finished.stdout).unwrap_or_else(|error| panic!("{error}: {finished:?}"))
+}
+
+#[track_caller]
+fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+/// A running `rverbs serve`.
+struct Server {
+    process: Child,
+    address: SocketAddr,
+}
+
+impl Server {
+    fn start(ip: IpAddr, flags: &str) -> Self {
+        let mut process = Child::spawn(&mut rverbs(&format!("serve {} {flags}", SocketAddr::new(ip, 0))));
+        process.wait_until("its address", PATIENCE, |server| server.stdout().ends_with('\n'));
+        let address = process.stdout().trim().strip_prefix("listening on ").unwrap().parse().unwrap();
+        Self { process, address }
+    }
+
+    fn client(&self, words: &str) -> Command {
+        let (test, flags) = words.split_once(' ').unwrap();
+        rverbs(&format!("{test} {} {flags}", self.address))
+    }
+
+    #[track_caller]
+    fn run(&self, words: &str) -> Finished {
+        support::run(&mut self.client(words), PATIENCE)
+    }
+
+    /// The results of a client that must succeed.
+    #[track_caller]
+    fn results(&self, words: &str) -> Vec<Value> {
+        let document = json(&self.run(&format!("{words} --warmup 0 --json")).success());
+        document["results"].as_array().unwrap().clone()
+    }
+
+    /// Starts a client, and returns once its traffic flows.
+    fn start_client(&mut self, words: &str) -> Child {
+        let mut client = Child::spawn(&mut self.client(&format!("{words} --warmup 0")));
+        // Setting up takes far less processor time than this, so the rest went on polling.
+        client.wait_until("traffic", PATIENCE, |client| {
+            let stat = std::fs::read_to_string(format!("/proc/{}/stat", client.id())).unwrap_or_default();
+            stat.split(' ').skip(13).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>() >= 70
+        });
+        client
+    }
+
+    /// Waits until the log has `count` lines with `text`.
+    #[track_caller]
+    fn expect_log(&mut self, text: &str, count: usize) {
+        self.process.wait_until(text, PATIENCE, |server| server.stderr().matches(text).count() >= count);
+    }
+
+    #[track_caller]
+    fn assert_still_serves(&self) {
+        assert_eq!(self.results("lat --sleep --verify --iters 5")[0]["transfers"], 5);
+    }
+}
+
+/// A change to the lab's guest, which is undone when dropped.
+struct Lab(&'static str);
+
+impl Lab {
+    fn change(script: &str, undo: &'static str) -> Self {
+        assert!(support::in_lab());
+        let change = Self(undo);
+        shell(script).success();
+        change
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        let undone = shell(self.0);
+        assert!(undone.status.success() || std::thread::panicking(), "{undone:?}");
+    }
+}
+
+/// Runs a script, in which `$RVERBS` is the program.
+fn shell(script: &str) -> Finished {
+    support::run(Command::new("sh").args(["-ec", script]).env("RVERBS", rverbs("").get_program()), PATIENCE)
+}
