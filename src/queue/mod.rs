@@ -14,6 +14,8 @@ mod cq_builder;
 mod cq_shared;
 mod endpoint;
 mod fields;
+#[cfg(all(test, loom))]
+mod interleavings;
 mod ledger;
 mod loan;
 mod qp;

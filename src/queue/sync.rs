@@ -1,10 +1,21 @@
-//! The primitives that the ledger is built from, in the shape that a model checker can replace.
+//! The primitives that the ledger is built from. `scripts/loom` replaces them with a model checker's.
 
-pub(super) use std::sync::Mutex;
-pub(super) use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize};
+#[cfg(all(test, loom))]
+pub(super) use loom::{
+    cell::UnsafeCell,
+    sync::Mutex,
+    sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize},
+};
+#[cfg(not(all(test, loom)))]
+pub(super) use std::{
+    sync::Mutex,
+    sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize},
+};
 
+#[cfg(not(all(test, loom)))]
 pub(super) struct UnsafeCell<T>(std::cell::UnsafeCell<T>);
 
+#[cfg(not(all(test, loom)))]
 impl<T> UnsafeCell<T> {
     pub(super) fn new(value: T) -> Self {
         Self(std::cell::UnsafeCell::new(value))
