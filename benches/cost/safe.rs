@@ -20,18 +20,23 @@ impl End {
     }
 }
 
+#[inline(always)]
+fn take(free: &mut Vec<Buf>, count: usize) -> impl Iterator<Item = Buf> {
+    free.drain(free.len() - count..)
+}
+
 #[inline(never)]
 fn cost_post_recv(qp: &mut Qp, free: &mut Vec<Buf>) -> Result<()> {
-    for token in 0..DEPTH as u64 {
-        qp.recv(free.pop().expect("a free buffer"), token)?;
+    for (token, buf) in (0..).zip(take(free, DEPTH)) {
+        qp.recv(buf, token)?;
     }
     Ok(())
 }
 
 #[inline(never)]
 fn cost_post_send(qp: &mut Qp, free: &mut Vec<Buf>) -> Result<()> {
-    for token in 0..DEPTH as u64 {
-        qp.send(free.pop().expect("a free buffer"), token)?;
+    for (token, buf) in (0..).zip(take(free, DEPTH)) {
+        qp.send(buf, token)?;
     }
     Ok(())
 }
@@ -39,10 +44,10 @@ fn cost_post_send(qp: &mut Qp, free: &mut Vec<Buf>) -> Result<()> {
 #[inline(never)]
 fn cost_post_write_batch(qp: &mut Qp, free: &mut Vec<Buf>, remote: RemoteSlice) -> Result<()> {
     for first in (0..DEPTH as u64).step_by(BATCH) {
+        let last = first + BATCH as u64 - 1;
         qp.batch(|batch| {
-            for n in 0..BATCH as u64 {
-                let buf = free.pop().expect("a free buffer");
-                batch.push(Request::write(buf, remote).token(first + n).signalled(n + 1 == BATCH as u64))?;
+            for (token, buf) in (first..).zip(take(free, BATCH)) {
+                batch.push(Request::write(buf, remote).token(token).signalled(token == last))?;
             }
             Ok(())
         })?;

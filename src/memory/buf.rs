@@ -222,13 +222,24 @@ impl AsMut<[u8]> for Buf {
 }
 
 impl Drop for Buf {
-    #[inline(never)]
+    /// Passes the pointer by value. Were the address of `self` to escape, whatever holds a `Buf` could not live in
+    /// registers, which costs a completion 30 instructions.
+    #[inline(always)]
     fn drop(&mut self) {
-        // SAFETY: the descriptor came from a box, and is freed once.
-        let mut descriptor = unsafe { Box::from_raw(self.0.as_ptr()) };
-        // One by one, since recursion over a long list would overflow the stack.
-        descriptor.next.by_ref().for_each(drop);
+        // SAFETY: the descriptor is owned by `self`, which ends here.
+        unsafe { free(self.0) }
     }
+}
+
+/// # Safety
+/// The descriptor is the caller's, and is not used again.
+#[cold]
+#[inline(never)]
+unsafe fn free(descriptor: NonNull<Descriptor>) {
+    // SAFETY: the descriptor came from a box.
+    let mut descriptor = unsafe { Box::from_raw(descriptor.as_ptr()) };
+    // One by one, since recursion over a long list would overflow the stack.
+    descriptor.next.by_ref().for_each(drop);
 }
 
 debug_as!([] Buf, "Buf", |this| len: this.len(), capacity: this.capacity());

@@ -1,11 +1,13 @@
 //! The checks that come before every post, since providers do not make them all, and what their failures say.
 
+use std::mem::ManuallyDrop;
+
 use super::attach::Attachments;
 use super::completion::Op;
-use super::ledger::{EVERY_PIN, Ledger, NO_PIN, Pin, Slot};
+use super::ledger::{EVERY_PIN, Ledger, NO_PIN, Pin, Place, Slot};
 use super::segments::sealed::{Origin, Segments};
 use crate::error::error;
-use crate::{Context, Error, Features, Pd, sys};
+use crate::{Buf, Context, Error, Features, Pd, sys};
 
 /// What one work queue takes.
 #[derive(Clone, Copy)]
@@ -125,26 +127,34 @@ impl Rules {
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
-        (ledger, slot): (&Ledger, Slot),
+        place: Place,
         op: Op,
         data: &S,
         sges: *mut sys::ibv_sge,
     ) -> Result<List, Fault> {
         if let Some(buf) = data.lone().filter(|_| op != Op::Read) {
             let whole = op == Op::Recv;
-            if !(slot.has_room() && buf.key() == ledger.gate()) {
-                self.admit_slowly(ledger, slot, buf.key(), buf.sge(whole).length)?;
+            if !(place.has_room() && place.ledger().gate() == buf.key()) {
+                // SAFETY: the copy is not dropped, and does not outlive the call.
+                self.admit_slowly(
+                    place.ledger(),
+                    place.slot,
+                    ManuallyDrop::new(unsafe { std::ptr::read(buf) }),
+                    whole,
+                )?;
             }
             return Ok(List { sges: buf.sge_ptr(whole), count: 1, len: buf.sge(whole).length, pin: NO_PIN });
         }
         // SAFETY: the caller's promise.
         let list = unsafe { self.gather(op, data, sges) }?;
-        vacancy(ledger, slot).map(|()| list)
+        vacancy(place.ledger(), place.slot).map(|()| list)
     }
 
+    /// Takes a copy of the buffer's pointer: a reference would keep the buffer out of a register.
     #[cold]
     #[inline(never)]
-    fn admit_slowly(&self, ledger: &Ledger, slot: Slot, key: usize, len: u32) -> Result<(), Fault> {
+    fn admit_slowly(&self, ledger: &Ledger, slot: Slot, buf: ManuallyDrop<Buf>, whole: bool) -> Result<(), Fault> {
+        let (key, len) = (buf.key(), buf.sge(whole).length);
         if key & !1 != self.pd_key {
             return Err(Fault::OtherDomain);
         }

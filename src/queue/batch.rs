@@ -5,26 +5,32 @@ use std::mem::ManuallyDrop;
 use std::ptr::null_mut;
 
 use super::completion::Op;
-use super::ledger::{NO_PIN, Slot};
-use super::request::{Header, Route};
+use super::ledger::{Place, Slot};
 use super::send::{describe, emit, fits_wr_api};
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
-use crate::{RemoteSlice, sys};
+use crate::sys;
 
-/// Collects the requests of [`SendQueue::batch`]. Inline data must outlive `'data`, since it is copied at the end.
+/// Collects the requests of [`SendQueue::batch`]. Inline data must outlive `'data`, since it may be copied at the end.
 pub struct Batch<'queue, 'data, T: Transport> {
     queue: &'queue mut SendQueue<T>,
+    start: Place,
     slot: Slot,
     run: u32,
+    /// Not null while requests go straight into the provider's queue, between `ibv_wr_start` and `ibv_wr_complete`.
+    ///
+    /// The program's code runs meanwhile, with the provider's lock on the send queue held. Only posting takes that
+    /// lock in rxe and mlx5, which the `&mut` rules out, and the program never owns the batch, so it cannot forget it.
+    ex: *mut sys::ibv_qp_ex,
+    /// Where the list for `ibv_post_send` goes on.
     wr: *mut sys::ibv_send_wr,
     sges: *mut sys::ibv_sge,
-    fits_wr_api: bool,
     data: PhantomData<fn(&'data ()) -> &'data ()>,
 }
 
 impl<T: Transport> SendQueue<T> {
-    /// Posts all that `fill` pushes with one doorbell, which on most devices is the largest cost of a request.
+    /// Posts all that `fill` pushes with one doorbell, which on most devices is the largest cost of a request. If a
+    /// request with several segments, none, or an atomic follows plainer ones, it may take two.
     ///
     /// What was pushed is posted however `fill` ends, so after an error the earlier requests are under way.
     ///
@@ -50,8 +56,14 @@ impl<T: Transport> SendQueue<T> {
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
     ) -> Result<R, PostError> {
-        let (slot, run, wr, sges) = (self.ledger.head(), self.run, self.wrs.start(), self.sges.start());
-        let mut batch = Batch { queue: self, slot, run, wr, sges, fits_wr_api: true, data: PhantomData };
+        // SAFETY: the batch borrows `self`, which holds the ledger.
+        let start = unsafe { Place::of(&self.ledger) };
+        let (slot, run, ex, wr, sges) = (start.slot, self.run, self.ex, self.wrs.start(), self.sges.start());
+        if !ex.is_null() {
+            // SAFETY: the queue pair is alive, and the batch ends what this starts.
+            unsafe { (*ex).wr_start.unwrap_unchecked()(ex) };
+        }
+        let mut batch = Batch { queue: self, start, slot, run, ex, wr, sges, data: PhantomData };
         let filled = fill(&mut batch);
         match (ManuallyDrop::new(batch).submit(), filled) {
             (Ok(()), filled) => filled,
@@ -60,26 +72,32 @@ impl<T: Transport> SendQueue<T> {
         }
     }
 
+    /// Ends what `ibv_wr_start` began.
+    ///
+    /// # Safety
+    /// The requests in the slots from `head` to before `end` have been emitted since.
+    #[inline(always)]
+    unsafe fn end_emitting(&mut self, end: Slot) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if end == self.ledger.head() {
+                sys::ibv_wr_abort(self.ex)
+            } else {
+                self.complete(self.ex, &self.ledger, end)
+            }
+        }
+    }
+
     /// # Safety
     /// The slots from `head` to before `end` are filled, and described by `wrs` up to before `end_wr`.
     #[inline(always)]
-    unsafe fn submit(&mut self, end: Slot, end_wr: *mut sys::ibv_send_wr, fits_wr_api: bool) -> Result<(), PostError> {
+    unsafe fn post_list(&mut self, end: Slot, end_wr: *mut sys::ibv_send_wr) -> Result<(), PostError> {
         let first = self.wrs.start();
         if end_wr == first {
             return Ok(());
         }
-        // SAFETY: as in `post`. No code of the program's runs between `wr_start` and `wr_complete`.
+        // SAFETY: as in `post`.
         unsafe {
-            if fits_wr_api && !self.ex.is_null() {
-                let (ex, mut wr) = (self.ex, first);
-                (*ex).wr_start.unwrap_unchecked()(ex);
-                while wr != end_wr {
-                    emit::<T>(ex, (*wr).wr_id, &header_of(&*wr), (*wr).sg_list);
-                    wr = wr.add(1);
-                }
-                self.complete(end);
-                return Ok(());
-            }
             let (last, mut bad) = (end_wr.sub(1), null_mut());
             (*last).next = null_mut();
             let code = (self.post_send)(self.qp, first, &mut bad);
@@ -91,23 +109,6 @@ impl<T: Transport> SendQueue<T> {
             self.commit(end);
         }
         Ok(())
-    }
-}
-
-/// What [`emit`] needs of a request that [`describe`] wrote.
-#[inline(always)]
-fn header_of(wr: &sys::ibv_send_wr) -> Header {
-    // SAFETY: the unions hold plain numbers and were zeroed once; `emit` uses only the members that were written.
-    let (word, rdma, ud) = unsafe { (wr.__bindgen_anon_1.imm_data, wr.wr.rdma, wr.wr.ud) };
-    Header {
-        op: Op::Send,
-        opcode: wr.opcode,
-        flags: wr.send_flags,
-        word,
-        remote: RemoteSlice { addr: rdma.remote_addr, len: 0, rkey: rdma.rkey },
-        operands: [0; 2],
-        route: Route { ah: ud.ah, qp_num: ud.remote_qpn, qkey: ud.remote_qkey, queue: 0, pin: NO_PIN },
-        token: 0,
     }
 }
 
@@ -125,21 +126,35 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         // SAFETY: the batch has the poster's `&mut`. At most `depth` slots have room, and the scratch arrays have
         // space for one request more than that.
         unsafe {
-            let (header, list) = self.queue.enter(slot, &mut self.run, self.sges, request)?;
+            let place = self.start.at(slot);
+            let (header, list) = self.queue.enter(place, &mut self.run, self.sges, request)?;
+            self.slot = place.next;
+            if !self.ex.is_null() {
+                if fits_wr_api(&header, &list) {
+                    emit::<T>(self.ex, slot.wr_id(), &header, list.sges);
+                    return Ok(());
+                }
+                self.ex = null_mut();
+                self.queue.end_emitting(slot);
+            }
             describe::<T>(self.wr, slot, &header, &list);
-            self.fits_wr_api &= fits_wr_api(&header, &list);
             self.wr = self.wr.add(1);
             self.sges = self.sges.add(if lone { 0 } else { list.count as usize });
         }
-        self.slot = slot.next();
         Ok(())
     }
 
     #[inline(always)]
     fn submit(&mut self) -> Result<(), PostError> {
         self.queue.run = self.run;
-        // SAFETY: `push` has filled and described exactly these.
-        unsafe { self.queue.submit(self.slot, self.wr, self.fits_wr_api) }
+        // SAFETY: `push` has filled exactly these slots, and emitted or described them.
+        unsafe {
+            if self.ex.is_null() {
+                return self.queue.post_list(self.slot, self.wr);
+            }
+            self.queue.end_emitting(self.slot);
+        }
+        Ok(())
     }
 }
 

@@ -11,36 +11,36 @@ use crate::{Buf, Bufs, Error, ErrorKind, Result, sys};
 #[doc(alias("ibv_wc_opcode", "ibv_wc_read_opcode"))]
 pub enum Op {
     /// A SEND.
-    Send,
+    Send = 0,
     /// A receive.
-    Recv,
+    Recv = 128,
     /// An RDMA WRITE.
-    Write,
+    Write = 1,
     /// An RDMA READ.
-    Read,
+    Read = 2,
     /// A compare-and-swap.
-    CompareSwap,
+    CompareSwap = 3,
     /// A fetch-and-add.
-    FetchAdd,
+    FetchAdd = 4,
     /// The opening of a memory window.
-    Lend,
+    Lend = 5,
     /// The closing of a memory window.
-    Recall,
+    Recall = 6,
 }
 
 impl Op {
-    /// Undoes `as u8`.
+    /// Undoes `as u8`. The codes are those of `ibv_wc_opcode`.
     #[inline(always)]
     pub(super) fn from_code(code: u8) -> Self {
-        match code & 7 {
+        match code {
             0 => Self::Send,
-            1 => Self::Recv,
-            2 => Self::Write,
-            3 => Self::Read,
-            4 => Self::CompareSwap,
-            5 => Self::FetchAdd,
-            6 => Self::Lend,
-            _ => Self::Recall,
+            1 => Self::Write,
+            2 => Self::Read,
+            3 => Self::CompareSwap,
+            4 => Self::FetchAdd,
+            5 => Self::Lend,
+            6 => Self::Recall,
+            _ => Self::Recv,
         }
     }
 }

@@ -65,34 +65,36 @@ impl<F: Fields> Cq<F> {
     #[inline(always)]
     #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll", "ibv_end_poll"))]
     pub fn poll(&mut self) -> Result<Completions<'_, F>> {
-        self.refill()?;
-        Ok(self.polled.iter())
+        let any = self.refill()?;
+        Ok(self.polled.iter(any))
     }
 
+    /// Returns whether there is something to hand out.
     #[inline(always)]
-    fn refill(&mut self) -> Result<()> {
+    fn refill(&mut self) -> Result<bool> {
         if !self.polled.is_used_up() {
-            return Ok(());
+            return Ok(true);
         }
         if self.shared.attention.load(Ordering::Relaxed) {
             return self.refill_slowly(None);
         }
         // SAFETY: the queue is alive, and the array has `BATCH` entries.
-        let count = unsafe { (self.poll_cq)(self.raw, BATCH as i32, self.polled.wcs.start()) };
-        if count > 0 {
-            // SAFETY: only the crate's queues report here. A ledger is held by its queue, and then by a notice until
-            // this queue has been empty.
-            unsafe { self.polled.refilled(count as usize) };
-        } else if count < 0 {
-            return self.refill_slowly(Some(count));
+        match unsafe { (self.poll_cq)(self.raw, BATCH as i32, self.polled.wcs.start()) } {
+            0 => Ok(false),
+            code @ ..0 => self.refill_slowly(Some(code)),
+            count => {
+                // SAFETY: only the crate's queues report here. A ledger is held by its queue, and then by a notice
+                // until this queue has been empty.
+                unsafe { self.polled.refilled(count as usize) };
+                Ok(true)
+            }
         }
-        Ok(())
     }
 
     /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows.
     #[inline(never)]
     #[cold]
-    fn refill_slowly(&mut self, failure: Option<i32>) -> Result<()> {
+    fn refill_slowly(&mut self, failure: Option<i32>) -> Result<bool> {
         if let Some(code) = failure {
             self.note_broken(code.saturating_abs());
         }
@@ -109,7 +111,7 @@ impl<F: Fields> Cq<F> {
         // SAFETY: as in `refill`; `Salvage` holds the ledgers of the entries that it made, and knows them to be done.
         unsafe { self.polled.refilled(count) };
         match &self.broken {
-            _ if count > 0 => Ok(()),
+            _ if count > 0 => Ok(true),
             _ if self.shared.overrun.load(Ordering::Relaxed) => Err(error!(
                 CqOverrun,
                 "a completion queue of depth {} on {} overflowed and lost completions: drop its queue pairs and poll \
@@ -118,7 +120,7 @@ impl<F: Fields> Cq<F> {
                 self.context().name()
             )),
             Some(error) => Err(error.clone()),
-            None => Ok(()),
+            None => Ok(false),
         }
     }
 
@@ -199,7 +201,7 @@ impl<F: Fields> Cq<F> {
     #[doc(alias("rdma_get_send_comp", "rdma_get_recv_comp"))]
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completions<'_, F>> {
         self.sleep_until_refilled(timeout.into())?;
-        Ok(self.polled.iter())
+        Ok(self.polled.iter(true))
     }
 
     fn sleep_until_refilled(&mut self, timeout: Option<Duration>) -> Result<()> {
@@ -212,8 +214,7 @@ impl<F: Fields> Cq<F> {
         }
         let (mut deadline, mut expired) = (None, false);
         loop {
-            self.refill()?;
-            if !self.polled.is_used_up() {
+            if self.refill()? {
                 return Ok(());
             }
             if !self.armed {

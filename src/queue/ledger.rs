@@ -19,16 +19,15 @@ use std::sync::{Arc, OnceLock, PoisonError};
 use super::Link;
 use super::completion::Op;
 use super::loan::Lease;
-use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicUsize, Mutex, UnsafeCell};
+use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Mutex, UnsafeCell};
 use crate::memory::GRH_LEN;
 use crate::{Bufs, Shared};
 
 /// How a slot is to be retired.
 pub(super) mod class {
-    pub(in crate::queue) const FREE: u8 = 0;
-    /// A receive into exactly one `Buf`, with no routing header.
-    pub(in crate::queue) const RECV_ONE: u8 = 1;
-    /// A signalled request that follows no unsignalled one.
+    /// As `SIGNALLED`, for a request that has exactly one `Buf` and no pin; also such a receive with no routing header.
+    pub(in crate::queue) const LONE: u8 = 1;
+    /// A signalled request that follows no unsignalled one, or a receive with no `Buf` and no routing header.
     pub(in crate::queue) const SIGNALLED: u8 = 2;
     pub(in crate::queue) const UNSIGNALLED: u8 = 3;
     /// A signalled request that follows a run of unsignalled ones, which finish with it.
@@ -45,26 +44,56 @@ pub(super) const NO_PIN: Pin = 0;
 /// Stands for every attachment, in a request that uses more than one.
 pub(super) const EVERY_PIN: Pin = Pin::MAX;
 
-/// A slot's class in the low byte, its operation in the next, and whether it has a pin.
-#[derive(Clone, Copy)]
-pub(super) struct State(u32);
+/// A slot's class and operation, and whether it has a pin.
+///
+/// For the commonest requests it is laid out as the status and opcode that their success has in an `ibv_wc`, so that
+/// one comparison shows the poller that nothing is out of the ordinary. Every other state is in the place of the
+/// status, as one that no device reports.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct State(u64);
 
 impl State {
+    const TAGGED: u32 = 0x7f00_0000;
     const PINNED: u32 = 1 << 16;
+    const FREE: Self = Self::of_entry(Self::TAGGED, 0);
+
+    /// The state that expects this status and opcode.
+    #[inline(always)]
+    pub(super) const fn of_entry(status: u32, opcode: u32) -> Self {
+        Self(status as u64 | (opcode as u64) << 32)
+    }
+
+    #[inline(always)]
+    fn new(class: u8, op: Op, pinned: bool) -> Self {
+        if class == class::LONE {
+            return Self::of_entry(0, op as u32);
+        }
+        Self::of_entry(Self::TAGGED | if pinned { Self::PINNED } else { 0 } | (op as u32) << 8 | u32::from(class), 0)
+    }
+
+    #[inline(always)]
+    fn is_tagged(self) -> bool {
+        self.0 as u32 != 0
+    }
+
+    #[inline(always)]
+    fn is_pinned(self) -> bool {
+        self.0 as u32 & Self::PINNED != 0
+    }
 
     #[inline(always)]
     pub(super) fn class(self) -> u8 {
-        self.0 as u8
+        if self.is_tagged() { self.0 as u8 } else { class::LONE }
     }
 
     #[inline(always)]
     pub(super) fn op(self) -> Op {
-        Op::from_code((self.0 >> 8) as u8)
+        Op::from_code((self.0 >> 8 | self.0 >> 32) as u8)
     }
 
     #[inline(always)]
     pub(super) fn is_free(self) -> bool {
-        self.0 == 0
+        self == Self::FREE
     }
 }
 
@@ -72,16 +101,16 @@ impl State {
 struct Load {
     bufs: ManuallyDrop<Bufs>,
     token: u64,
-    /// How many unsignalled requests come just before. Set for `AFTER_RUN` and `LEASE`.
-    run: u32,
     /// Set for `LEASE`.
     lease: Option<Arc<Lease>>,
 }
 
 #[repr(align(64))]
 struct Entry {
-    state: AtomicU32,
+    state: AtomicU64,
     pin: AtomicU32,
+    /// How many unsignalled requests come just before. Set for `AFTER_RUN` and `LEASE`.
+    run: AtomicU32,
     load: UnsafeCell<Load>,
     next: Slot,
     previous: Slot,
@@ -149,13 +178,11 @@ impl Slot {
     /// The caller is the poster, and the slot is free.
     #[inline(always)]
     pub(super) unsafe fn prepare(self, run: u32, lease: Option<Arc<Lease>>) {
-        // SAFETY: a free slot's load is the poster's.
-        self.entry().load.with_mut(|load| unsafe {
-            (*load).run = run;
-            if lease.is_some() {
-                (*load).lease = lease;
-            }
-        });
+        self.entry().run.store(run, Relaxed);
+        if lease.is_some() {
+            // SAFETY: a free slot's load is the poster's.
+            self.entry().load.with_mut(|load| unsafe { (*load).lease = lease });
+        }
     }
 
     /// # Safety
@@ -168,12 +195,23 @@ impl Slot {
             (*load).bufs = ManuallyDrop::new(bufs);
             (*load).token = token;
         });
-        let mut state = u32::from(class) | (op as u32) << 8;
         if pin != NO_PIN {
             entry.pin.store(pin, Release);
-            state |= State::PINNED;
         }
-        entry.state.store(state, Release);
+        entry.state.store(State::new(class, op, pin != NO_PIN).0, Release);
+    }
+
+    /// The operation, for the slot's owner. Unlike an atomic load, this costs nothing when the result is not used.
+    ///
+    /// # Safety
+    /// The slot is busy, and the caller owns it, so nobody writes its state.
+    #[inline(always)]
+    pub(super) unsafe fn op(self) -> Op {
+        #[cfg(loom)]
+        return self.state().op();
+        // SAFETY: the caller's promise.
+        #[cfg(not(loom))]
+        State(unsafe { self.entry().state.as_ptr().read() }).op()
     }
 
     /// Takes the buffers and the token. The ledger may end as soon as this returns.
@@ -185,7 +223,7 @@ impl Slot {
         // SAFETY: the load is the caller's, and is not read again before it is filled anew.
         let taken =
             self.entry().load.with_mut(|load| unsafe { (ManuallyDrop::take(&mut (*load).bufs), (*load).token) });
-        self.entry().state.store(class::FREE.into(), Release);
+        self.entry().state.store(State::FREE.0, Release);
         taken
     }
 
@@ -211,10 +249,9 @@ impl Slot {
     pub(super) unsafe fn claim_run(self, state: State) -> Self {
         let ledger = self.ledger();
         if state.class() == class::AFTER_RUN {
-            self.entry().state.store(state.0 & !0xff | u32::from(class::SIGNALLED), Release);
+            self.entry().state.store(State::new(class::SIGNALLED, state.op(), state.is_pinned()).0, Release);
             if !ledger.runs_are_broken.load(Relaxed) {
-                // SAFETY: the load is the caller's.
-                let run = self.entry().load.with_mut(|load| unsafe { (*load).run }) as usize;
+                let run = self.entry().run.load(Relaxed) as usize;
                 let at = ledger.index_of(self);
                 return ledger.slot(if at >= run { at - run } else { at + ledger.slots.len() - run });
             }
@@ -239,12 +276,48 @@ impl Slot {
         unsafe {
             let run = match self.state().class() {
                 class::UNSIGNALLED => run - 1,
-                class::AFTER_RUN | class::LEASE => self.entry().load.with_mut(|load| (*load).run),
+                class::AFTER_RUN | class::LEASE => self.entry().run.load(Relaxed),
                 _ => 0,
             };
             drop(self.take_lease());
             (self.empty().0, run)
         }
+    }
+}
+
+/// Where the poster stands. It holds plain copies, which the compiler can keep in registers across the provider's call.
+#[derive(Clone, Copy)]
+pub(super) struct Place {
+    ledger: *const Ledger,
+    pub(super) slot: Slot,
+    pub(super) next: Slot,
+}
+
+impl Place {
+    /// # Safety
+    /// The ledger outlives the result.
+    #[inline(always)]
+    pub(super) unsafe fn of(ledger: &Ledger) -> Self {
+        let slot = ledger.head();
+        Self { ledger, slot, next: slot.next() }
+    }
+
+    /// The same ledger, at `slot`.
+    #[inline(always)]
+    pub(super) fn at(self, slot: Slot) -> Self {
+        Self { ledger: self.ledger, slot, next: slot.next() }
+    }
+
+    #[inline(always)]
+    pub(super) fn ledger(&self) -> &Ledger {
+        // SAFETY: the promise made to `of`.
+        unsafe { &*self.ledger }
+    }
+
+    /// See [`Slot::has_room`].
+    #[inline(always)]
+    pub(super) fn has_room(self) -> bool {
+        self.next.state().is_free()
     }
 }
 
@@ -278,9 +351,10 @@ impl Ledger {
             // SAFETY: every index is taken modulo the length of the allocation.
             let slot = |at: usize| Slot(unsafe { NonNull::new_unchecked(slots.cast::<Entry>().add(at % count)) });
             for at in 0..count {
-                let load = Load { bufs: ManuallyDrop::default(), token: 0, run: 0, lease: None };
+                let load = Load { bufs: ManuallyDrop::default(), token: 0, lease: None };
                 let entry = Entry {
-                    state: AtomicU32::new(class::FREE.into()),
+                    state: AtomicU64::new(State::FREE.0),
+                    run: AtomicU32::new(0),
                     pin: AtomicU32::new(NO_PIN),
                     load: UnsafeCell::new(load),
                     next: slot(at + 1),
@@ -347,15 +421,26 @@ impl Ledger {
         self.head.store(head.0.as_ptr(), Release);
     }
 
+    /// Commits, and returns whether the gate is still open. If not, whoever closed it may have missed these slots.
+    ///
+    /// # Safety
+    /// As for [`commit`](Self::commit).
+    #[inline(always)]
+    pub(super) unsafe fn commit_and_check(&self, head: Slot) -> bool {
+        // SAFETY: the caller's promise.
+        unsafe { self.commit(head) };
+        // The other side closes the gate and makes a system call before it reads `head`.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        self.gate() != 0
+    }
+
     pub(super) fn busy(&self) -> u32 {
         self.slots().filter(|slot| !slot.state().is_free()).count() as u32
     }
 
     /// Whether a request in flight may use the attachment `pin`.
     pub(super) fn uses(&self, pin: Pin) -> bool {
-        self.slots().any(|slot| {
-            slot.state().0 & State::PINNED != 0 && [pin, EVERY_PIN].contains(&slot.entry().pin.load(Acquire))
-        })
+        self.slots().any(|slot| slot.state().is_pinned() && [pin, EVERY_PIN].contains(&slot.entry().pin.load(Acquire)))
     }
 
     /// The busy slots that the poller owns, oldest first. Only the poller may call this; the poster can be anywhere.

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::null_mut;
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use super::admit::Rules;
@@ -11,7 +11,7 @@ use super::attach::Attachments;
 use super::budget::Reservation;
 use super::completion::Op;
 use super::cq_shared::{CqShared, Fate, Notice};
-use super::ledger::{Ledger, Slot};
+use super::ledger::Ledger;
 use super::loan::Lease;
 use super::recv::PostRecv;
 use super::send::PostSend;
@@ -209,32 +209,18 @@ impl QpShared {
         self.can_read.load(Ordering::Relaxed)
     }
 
-    /// Ends a post. The queue pair may have failed since the gate was read, and then neither siw nor, for a receive,
-    /// rxe flushes the request by itself.
-    ///
-    /// # Safety
-    /// As for [`Ledger::commit`].
-    #[inline(always)]
-    pub(super) unsafe fn commit(&self, ledger: &Ledger, head: Slot) {
-        // SAFETY: the caller's promise.
-        unsafe { ledger.commit(head) };
-        // The other side closes the gate and makes a system call before it reads `head`.
-        compiler_fence(Ordering::SeqCst);
-        if ledger.gate() == 0 {
-            self.flush_again();
-        }
-    }
-
+    /// For a request that was posted as the queue pair failed: neither siw nor, for a receive, rxe flushes it.
     #[cold]
     #[inline(never)]
-    fn flush_again(&self) {
+    pub(super) fn flush_again(&self) {
         self.flush(&lock(&self.state));
     }
 
     /// The provider failed a post without saying that it had not taken the request.
     #[cold]
     #[inline(never)]
-    pub(super) fn post_failed(&self, errno: i32, call: &str) {
+    pub(super) fn post_failed(&self, code: i32, call: &str) {
+        let errno = check(code).err().unwrap_or(0);
         self.fail(|| self.context().failed(errno, call, "post a request"));
         self.flush_again();
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::admit::{Fault, List, Rules, Scene};
 use super::completion::Op;
-use super::ledger::{Ledger, Slot, class};
+use super::ledger::{Ledger, Place, Slot, class};
 use super::scratch::Scratch;
 use super::{PostError, QpControl, Reliable, Scatter, Transport};
 use crate::ffi::{check, debug_as};
@@ -48,7 +48,7 @@ impl Builder {
         (into, mut list): (impl Scatter, List),
         token: u64,
     ) -> *mut sys::ibv_recv_wr {
-        let class = if !datagram && into.lone().is_some() { class::RECV_ONE } else { class::RECV };
+        let lone = into.lone().is_some();
         if datagram && let Some((headers, offset)) = slot.ledger().header(slot) {
             let region = headers.registration();
             let sge = sys::ibv_sge { addr: region.addr + offset as u64, length: GRH_LEN as u32, lkey: region.lkey };
@@ -56,8 +56,14 @@ impl Builder {
             unsafe { self.sges.start().write(sge) };
             (list.sges, list.count) = (self.sges.start(), list.count + 1);
         }
+        let bufs = into.into_bufs();
+        let class = match (datagram, lone, bufs.is_empty()) {
+            (false, true, _) => class::LONE,
+            (false, _, true) => class::SIGNALLED,
+            _ => class::RECV,
+        };
         // SAFETY: the caller's promise.
-        unsafe { slot.fill(class, Op::Recv, list.pin, into.into_bufs(), token) };
+        unsafe { slot.fill(class, Op::Recv, list.pin, bufs, token) };
         (self.wr.wr_id, self.wr.sg_list, self.wr.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
         &raw mut self.wr
     }
@@ -100,16 +106,16 @@ impl<T: Transport> RecvQueue<T> {
     #[inline(always)]
     #[doc(alias("ibv_post_recv", "ibv_recv_wr", "rdma_post_recv", "rdma_post_recvv"))]
     pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        let (slot, sges) = (self.ledger.head(), self.builder.sges());
-        // SAFETY: `&mut self` makes this the poster, and it stands at `slot`. Once the request has been checked, the
+        // SAFETY: `&mut self` makes this the poster, which stands at `head`. Once the request has been checked, the
         // ledger or an attachment keeps what it names alive.
         unsafe {
-            let rules = &self.builder.rules;
+            let (place, sges, rules) = (Place::of(&self.ledger), self.builder.sges(), &self.builder.rules);
+            let slot = place.slot;
             let admitted = if T::DATAGRAM {
                 let list = rules.gather(Op::Recv, &into, sges);
                 list.and_then(|list| super::admit::vacancy(&self.ledger, slot).map(|()| list))
             } else {
-                rules.admit((&self.ledger, slot), Op::Recv, &into, sges)
+                rules.admit(place, Op::Recv, &into, sges)
             };
             let list = match admitted {
                 Ok(list) => list,
@@ -121,7 +127,9 @@ impl<T: Transport> RecvQueue<T> {
             if code != 0 {
                 return self.recover(code, !bad.is_null());
             }
-            self.control.shared().commit(&self.ledger, slot.next());
+            if !place.ledger().commit_and_check(place.next) {
+                self.control.shared().flush_again();
+            }
         }
         Ok(())
     }

@@ -9,26 +9,26 @@ use crate::memory::GRH_LEN;
 use crate::{Bufs, sys};
 
 /// How many entries one poll asks for.
-pub(super) const BATCH: usize = 16;
-
-/// Stands in an entry's status while the unsignalled requests before it are handed out. Its `wr_id` walks along them.
-const IN_RUN: u32 = u32::MAX;
+pub(super) const BATCH: usize = 64;
 
 /// The entries of the last poll, and how far they have been handed out. It lives in the `Cq`, so that an iterator
 /// which is dropped or forgotten loses nothing.
 pub(super) struct Polled<F> {
     at: *mut sys::ibv_wc,
     end: *mut sys::ibv_wc,
+    /// `end`, or `at` during a run, so that an ordinary entry needs no test for one.
+    stop: *mut sys::ibv_wc,
     pub(super) wcs: Scratch<sys::ibv_wc>,
-    /// The `wr_id` and status that the entry at `at` had before [`IN_RUN`].
-    run_end: (u64, u32),
+    /// The `wr_id`s of the unsignalled requests that are to be handed out before the entry at `at`: from the first,
+    /// along the ring, to before the second.
+    run: (u64, u64),
     pub(super) fields: [Option<F>; BATCH],
 }
 
 impl<F: Fields> Polled<F> {
     pub(super) fn new() -> Self {
         let wcs = Scratch::new(BATCH);
-        Self { at: wcs.start(), end: wcs.start(), wcs, run_end: (0, 0), fields: [None; BATCH] }
+        Self { at: wcs.start(), end: wcs.start(), stop: wcs.start(), wcs, run: (0, 0), fields: [None; BATCH] }
     }
 
     #[inline(always)]
@@ -43,31 +43,37 @@ impl<F: Fields> Polled<F> {
     pub(super) unsafe fn refilled(&mut self, count: usize) {
         // SAFETY: `count` entries fit.
         (self.at, self.end) = (self.wcs.start(), unsafe { self.wcs.start().add(count) });
+        self.stop = self.end;
     }
 
+    /// The rest of the batch; `any` is false only if that is nothing.
     #[inline(always)]
-    pub(super) fn iter(&mut self) -> Completions<'_, F> {
-        Completions { at: self.at, end: self.end, polled: self }
+    pub(super) fn iter(&mut self, any: bool) -> Completions<'_, F> {
+        Completions { polled: self, any }
     }
 
-    /// Deals with an entry that is not an ordinary success. Returns whether its slot is now ready to be emptied; if
-    /// not, the entry has been changed or skipped, and the caller starts again.
+    /// Moves past the entry at `at`, and returns the fields that came with it.
+    #[inline(always)]
+    fn advance(&mut self, at: *mut sys::ibv_wc) -> Option<F> {
+        self.at = at.wrapping_add(1);
+        let index = (at.addr() - self.wcs.start().addr()) / size_of::<sys::ibv_wc>();
+        if size_of::<F>() == 0 { None } else { self.fields[index] }
+    }
+
+    /// Deals with an entry that is not an ordinary success, and returns whether its slot is ready to be emptied. If
+    /// not, the entry has been skipped, or a run now comes before it.
     ///
     /// # Safety
-    /// There is an entry at `at`.
+    /// There is an entry at `at`, and no run before it.
     #[cold]
     #[inline(never)]
     unsafe fn prepare(&mut self) -> bool {
         // SAFETY: the caller's promise, and that of `refilled`.
         let (wc, slot) = unsafe { (&mut *self.at, Slot::from_wr_id((*self.at).wr_id)) };
-        if wc.status == IN_RUN {
-            wc.status = self.run_end.1;
-            return false;
-        }
         let state = slot.state();
         if state.is_free() {
-            // The flush of a request that was salvaged before it came.
-            self.at = self.at.wrapping_add(1);
+            // The flush of a request that has been handed back already.
+            self.advance(self.at);
             return false;
         }
         let succeeded = wc.status == sys::IBV_WC_SUCCESS;
@@ -82,8 +88,7 @@ impl<F: Fields> Polled<F> {
             }
             let first = slot.claim_run(state);
             if first != slot {
-                self.run_end = (wc.wr_id, wc.status);
-                (wc.wr_id, wc.status) = (first.wr_id(), IN_RUN);
+                (self.run, self.stop) = ((first.wr_id(), wc.wr_id), self.at);
                 return false;
             }
             if let Some(lease) = slot.take_lease().filter(|_| succeeded && state.op() == Op::Recall) {
@@ -114,9 +119,8 @@ unsafe fn settle_receive(slot: Slot, wc: &mut sys::ibv_wc) {
 /// taken out come first in the next batch.
 #[must_use]
 pub struct Completions<'a, F = ()> {
-    /// Copies of the fields of `polled`, which the compiler can keep in registers.
-    at: *mut sys::ibv_wc,
-    end: *mut sys::ibv_wc,
+    /// False if the batch is known to be empty, which spares an empty poll a look at `polled`.
+    any: bool,
     polled: &'a mut Polled<F>,
 }
 
@@ -127,26 +131,17 @@ impl<F: Fields> Completions<'_, F> {
     /// Whether there is nothing more in the batch.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.at == self.end
-    }
-
-    /// Moves past `wc`, and returns the fields that came with it.
-    #[inline(always)]
-    fn advance(&mut self) -> Option<F> {
-        let index = (self.at.addr() - self.polled.wcs.start().addr()) / size_of::<sys::ibv_wc>();
-        self.at = self.at.wrapping_add(1);
-        self.polled.at = self.at;
-        if size_of::<F>() == 0 { None } else { self.polled.fields[index] }
+        !self.any || self.polled.is_used_up()
     }
 }
 
 #[inline(always)]
-fn completion<F>(wc: &sys::ibv_wc, status: u32, state: State, taken: (Bufs, u64), fields: Option<F>) -> Completion<F> {
+fn completion<F>(wc: &sys::ibv_wc, status: u32, op: Op, taken: (Bufs, u64), fields: Option<F>) -> Completion<F> {
     Completion {
         bufs: taken.0,
         token: taken.1,
         status: Status(status),
-        op: state.op(),
+        op,
         qp_num: wc.qp_num,
         vendor_error: wc.vendor_err,
         opcode: wc.opcode,
@@ -165,33 +160,41 @@ impl<F: Fields> Iterator for Completions<'_, F> {
     #[inline(always)]
     fn next(&mut self) -> Option<Completion<F>> {
         const SUCCESS: u32 = sys::IBV_WC_SUCCESS;
-        while self.at != self.end {
-            let wc = self.at;
-            // SAFETY: the borrow of the `Cq` makes this the poller, and `Polled::refilled` vouches for the entry. A
-            // slot is emptied only on its own completion, or in the run that a later one has claimed.
-            unsafe {
-                let slot = Slot::from_wr_id((*wc).wr_id);
-                if (*wc).status == SUCCESS {
-                    let state = slot.state();
-                    if state.class() == class::SIGNALLED {
-                        return Some(completion(&*wc, SUCCESS, state, slot.empty(), self.advance()));
+        let polled = &mut *self.polled;
+        // SAFETY: the borrow of the `Cq` makes this the poller, and `Polled::refilled` vouches for the entries. A slot
+        // is emptied only on its own completion, or in the run that a later one has claimed.
+        unsafe {
+            loop {
+                let wc = polled.at;
+                if wc == polled.stop {
+                    if polled.run.0 != polled.run.1 {
+                        let slot = Slot::from_wr_id(polled.run.0);
+                        polled.run.0 = slot.next().wr_id();
+                        return Some(completion(&*wc, SUCCESS, slot.op(), slot.empty(), None));
                     }
-                    if state.class() == class::RECV_ONE && (*wc).opcode == sys::IBV_WC_RECV {
-                        let mut done = completion(&*wc, SUCCESS, state, slot.empty(), self.advance());
-                        done.len = done.bufs.first_mut().unwrap_unchecked().set_received(done.len);
-                        return Some(done);
+                    polled.stop = polled.end;
+                    if wc == polled.end {
+                        return None;
                     }
-                } else if (*wc).status == IN_RUN && (*wc).wr_id != self.polled.run_end.0 {
-                    (*wc).wr_id = slot.next().wr_id();
-                    return Some(completion(&*wc, SUCCESS, slot.state(), slot.empty(), None));
                 }
-                if self.polled.prepare() {
-                    return Some(completion(&*wc, (*wc).status, slot.state(), slot.empty(), self.advance()));
+                let slot = Slot::from_wr_id((*wc).wr_id);
+                let state = slot.state();
+                if state == State::of_entry((*wc).status, (*wc).opcode) {
+                    let mut done = completion(&*wc, SUCCESS, state.op(), slot.empty(), polled.advance(wc));
+                    let buf = done.bufs.first_mut().unwrap_unchecked();
+                    if done.opcode & sys::IBV_WC_RECV != 0 {
+                        done.len = buf.set_received(done.len);
+                    }
+                    return Some(done);
+                }
+                if (*wc).status == SUCCESS && state.class() == class::SIGNALLED {
+                    return Some(completion(&*wc, SUCCESS, state.op(), slot.empty(), polled.advance(wc)));
+                }
+                if polled.prepare() {
+                    return Some(completion(&*wc, (*wc).status, slot.op(), slot.empty(), polled.advance(wc)));
                 }
             }
-            self.at = self.polled.at;
         }
-        None
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::admit::{Fault, List, Rules, Scene, merge_pins};
 use super::completion::Op;
-use super::ledger::{Ledger, Slot, class};
+use super::ledger::{Ledger, Place, Slot, class};
 use super::request::Header;
 use super::scratch::Scratch;
 use super::segments::sealed::Segments;
@@ -85,46 +85,51 @@ impl<T: Transport> SendQueue<T> {
     where
         T: Carries<O>,
     {
-        let (slot, mut run) = (self.ledger.head(), self.run);
-        // SAFETY: `&mut self` makes this the poster, it stands at `slot`, and the scratch is unused.
-        let (header, list) = unsafe { self.enter(slot, &mut run, self.sges.start(), request) }?;
-        self.run = run;
-        // SAFETY: the request was checked, and the ledger or an attachment keeps what it names alive. Inline data is
-        // borrowed until this call returns.
+        // SAFETY: `&mut self` makes this the poster, which stands at `head`, and the scratch is unused. Once the
+        // request has been checked, the ledger or an attachment keeps what it names alive. Inline data is borrowed
+        // until this call returns.
         unsafe {
-            if !self.ex.is_null() && fits_wr_api(&header, &list) {
-                let ex = self.ex;
+            let (place, mut run) = (Place::of(&self.ledger), self.run);
+            let was = run;
+            let (header, list) = self.enter(place, &mut run, self.sges.start(), request)?;
+            if was != 0 || header.flags & sys::IBV_SEND_SIGNALED == 0 {
+                self.run = run;
+            }
+            let ex = self.ex;
+            if !ex.is_null() && fits_wr_api(&header, &list) {
                 (*ex).wr_start.unwrap_unchecked()(ex);
-                emit::<T>(ex, slot.wr_id(), &header, list.sges);
-                self.complete(slot.next());
+                emit::<T>(ex, place.slot.wr_id(), &header, list.sges);
+                self.complete(ex, place.ledger(), place.next);
                 return Ok(());
             }
-            describe::<T>(&raw mut self.wr, slot, &header, &list);
+            describe::<T>(&raw mut self.wr, place.slot, &header, &list);
             let mut bad = null_mut();
             let code = (self.post_send)(self.qp, &raw mut self.wr, &mut bad);
             if code != 0 {
-                return self.recover(code, if bad.is_null() { slot.next() } else { slot }, slot.next());
+                return self.recover(code, if bad.is_null() { place.next } else { place.slot }, place.next);
             }
-            self.commit(slot.next());
+            if !place.ledger().commit_and_check(place.next) {
+                self.control.shared().flush_again();
+            }
         }
         Ok(())
     }
 
-    /// Checks a request and puts it in `slot`. Returns it with the flags to post it with.
+    /// Checks a request and puts it in its slot. Returns it with the flags to post it with.
     ///
     /// # Safety
-    /// The poster stands at `slot`, `run` unsignalled requests precede it, and `sges` has room for `max_sge`.
+    /// The poster stands at `place`, `run` unsignalled requests precede it, and `sges` has room for `max_sge`.
     #[inline(always)]
     pub(super) unsafe fn enter<O, S: Segments>(
         &self,
-        slot: Slot,
+        place: Place,
         run: &mut u32,
         sges: *mut sys::ibv_sge,
         request: Request<O, S>,
     ) -> Result<(Header, List), PostError> {
-        let Request { mut header, data, .. } = request;
+        let (Request { mut header, data, .. }, slot) = (request, place.slot);
         // SAFETY: the caller's promise.
-        let admitted = unsafe { self.rules.admit((&self.ledger, slot), header.op, &data, sges) };
+        let admitted = unsafe { self.rules.admit(place, header.op, &data, sges) };
         let list = match admitted.and_then(|list| self.check(&header, list)) {
             Ok(list) => list,
             Err(fault) => return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() }),
@@ -135,12 +140,15 @@ impl<T: Transport> SendQueue<T> {
             class::UNSIGNALLED
         } else {
             header.flags |= sys::IBV_SEND_SIGNALED;
-            if *run == 0 {
-                class::SIGNALLED
-            } else {
+            if *run != 0 {
+                rarely();
                 // SAFETY: the slot has room, so it is free.
                 unsafe { slot.prepare(std::mem::take(run), None) };
                 class::AFTER_RUN
+            } else if data.lone().is_some() && !T::DATAGRAM {
+                class::LONE
+            } else {
+                class::SIGNALLED
             }
         };
         // SAFETY: the slot has room.
@@ -197,7 +205,9 @@ impl<T: Transport> SendQueue<T> {
     #[inline(always)]
     pub(super) unsafe fn commit(&mut self, head: Slot) {
         // SAFETY: the caller's promise.
-        unsafe { self.control.shared().commit(&self.ledger, head) };
+        if !unsafe { self.ledger.commit_and_check(head) } {
+            self.control.shared().flush_again();
+        }
     }
 
     /// Ends a post through `ibv_wr_*`. Providers that have it flush sends which come after a failure.
@@ -205,14 +215,14 @@ impl<T: Transport> SendQueue<T> {
     /// # Safety
     /// The requests in all slots before `head` have been emitted since `ibv_wr_start`.
     #[inline(always)]
-    pub(super) unsafe fn complete(&mut self, head: Slot) {
+    pub(super) unsafe fn complete(&self, ex: *mut sys::ibv_qp_ex, ledger: &Ledger, head: Slot) {
         // SAFETY: the caller's promise.
         unsafe {
-            let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
-            self.ledger.commit(head);
+            let code = (*ex).wr_complete.unwrap_unchecked()(ex);
+            ledger.commit(head);
             if code != 0 {
                 // rxe reports a failed doorbell here, with the requests already in the queue.
-                self.control.shared().post_failed(check(code).err().unwrap_or(0), "ibv_wr_complete");
+                self.control.shared().post_failed(code, "ibv_wr_complete");
             }
         }
     }
@@ -243,6 +253,11 @@ impl<T: Transport> SendQueue<T> {
         Err(Refused { error, value: bufs })
     }
 }
+
+/// Marks a branch as unlikely.
+#[cold]
+#[inline(always)]
+fn rarely() {}
 
 /// The rest goes through `ibv_post_send`, which may be mixed with `ibv_wr_*`.
 #[inline(always)]
