@@ -44,6 +44,8 @@ pub(super) struct Entry {
     /// The most READs that a requesting peer takes from this side, and wants to make.
     pub(super) read_depths: (u8, u8),
     pub(super) groups: Vec<Group>,
+    /// The ECE options that this side has named.
+    pub(super) ece: Option<crate::Ece>,
 }
 
 /// By the address of the C identifier.

@@ -12,6 +12,8 @@ use crate::{AhAttr, Error, ErrorKind, Ownership, Result, sys};
 /// The InfiniBand reasons for a rejection: no such service, and the program's own choice.
 const NOBODY_LISTENS: i32 = 8;
 const BY_THE_PROGRAM: i32 = 28;
+/// The reason of `rdma_reject_ece`.
+const OVER_ECE: i32 = 35;
 /// The same two for datagram services.
 const SERVICE_UNSUPPORTED: i32 = 1;
 const SERVICE_REJECTED: i32 = 2;
@@ -201,6 +203,11 @@ impl Copied {
             (sys::RDMA_CM_EVENT_REJECTED, NOBODY_LISTENS) => handshake::refused(&peer),
             (sys::RDMA_CM_EVENT_REJECTED, _) if errno == libc::ECONNREFUSED => handshake::refused(&peer),
             (sys::RDMA_CM_EVENT_REJECTED, BY_THE_PROGRAM | ..0) => rejected(),
+            (sys::RDMA_CM_EVENT_REJECTED, OVER_ECE) => {
+                let message =
+                    format!("{peer} rejected the connection's ECE options (connect again with others, or none)");
+                Error::detailed(ErrorKind::Rejected, None, message, self.private_data.clone())
+            }
             (sys::RDMA_CM_EVENT_REJECTED, reason) => {
                 error!(Rejected, "{peer} rejected the connection with InfiniBand reason {reason}")
             }

@@ -17,6 +17,9 @@ use crate::{Error, ErrorKind, Features, QpControl, Result, Transport, sys};
 const MAX_DATAGRAM_REQUEST_DATA: usize = 180;
 const MAX_DATAGRAM_ANSWER_DATA: usize = 136;
 
+/// `rdma_reject`, or its twin for ECE.
+type Reject = unsafe extern "C" fn(*mut sys::rdma_cm_id, *const std::ffi::c_void, u8) -> i32;
+
 #[cold]
 pub(super) fn refused(peer: &str) -> Error {
     let message = format!("cannot connect to {peer}: nobody listens there (start the server, and check the port)");
@@ -141,6 +144,7 @@ pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool) -> Result<()> {
         let qp = entry.qp.as_ref().and_then(|link| link.upgrade());
         let qp = qp.ok_or_else(|| error!(QpFailed, "the queue pair was dropped or reset while it was connecting"))?;
         if response {
+            id.take_up_ece(entry, &qp)?;
             make_ready(id, &qp, None)?;
             // SAFETY: the identifier is alive and locked.
             check(unsafe { sys::rdma_establish(id.get()) }).map_err(|errno| {
@@ -258,12 +262,16 @@ impl CmId {
     /// [`MessageTooLarge`](ErrorKind::MessageTooLarge) past [`max_reject_data`](crate::Capabilities::max_reject_data).
     #[doc(alias = "rdma_reject")]
     pub fn reject(&self, private_data: &[u8]) -> Result<()> {
+        self.reject_with(sys::rdma_reject, private_data)
+    }
+
+    pub(super) fn reject_with(&self, call: Reject, private_data: &[u8]) -> Result<()> {
         self.locked(|id, entry| {
             expect(entry, Stage::Requested, "reject", "only a request can be rejected, once")?;
             let len = private_len(id, entry, "reject", private_data)?;
             entry.stage = Stage::Ended;
             // SAFETY: the identifier is alive and locked, and the private data has that length.
-            check(unsafe { sys::rdma_reject(id.get(), private_data.as_ptr().cast(), len) })
+            check(unsafe { call(id.get(), private_data.as_ptr().cast(), len) })
                 .map_err(|errno| Error::os(errno, "rdma_reject", format_args!("reject {}", id.describe_peer())))
         })
     }

@@ -19,6 +19,9 @@ pub(crate) struct Quirks {
     pub(crate) stops_without_flushing: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
+    /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
+    /// Failing a queue pair touches nothing that a thread domain leaves unlocked.
+    pub(crate) mlx5: bool,
 }
 
 impl Quirks {
@@ -28,6 +31,7 @@ impl Quirks {
             broken_next_poll: matches!(vendor_id, RXE | 0),
             stops_without_flushing: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
+            mlx5: vendor_id == MELLANOX,
         }
     }
 }

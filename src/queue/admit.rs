@@ -20,6 +20,8 @@ pub(super) struct Rules {
     pub(super) max_inline: u32,
     pub(super) max_len: u32,
     pub(super) features: Features,
+    /// The provider may copy a request's bytes with the processor.
+    pub(super) host_only: bool,
 }
 
 /// A request's segments, checked and in the provider's form.
@@ -43,6 +45,7 @@ pub(super) enum Fault {
     OtherQueue,
     PastRemote { len: u32, remote: u64 },
     ReadSink,
+    NotOnHost,
     NoReadDepth,
     AtomicResult(u32),
     AtomicTarget(u64),
@@ -70,6 +73,7 @@ impl Rules {
             // A receive may be larger than any message, as long as its length is not negative to a provider.
             max_len: limits.max_message.max(i32::MAX.unsigned_abs()),
             features: limits.features,
+            host_only: pd.context().quirks().mlx5 && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|on| on != "0"),
         }
     }
 
@@ -100,6 +104,9 @@ impl Rules {
                 }
                 Origin::Span { pin, .. } => pins = merge_pins(pins, pin),
                 Origin::Buf { .. } | Origin::Inline => {}
+            }
+            if !segment.on_host && self.host_only {
+                fault = Some(Fault::NotOnHost);
             }
             if segment.len > 0 {
                 if count < limit {
@@ -228,6 +235,15 @@ impl Scene<'_> {
                 Unsupported,
                 "cannot post a READ into memory that peers cannot write: {device} lacks Features::READ_INTO_BUF (read \
                  into a span of a Shared that has Access::REMOTE_WRITE, which works on every device)"
+            ),
+            Fault::NotOnHost if op == Op::Recv => error!(
+                Unsupported,
+                "cannot post a receive into a DeviceRegion: the provider of {device} copies short messages with the \
+                 processor (run with MLX5_SCATTER_TO_CQE=0, or fill the region by WRITE or READ)"
+            ),
+            Fault::NotOnHost => error!(
+                Unsupported,
+                "cannot send a raw packet from a DeviceRegion: the provider of {device} may read it with the processor"
             ),
             Fault::NoReadDepth => error!(
                 Unsupported,

@@ -14,6 +14,9 @@ use crate::{Frozen, Pd, Result, Shared, sys};
 
 pub(super) mod sealed {
     pub trait Attachable {
+        /// Whether the region's addresses are the processor's too.
+        const ON_HOST: bool = true;
+
         fn registration(&self) -> &crate::memory::Registration;
     }
 }
@@ -165,10 +168,10 @@ pub struct Span<'a, R> {
     region: PhantomData<&'a R>,
 }
 
-impl<R> Span<'_, R> {
+impl<R: Attachable> Span<'_, R> {
     #[inline(always)]
     pub(super) fn segment(&self) -> Segment {
-        Segment { addr: self.addr, len: self.len, lkey: self.lkey, origin: self.origin }
+        Segment { addr: self.addr, len: self.len, lkey: self.lkey, origin: self.origin, on_host: R::ON_HOST }
     }
 }
 

@@ -27,6 +27,11 @@ impl<T: Transport> QpControl<T> {
     /// Takes a queue pair from RESET as far as it can go without a peer.
     pub(super) fn initialise(&self) -> Result<()> {
         let settings = &self.shared.settings;
+        if T::TYPE == sys::IBV_QPT_RAW_PACKET {
+            self.apply(&QpAttr::new().state(QpState::INIT).port(settings.port))?;
+            self.apply(&QpAttr::new().state(QpState::READY_TO_RECEIVE))?;
+            return self.apply(&QpAttr::new().state(QpState::READY_TO_SEND));
+        }
         let init = QpAttr::new().state(QpState::INIT).port(settings.port).pkey_index(settings.pkey_index);
         if !T::DATAGRAM {
             return self.apply(&init.access(settings.access));

@@ -325,7 +325,7 @@ impl<F: Fields> Drop for Cq<F> {
         }
         let unread = self.shared.tell(|inbox| {
             inbox.closed = true;
-            std::mem::take(&mut inbox.notices)
+            (std::mem::take(&mut inbox.notices), std::mem::take(&mut inbox.kept))
         });
         drop(unread);
     }

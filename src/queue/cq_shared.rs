@@ -47,6 +47,8 @@ pub(super) struct Inbox {
     pub(super) notices: Vec<Notice>,
     /// The open windows that a message received here could close, by key.
     pub(super) windows: HashMap<u32, Arc<Closure>>,
+    /// What must stay for as long as the queue is polled.
+    pub(super) kept: Vec<Arc<dyn Any + Send + Sync>>,
     /// The poller is gone.
     pub(super) closed: bool,
 }

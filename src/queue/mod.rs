@@ -34,6 +34,7 @@ mod srq;
 mod sync;
 mod transition;
 mod transport;
+mod tuning;
 
 pub use ah::{Ah, AhAttr, Destination, Rate};
 pub use attach::{Attachable, Attached, Span, Writable};
@@ -57,5 +58,6 @@ pub use segments::{Gather, Scatter};
 pub use send::SendQueue;
 pub use srq::{Srq, SrqBuilder, SrqInfo};
 pub use transport::{Carries, Connected, Datagram, Reliable, Transport, Unreliable};
+pub use tuning::Ece;
 
 pub(crate) use qp_shared::{Link, QpShared};

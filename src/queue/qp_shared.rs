@@ -196,12 +196,14 @@ impl QpShared {
             max_read_sge: max_send_sge.min(limits.max_sge_rd),
             max_inline: max_inline.unwrap_or(0),
             max_len: if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { limits.max_message },
+            host_only: self.kind == sys::IBV_QPT_RAW_PACKET,
             ..Rules::for_receives(&self.parents.pd, &self.attachments, max_send_sge)
         }
     }
 
     pub(super) fn recv_rules(&self) -> Rules {
-        Rules::for_receives(&self.parents.pd, &self.attachments, self.settings.max_recv_sge)
+        let rules = Rules::for_receives(&self.parents.pd, &self.attachments, self.settings.max_recv_sge);
+        Rules { host_only: rules.host_only && matches!(self.kind, sys::IBV_QPT_RC | sys::IBV_QPT_UC), ..rules }
     }
 
     #[inline]

@@ -13,6 +13,8 @@ pub(super) mod sealed {
         pub(in crate::queue) len: usize,
         pub(in crate::queue) lkey: u32,
         pub(in crate::queue) origin: Origin,
+        /// Whether the processor finds the bytes at `addr` too. It is constant for each type of data.
+        pub(in crate::queue) on_host: bool,
     }
 
     #[derive(Clone, Copy, Debug)]
@@ -73,7 +75,13 @@ pub trait Scatter: Gather {}
 #[inline(always)]
 fn segment_of(buf: &Buf, whole: bool) -> Segment {
     let sge = buf.sge(whole);
-    Segment { addr: sge.addr, len: sge.length as usize, lkey: sge.lkey, origin: Origin::Buf { key: buf.key() } }
+    Segment {
+        addr: sge.addr,
+        len: sge.length as usize,
+        lkey: sge.lkey,
+        origin: Origin::Buf { key: buf.key() },
+        on_host: true,
+    }
 }
 
 impl Segments for Buf {
@@ -135,6 +143,7 @@ impl Segments for &[u8] {
             len: self.len(),
             lkey: 0,
             origin: Origin::Inline,
+            on_host: true,
         });
     }
 }
