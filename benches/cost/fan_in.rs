@@ -1,6 +1,6 @@
 //! The cost of a completion when one queue pair reports to the queue, and when a thousand do.
 
-use rdma_verbs::{Access, Buf, CmId, Cq, Pd, Qp, Result};
+use rdma_verbs::{Access, Bufs, CmId, Cq, Pd, Qp, Result};
 
 use crate::safe::reap;
 use crate::{DEPTH, ROUNDS, SIZE, connect, settle};
@@ -8,19 +8,19 @@ use crate::{DEPTH, ROUNDS, SIZE, connect, settle};
 const MANY: usize = 1000;
 
 #[inline(never)]
-fn cost_poll_one_qp(cq: &mut Cq, free: &mut Vec<Buf>) -> Result<()> {
+fn cost_poll_one_qp(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
     std::hint::black_box(1);
     reap(cq, free, DEPTH)
 }
 
 #[inline(never)]
-fn cost_poll_many_qps(cq: &mut Cq, free: &mut Vec<Buf>) -> Result<()> {
+fn cost_poll_many_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
     std::hint::black_box(MANY);
     reap(cq, free, DEPTH)
 }
 
 /// Spreads the WRITEs of all rounds over `count` queue pairs, so that with many no two come from the same.
-fn measure(listener: &CmId, pd: &Pd, count: usize, poll: fn(&mut Cq, &mut Vec<Buf>) -> Result<()>) -> Result<()> {
+fn measure(listener: &CmId, pd: &Pd, count: usize, poll: fn(&mut Cq, &mut Bufs) -> Result<()>) -> Result<()> {
     let (depth, context) = (DEPTH.div_ceil(count) as u32, pd.context());
     let (mut cq, idle) = (context.cq((DEPTH + MANY) as u32).build()?, context.cq(1).no_channel().build()?);
     let mut connections: Vec<(Qp, Qp, [CmId; 2])> = Vec::new();
@@ -30,9 +30,12 @@ fn measure(listener: &CmId, pd: &Pd, count: usize, poll: fn(&mut Cq, &mut Vec<Bu
         let ids = connect(listener, &sender, &receiver)?;
         connections.push((sender, receiver, ids));
     }
-    let (target, mut free) = (pd.alloc_shared(SIZE, Access::REMOTE_WRITE)?, pd.alloc(DEPTH * SIZE)?.into_bufs(SIZE)?);
+    let (target, mut free) = (
+        pd.alloc_shared(SIZE, Access::REMOTE_WRITE)?,
+        pd.alloc(DEPTH * SIZE)?.into_bufs(SIZE)?.into_iter().collect::<Bufs>(),
+    );
     for round in 0..ROUNDS {
-        for (n, buf) in free.drain(..).enumerate() {
+        for (n, buf) in free.by_ref().enumerate() {
             connections[(round * DEPTH + n) % count].0.write(buf, target.remote(), 0)?;
         }
         settle();

@@ -1,6 +1,6 @@
 //! The safe API. Buffers are taken from a free list and put back.
 
-use rdma_verbs::{Access, Buf, CmId, Cq, Pd, Qp, RemoteSlice, Request, Result};
+use rdma_verbs::{Access, Bufs, CmId, Cq, Pd, Qp, RemoteSlice, Request, Result};
 
 use crate::{BATCH, DEPTH, ROUNDS, SIZE, builder, connect, settle};
 
@@ -8,7 +8,7 @@ struct End {
     qp: Qp,
     send_cq: Cq,
     recv_cq: Cq,
-    free: Vec<Buf>,
+    free: Bufs,
 }
 
 impl End {
@@ -16,54 +16,50 @@ impl End {
         let cq = pd.context().cq(2 * DEPTH as u32);
         let (send_cq, recv_cq) = (cq.build()?, cq.build()?);
         let qp = builder(pd).build(&send_cq, &recv_cq)?;
-        Ok(Self { qp, send_cq, recv_cq, free: pd.alloc(DEPTH * SIZE)?.into_bufs(SIZE)? })
+        Ok(Self { qp, send_cq, recv_cq, free: pd.alloc(DEPTH * SIZE)?.into_bufs(SIZE)?.into_iter().collect() })
     }
 }
 
-#[inline(always)]
-fn take(free: &mut Vec<Buf>, count: usize) -> impl Iterator<Item = Buf> {
-    free.drain(free.len() - count..)
-}
-
 #[inline(never)]
-fn cost_post_recv(qp: &mut Qp, free: &mut Vec<Buf>) -> Result<()> {
-    for (token, buf) in (0..).zip(take(free, DEPTH)) {
+fn cost_post_recv(qp: &mut Qp, free: &mut Bufs) -> Result<()> {
+    for (buf, token) in free.zip(0..) {
         qp.recv(buf, token)?;
     }
     Ok(())
 }
 
 #[inline(never)]
-fn cost_post_send(qp: &mut Qp, free: &mut Vec<Buf>) -> Result<()> {
-    for (token, buf) in (0..).zip(take(free, DEPTH)) {
+fn cost_post_send(qp: &mut Qp, free: &mut Bufs) -> Result<()> {
+    for (buf, token) in free.zip(0..) {
         qp.send(buf, token)?;
     }
     Ok(())
 }
 
 #[inline(never)]
-fn cost_post_write_batch(qp: &mut Qp, free: &mut Vec<Buf>, remote: RemoteSlice) -> Result<()> {
-    for first in (0..DEPTH as u64).step_by(BATCH) {
-        let last = first + BATCH as u64 - 1;
+fn cost_post_write_batch(qp: &mut Qp, free: &mut Bufs, remote: RemoteSlice) -> Result<()> {
+    let mut write = || Request::write(free.next().expect("a free buffer"), remote);
+    for token in 0..(DEPTH / BATCH) as u64 {
         qp.batch(|batch| {
-            for (token, buf) in (first..).zip(take(free, BATCH)) {
-                batch.push(Request::write(buf, remote).token(token).signalled(token == last))?;
+            for _ in 1..BATCH {
+                batch.push(write().signalled(false))?;
             }
-            Ok(())
+            batch.push(write().token(token))
         })?;
     }
     Ok(())
 }
 
-/// Polls until `free` has `count` buffers.
+/// Polls for `expected` completions.
 #[inline(always)]
-pub fn reap(cq: &mut Cq, free: &mut Vec<Buf>, count: usize) -> Result<()> {
-    while free.len() < count {
+pub fn reap(cq: &mut Cq, free: &mut Bufs, mut expected: usize) -> Result<()> {
+    while expected > 0 {
         let batch = cq.poll()?;
         assert!(!batch.is_empty(), "the completions were not ready");
         for done in batch {
             done.status()?;
-            free.extend(done.into_bufs());
+            free.put(done.into_bufs());
+            expected -= 1;
         }
     }
     Ok(())
@@ -71,16 +67,16 @@ pub fn reap(cq: &mut Cq, free: &mut Vec<Buf>, count: usize) -> Result<()> {
 
 /// Declares functions that the compiler cannot merge into one, though they do the same.
 macro_rules! reapers {
-    ($($name:ident)*) => {$(
+    ($($name:ident: $count:expr),*) => {$(
         #[inline(never)]
-        fn $name(cq: &mut Cq, free: &mut Vec<Buf>) -> Result<()> {
+        fn $name(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
             std::hint::black_box(stringify!($name));
-            reap(cq, free, DEPTH)
+            reap(cq, free, $count)
         }
     )*};
 }
 
-reapers!(cost_poll_send cost_poll_recv cost_poll_write_batch);
+reapers!(cost_poll_send: DEPTH, cost_poll_recv: DEPTH, cost_poll_write_batch: DEPTH / BATCH);
 
 #[inline(never)]
 fn cost_poll_empty(cq: &mut Cq) -> Result<()> {

@@ -17,6 +17,9 @@ pub(crate) struct Quirks {
     /// Moving a queue pair to the error state stops it before the call returns, and requests posted afterwards never
     /// complete. That is siw.
     pub(crate) stops_without_flushing: bool,
+    /// Longer requests are always signalled. siw hands the pages of an unsignalled one of a page or more to TCP, which
+    /// reads them after later requests have completed.
+    pub(crate) max_unsignalled: u32,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -30,6 +33,7 @@ impl Quirks {
             wr_api: matches!(vendor_id, RXE | MELLANOX),
             broken_next_poll: matches!(vendor_id, RXE | 0),
             stops_without_flushing: vendor_id == SIW,
+            max_unsignalled: if vendor_id == SIW { 4095 } else { u32::MAX },
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }

@@ -20,8 +20,8 @@ struct Descriptor {
     used: sys::ibv_sge,
     /// All `capacity` bytes.
     whole: sys::ibv_sge,
-    /// The domain's key; one more if the capacity is over the device's largest message. So one comparison shows
-    /// that a buffer of any length may be posted.
+    /// The domain's key; one more if the capacity is so large that the length matters to the device. So one
+    /// comparison shows that a buffer may be posted.
     key: usize,
     /// The rest of a [`Bufs`]; empty in a `Buf` on its own.
     next: Bufs,
@@ -50,7 +50,8 @@ impl Buf {
     pub(super) unsafe fn new(region: Arc<Region>, offset: usize, capacity: u32) -> Self {
         let Registration { pd, addr, lkey, .. } = &region.registration;
         let whole = sys::ibv_sge { addr: addr + offset as u64, length: capacity, lkey: *lkey };
-        let key = pd.key() + usize::from(capacity > pd.context().capabilities().max_message);
+        let harmless = pd.context().capabilities().max_message.min(pd.context().quirks().max_unsignalled);
+        let key = pd.key() + usize::from(capacity > harmless);
         let descriptor = Descriptor { used: whole, whole, key, next: Bufs::default(), region, grh: [0; GRH_LEN] };
         Self(NonNull::from(Box::leak(Box::new(descriptor))))
     }
@@ -244,8 +245,9 @@ unsafe fn free(descriptor: NonNull<Descriptor>) {
 
 debug_as!([] Buf, "Buf", |this| len: this.len(), capacity: this.capacity());
 
-/// The buffers of one request, in order: an iterator of [`Buf`]s that needs no allocation. It can be posted again as
-/// it is.
+/// A list of [`Buf`]s that needs no allocation: those of a completion, in order, or a free list.
+///
+/// It is an iterator, so `next` takes the first. Posted as it is, it makes the segments of one request.
 #[derive(Default)]
 #[must_use]
 pub struct Bufs(Option<Buf>);
@@ -263,17 +265,37 @@ impl Bufs {
         self.0.is_none()
     }
 
+    /// Adds a buffer or a list at the front, so that what was used last is taken first.
+    #[inline(always)]
+    pub fn put(&mut self, bufs: impl Into<Self>) {
+        let mut bufs = bufs.into();
+        // SAFETY: the end of a list is empty, so nothing is overwritten. What was read is replaced without a drop.
+        unsafe {
+            if let Some(end) = bufs.end(false) {
+                end.write(std::ptr::read(self));
+                std::ptr::write(self, bufs);
+            }
+        }
+    }
+
     /// `self`, then `rest`.
     #[inline(always)]
-    pub(crate) fn append(mut self, rest: Self) -> Self {
-        if !rest.is_empty() {
-            let mut end = &mut self.0;
-            while let Some(buf) = end {
-                end = &mut buf.get_mut().next.0;
+    pub(crate) fn append(self, mut rest: Self) -> Self {
+        rest.put(self);
+        rest
+    }
+
+    /// Where the last buffer would point to another. The place stays when the list moves. `lone` spares the search.
+    #[inline(always)]
+    pub(crate) fn end(&mut self, lone: bool) -> Option<*mut Self> {
+        let mut last = self.0.as_ref()?.0.as_ptr();
+        // SAFETY: the list owns every descriptor on the way.
+        unsafe {
+            while let Some(next) = (*last).next.0.as_ref().filter(|_| !lone) {
+                last = next.0.as_ptr();
             }
-            *end = rest.0;
+            Some(&raw mut (*last).next)
         }
-        self
     }
 
     #[inline(always)]
@@ -299,9 +321,8 @@ impl Iterator for Bufs {
 
     #[inline(always)]
     fn next(&mut self) -> Option<Buf> {
-        let mut first = self.0.take()?;
-        self.0 = first.get_mut().next.0.take();
-        Some(first)
+        let rest = self.0.as_mut()?.get_mut().next.0.take();
+        std::mem::replace(&mut self.0, rest)
     }
 }
 

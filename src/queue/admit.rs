@@ -19,6 +19,7 @@ pub(super) struct Rules {
     pub(super) max_read_sge: u32,
     pub(super) max_inline: u32,
     pub(super) max_len: u32,
+    pub(super) max_unsignalled: u32,
     pub(super) features: Features,
     /// The provider may copy a request's bytes with the processor.
     pub(super) host_only: bool,
@@ -31,6 +32,17 @@ pub(super) struct List {
     pub(super) count: u32,
     pub(super) len: u32,
     pub(super) pin: Pin,
+    /// The data is one `Buf`, and `sges` points into it.
+    pub(super) lone: bool,
+    pub(super) must_signal: bool,
+}
+
+impl List {
+    /// An empty list, to be gathered into `sges`.
+    #[inline(always)]
+    pub(super) fn at(sges: *mut sys::ibv_sge) -> Self {
+        Self { sges, count: 0, len: 0, pin: NO_PIN, lone: false, must_signal: false }
+    }
 }
 
 /// Why a request is refused. It is turned into words off the fast path.
@@ -72,6 +84,7 @@ impl Rules {
             max_inline: 0,
             // A receive may be larger than any message, as long as its length is not negative to a provider.
             max_len: limits.max_message.max(i32::MAX.unsigned_abs()),
+            max_unsignalled: pd.context().quirks().max_unsignalled,
             features: limits.features,
             host_only: pd.context().quirks().mlx5 && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|on| on != "0"),
         }
@@ -89,9 +102,9 @@ impl Rules {
     /// Checks `data` and writes its segments, leaving out the empty ones: some cards read a length of zero as 2 GiB.
     ///
     /// # Safety
-    /// `sges` has room for `max_sge` segments.
+    /// `list.sges` has room for `max_sge` segments.
     #[inline(always)]
-    pub(super) unsafe fn gather<S: Segments>(&self, op: Op, data: &S, sges: *mut sys::ibv_sge) -> Result<List, Fault> {
+    pub(super) unsafe fn gather_into<S: Segments>(&self, op: Op, data: &S, list: &mut List) -> Result<(), Fault> {
         let limit = self.segment_limit(op) as usize;
         let needs_remote_write = op == Op::Read && !self.features.contains(Features::READ_INTO_BUF);
         let (mut count, mut len, mut pins, mut fault) = (0, 0u64, NO_PIN, None);
@@ -112,7 +125,7 @@ impl Rules {
                 if count < limit {
                     let sge = sys::ibv_sge { addr: segment.addr, length: segment.len as u32, lkey: segment.lkey };
                     // SAFETY: no limit is above `max_sge`.
-                    unsafe { sges.add(count).write(sge) };
+                    unsafe { list.sges.add(count).write(sge) };
                 }
                 count += 1;
                 len = len.saturating_add(segment.len as u64);
@@ -123,22 +136,29 @@ impl Rules {
             None if count > limit => Err(Fault::Segments(count)),
             None if S::INLINE && len > self.max_inline.into() => Err(Fault::Inline(len)),
             None if len > self.max_len.into() => Err(Fault::Length(len)),
-            None => Ok(List { sges, count: count as u32, len: len as u32, pin: pins }),
+            None => {
+                (list.count, list.len, list.pin) = (count as u32, len as u32, pins);
+                list.must_signal = len > self.max_unsignalled.into();
+                Ok(())
+            }
         }
     }
 
-    /// Checks `data`, and that `slot` may be filled. One buffer needs two comparisons, and no copy of its segment.
+    /// Checks `data`, and that the slot may be filled. One buffer needs two comparisons, and no copy of its segment.
+    ///
+    /// The list comes back through a parameter: inside a `Result` its constant fields would be packed into registers
+    /// and tested at run time.
     ///
     /// # Safety
-    /// As for [`gather`](Self::gather).
+    /// As for [`gather_into`](Self::gather_into).
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
         place: Place,
         op: Op,
         data: &S,
-        sges: *mut sys::ibv_sge,
-    ) -> Result<List, Fault> {
+        list: &mut List,
+    ) -> Result<(), Fault> {
         if let Some(buf) = data.lone().filter(|_| op != Op::Read) {
             let whole = op == Op::Recv;
             if !(place.has_room() && place.ledger().gate() == buf.key()) {
@@ -149,12 +169,25 @@ impl Rules {
                     ManuallyDrop::new(unsafe { std::ptr::read(buf) }),
                     whole,
                 )?;
+                list.must_signal = buf.len() > self.max_unsignalled as usize;
             }
-            return Ok(List { sges: buf.sge_ptr(whole), count: 1, len: buf.sge(whole).length, pin: NO_PIN });
+            (list.sges, list.count, list.len, list.lone) = (buf.sge_ptr(whole), 1, buf.sge(whole).length, true);
+            return Ok(());
         }
         // SAFETY: the caller's promise.
-        let list = unsafe { self.gather(op, data, sges) }?;
-        vacancy(place.ledger(), place.slot).map(|()| list)
+        unsafe { self.gather_into(op, data, list) }?;
+        vacancy(place.ledger(), place.slot)
+    }
+
+    /// [`gather_into`](Self::gather_into), for paths that are not the fastest.
+    ///
+    /// # Safety
+    /// `sges` has room for `max_sge` segments.
+    #[inline(always)]
+    pub(super) unsafe fn gather<S: Segments>(&self, op: Op, data: &S, sges: *mut sys::ibv_sge) -> Result<List, Fault> {
+        let mut list = List::at(sges);
+        // SAFETY: the caller's promise.
+        unsafe { self.gather_into(op, data, &mut list) }.map(|()| list)
     }
 
     /// Takes a copy of the buffer's pointer: a reference would keep the buffer out of a register.

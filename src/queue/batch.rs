@@ -1,22 +1,49 @@
 //! Several requests with one doorbell.
 
 use std::marker::PhantomData;
-use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
 
+use super::admit::{List, merge_pins};
 use super::completion::Op;
-use super::ledger::{Place, Slot};
-use super::send::{describe, emit, fits_wr_api};
+use super::ledger::{NO_PIN, Pin, Place, Slot, class};
+use super::send::{describe, emit, fits_wr_api, signalled_class};
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
-use crate::sys;
+use crate::{Bufs, Refused, sys};
 
-/// Collects the requests of [`SendQueue::batch`]. Inline data must outlive `'data`, since it may be copied at the end.
+/// The unsignalled requests that wait for a signalled one to share their slot with.
+struct Group {
+    slot: Slot,
+    /// The end of the slot's buffers.
+    end: *mut Bufs,
+    pin: Pin,
+    /// How many more may go unsignalled, now and when the group began.
+    left: u32,
+    left_before: u32,
+    /// Of the last member.
+    op: Op,
+    token: u64,
+}
+
+impl Group {
+    /// # Safety
+    /// The caller is the poster, and `slot` is free.
+    #[inline(always)]
+    unsafe fn at(slot: Slot, left: u32) -> Self {
+        // SAFETY: the caller's promise.
+        let end = unsafe { slot.put_bufs(Bufs::default()) };
+        Self { slot, end, pin: NO_PIN, left, left_before: left, op: Op::Send, token: 0 }
+    }
+}
+
+/// Collects the requests of [`SendQueue::batch`]. What they borrow must outlive `'data`, which is the whole call.
 pub struct Batch<'queue, 'data, T: Transport> {
     queue: &'queue mut SendQueue<T>,
     start: Place,
+    /// The step that the next request takes.
     slot: Slot,
-    run: u32,
+    group: Group,
     /// Not null while requests go straight into the provider's queue, between `ibv_wr_start` and `ibv_wr_complete`.
     ///
     /// The program's code runs meanwhile, with the provider's lock on the send queue held. Only posting takes that
@@ -48,67 +75,87 @@ impl<T: Transport> SendQueue<T> {
     /// ```
     ///
     /// # Errors
-    /// That of `fill`. Should the provider refuse a request that the crate has checked, the error has the buffers of
-    /// that one and of all after it.
+    /// That of `fill`. Should the provider refuse a request that the crate has checked, the queue pair fails, and the
+    /// buffers come back in completions.
     #[inline(always)]
     #[doc(alias("ibv_wr_start", "ibv_wr_complete", "ibv_post_send"))]
     pub fn batch<'data, R>(
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
     ) -> Result<R, PostError> {
-        // SAFETY: the batch borrows `self`, which holds the ledger.
-        let start = unsafe { Place::of(&self.ledger) };
-        let (slot, run, ex, wr, sges) = (start.slot, self.run, self.ex, self.wrs.start(), self.sges.start());
-        if !ex.is_null() {
-            // SAFETY: the queue pair is alive, and the batch ends what this starts.
-            unsafe { (*ex).wr_start.unwrap_unchecked()(ex) };
-        }
-        let mut batch = Batch { queue: self, start, slot, run, ex, wr, sges, data: PhantomData };
-        let filled = fill(&mut batch);
-        match (ManuallyDrop::new(batch).submit(), filled) {
-            (Ok(()), filled) => filled,
-            (Err(refused), Ok(_)) => Err(refused),
-            (Err(refused), Err(later)) => Err(PostError { value: refused.value.append(later.value), ..refused }),
-        }
+        let (ex, wr, sges) = (self.ex, self.wrs.start(), self.sges.start());
+        self.ledger.set_batching(true);
+        // SAFETY: the batch borrows `self`, which makes it the poster and holds the ledger and the queue pair. The slot
+        // at `head` is free, and `finish` ends what `wr_start` begins.
+        let (start, group) = unsafe {
+            if !ex.is_null() {
+                (*ex).wr_start.unwrap_unchecked()(ex);
+            }
+            (Place::of(&self.ledger), Group::at(self.ledger.head(), self.max_run - self.run))
+        };
+        let mut batch = Batch { queue: self, start, slot: start.slot, group, ex, wr, sges, data: PhantomData };
+        // A `Drop` would do the same, but would keep the batch's fields out of registers.
+        let filled = catch_unwind(AssertUnwindSafe(|| fill(&mut batch)));
+        batch.finish();
+        filled.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// Ends what `ibv_wr_start` began.
+    /// Posts what was emitted since `ibv_wr_start`, if `any`.
     ///
     /// # Safety
-    /// The requests in the slots from `head` to before `end` have been emitted since.
+    /// `ibv_wr_start` has been called, and not yet ended.
     #[inline(always)]
-    unsafe fn end_emitting(&mut self, end: Slot) {
+    unsafe fn end_emitting(&self, any: bool) {
         // SAFETY: the caller's promise.
         unsafe {
-            if end == self.ledger.head() {
-                sys::ibv_wr_abort(self.ex)
-            } else {
-                self.complete(self.ex, &self.ledger, end)
+            if !any {
+                return sys::ibv_wr_abort(self.ex);
+            }
+            let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
+            if code != 0 {
+                self.control.shared().post_failed(code, "ibv_wr_complete");
             }
         }
     }
 
     /// # Safety
-    /// The slots from `head` to before `end` are filled, and described by `wrs` up to before `end_wr`.
+    /// `wrs` up to before `end` describe checked requests, whose slots are sealed.
     #[inline(always)]
-    unsafe fn post_list(&mut self, end: Slot, end_wr: *mut sys::ibv_send_wr) -> Result<(), PostError> {
+    unsafe fn post_list(&self, end: *mut sys::ibv_send_wr) {
         let first = self.wrs.start();
-        if end_wr == first {
-            return Ok(());
+        if end == first {
+            return;
         }
         // SAFETY: as in `post`.
         unsafe {
-            let (last, mut bad) = (end_wr.sub(1), null_mut());
+            let (last, mut bad) = (end.sub(1), null_mut());
             (*last).next = null_mut();
             let code = (self.post_send)(self.qp, first, &mut bad);
-            (*last).next = end_wr;
             // siw returns 0 when it has taken only the start of a list.
             if code != 0 || !bad.is_null() {
-                return self.recover(code, bad.as_ref().map_or(end, |bad| Slot::from_wr_id(bad.wr_id)), end);
+                self.give_up(code, bad);
             }
-            self.commit(end);
+            (*last).next = end;
         }
-        Ok(())
+    }
+
+    /// Fails the queue pair after the provider returned `code`, and refused the requests from `bad` on.
+    ///
+    /// # Safety
+    /// `bad` is null, or in the list of the batch under way.
+    #[cold]
+    #[inline(never)]
+    unsafe fn give_up(&self, code: i32, bad: *mut sys::ibv_send_wr) {
+        let errno = crate::ffi::check(code).err().unwrap_or(libc::ENOMEM);
+        // SAFETY: the list is ours, and a signalled request's `wr_id` is its slot's.
+        unsafe {
+            for wr in std::iter::successors(bad.as_ref(), |wr| wr.next.as_ref()) {
+                if !self.markers.contains(&wr.wr_id) {
+                    Slot::from_wr_id(wr.wr_id).demote();
+                }
+            }
+        }
+        self.control.shared().post_failed(errno, "ibv_post_send");
     }
 }
 
@@ -118,51 +165,68 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     /// # Errors
     /// As [`SendQueue::post`]. The batch goes on without this request.
     #[inline(always)]
-    pub fn push<O, S: Gather + 'data>(&mut self, request: Request<O, S>) -> Result<(), PostError>
+    pub fn push<O: 'data, S: Gather + 'data>(&mut self, request: Request<O, S>) -> Result<(), PostError>
     where
         T: Carries<O>,
     {
-        let (slot, lone) = (self.slot, request.data.lone().is_some() && request.header.op != Op::Read);
-        // SAFETY: the batch has the poster's `&mut`. At most `depth` slots have room, and the scratch arrays have
-        // space for one request more than that.
+        let (place, queue, group) = (self.start.at(self.slot), &*self.queue, &mut self.group);
+        // SAFETY: the batch has the poster's `&mut`, and the group's slot has had room. At most `depth` steps have
+        // room, and the scratch arrays have space for one request more than that.
         unsafe {
-            let place = self.start.at(slot);
-            let (header, list) = self.queue.enter(place, &mut self.run, self.sges, request)?;
-            self.slot = place.next;
+            let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges));
+            if let Err(fault) = queue.admit(place, &mut header, &data, &mut list) {
+                return Err(Refused { error: queue.explain(header.op, fault), value: data.into_bufs() });
+            }
+            let mut bufs = data.into_bufs();
+            let end = bufs.end(list.lone).unwrap_or(group.end);
+            std::mem::replace(&mut group.end, end).write(bufs);
+            (group.pin, self.slot) = (merge_pins(group.pin, list.pin), place.next);
+            let wr_id = if header.may_go_unsignalled(&list) && group.left > 0 {
+                (group.left, group.op, group.token) = (group.left - 1, header.op, header.token);
+                queue.markers[header.op as usize & 1]
+            } else {
+                header.flags |= sys::IBV_SEND_SIGNALED;
+                let (run, members) = (queue.max_run - group.left_before, group.left_before - group.left);
+                let class = signalled_class(group.slot, &list, run, members);
+                group.slot.seal(class, header.op, group.pin, header.token);
+                std::mem::replace(group, Group::at(place.next, queue.max_run)).slot.wr_id()
+            };
             if !self.ex.is_null() {
                 if fits_wr_api(&header, &list) {
-                    emit::<T>(self.ex, slot.wr_id(), &header, list.sges);
+                    emit::<T>(self.ex, wr_id, &header, list.sges);
                     return Ok(());
                 }
                 self.ex = null_mut();
-                self.queue.end_emitting(slot);
+                queue.end_emitting(place.slot != self.start.slot);
             }
-            describe::<T>(self.wr, slot, &header, &list);
+            describe::<T>(self.wr, wr_id, &header, &list);
             self.wr = self.wr.add(1);
-            self.sges = self.sges.add(if lone { 0 } else { list.count as usize });
+            self.sges = self.sges.add(if list.lone { 0 } else { list.count as usize });
         }
         Ok(())
     }
 
     #[inline(always)]
-    fn submit(&mut self) -> Result<(), PostError> {
-        self.queue.run = self.run;
-        // SAFETY: `push` has filled exactly these slots, and emitted or described them.
+    fn finish(self) {
+        let (ledger, Group { slot, pin, left, left_before, op, token, .. }) = (self.start.ledger(), &self.group);
+        self.queue.run = self.queue.max_run - left;
+        // SAFETY: `push` has emitted or described every request, and put its buffers in a slot that had room.
         unsafe {
-            if self.ex.is_null() {
-                return self.queue.post_list(self.slot, self.wr);
+            if left != left_before {
+                slot.tally(0, left_before - left);
+                slot.seal(class::UNSIGNALLED, *op, *pin, *token);
             }
-            self.queue.end_emitting(self.slot);
+            if self.ex.is_null() {
+                self.queue.post_list(self.wr);
+            } else {
+                self.queue.end_emitting(self.slot != self.start.slot);
+            }
+            ledger.commit(self.slot);
         }
-        Ok(())
-    }
-}
-
-/// Runs only when the closure panics.
-impl<T: Transport> Drop for Batch<'_, '_, T> {
-    #[inline(always)]
-    fn drop(&mut self) {
-        let _ = self.submit();
+        ledger.set_batching(false);
+        if !ledger.is_still_open() {
+            self.queue.control.shared().flush_again();
+        }
     }
 }
 

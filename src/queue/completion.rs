@@ -164,7 +164,7 @@ pub struct Source {
 /// Bits of `wc_flags` that are the crate's own.
 pub(super) const IS_DATAGRAM: u32 = 1 << 31;
 
-/// The end of one request, with its buffers. `F` is what an extended [`Cq`](crate::Cq) adds.
+/// The end of a request, and of any unsignalled ones before it, with their buffers. `F` is what an extended [`Cq`](crate::Cq) adds.
 #[must_use]
 #[doc(alias = "ibv_wc")]
 pub struct Completion<F = ()> {
@@ -172,6 +172,7 @@ pub struct Completion<F = ()> {
     pub(super) token: u64,
     pub(super) status: Status,
     pub(super) op: Op,
+    pub(super) requests: u32,
     pub(super) qp_num: u32,
     pub(super) vendor_error: u32,
     // These mean something only after a successful receive.
@@ -223,6 +224,12 @@ impl<F> Completion<F> {
     #[inline]
     pub fn token(&self) -> u64 {
         self.token
+    }
+
+    /// How many requests have ended: this one, and the [unsignalled](crate::Request::signalled) ones before it.
+    #[inline]
+    pub fn requests(&self) -> u32 {
+        self.requests
     }
 
     /// The [number](crate::QpControl::number) of the queue pair. siw gives a dropped queue pair's number to the next.
@@ -282,7 +289,7 @@ impl<F> Completion<F> {
         self.bufs.iter().next().filter(|_| self.has(IS_DATAGRAM) && self.has(sys::IBV_WC_GRH)).map(Buf::grh)
     }
 
-    /// The fields that an extended queue was created with. A failed or unsignalled request has none.
+    /// The fields that an extended queue was created with. A failed request has none.
     #[inline]
     pub fn fields(&self) -> Option<&F> {
         self.fields.as_ref()

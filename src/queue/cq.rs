@@ -58,6 +58,7 @@ impl<F: Fields> Cq<F> {
     }
 
     /// Takes a batch of the completions that are ready, without waiting. An empty batch means that there are none.
+    /// To drain the queue, poll until [`Completions::is_empty`]: entries of failed unsignalled requests yield no item.
     ///
     /// # Errors
     /// [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed, once what it still holds
@@ -138,13 +139,7 @@ impl<F: Fields> Cq<F> {
         let (mut count, mut found) = (0, usize::MAX);
         while count < wcs.len() && found > 0 {
             found = self.poll_device(wcs, count);
-            let new = count..count + found;
-            for at in new {
-                if !self.salvage.is_late(&wcs[at]) {
-                    (wcs[count], self.polled.fields[count]) = (wcs[at], self.polled.fields[at]);
-                    count += 1;
-                }
-            }
+            count += found;
         }
         if began.is_some() {
             loan::note_invalidations(&lock(&self.shared.inbox).windows, &wcs[..count], self.empty_at);
@@ -215,7 +210,10 @@ impl<F: Fields> Cq<F> {
         let (mut deadline, mut expired) = (None, false);
         loop {
             if self.refill()? {
-                return Ok(());
+                if self.polled.skip_markers() {
+                    return Ok(());
+                }
+                continue;
             }
             if !self.armed {
                 // An entry that came before this raises no event, so poll once more.

@@ -8,8 +8,12 @@
 //!
 //! A slot changes hands by a release store to its `state`, which the other side reads with acquire.
 //!
-//! The ring has one slot more than the queue is deep, and the poster fills a slot only if the *next* is free. So the
-//! slot before a busy one is either free or older, and a free slot lies between the newest request and the oldest.
+//! The ring has one slot more than the queue is deep, and the poster moves on only to a free slot. Each request takes
+//! one step. In a batch, unsignalled requests and the signalled one after them share the first of their slots; the
+//! others stay free, and the poster cannot reach them again before that one has been emptied.
+//!
+//! An unsignalled request's `wr_id` is that of a *marker* outside the ring, so no completion can retire it but that of
+//! a later signalled request.
 
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
@@ -29,13 +33,15 @@ pub(super) mod class {
     pub(in crate::queue) const LONE: u8 = 1;
     /// A signalled request that follows no unsignalled one, or a receive with no `Buf` and no routing header.
     pub(in crate::queue) const SIGNALLED: u8 = 2;
+    /// Unsignalled requests that no signalled one shares the slot with.
     pub(in crate::queue) const UNSIGNALLED: u8 = 3;
-    /// A signalled request that follows a run of unsignalled ones, which finish with it.
+    /// A signalled request after unsignalled ones, in its own slot or in earlier ones, which finish with it.
     pub(in crate::queue) const AFTER_RUN: u8 = 4;
     /// Any other receive.
     pub(in crate::queue) const RECV: u8 = 5;
     /// A signalled request on a memory window. It may follow a run.
     pub(in crate::queue) const LEASE: u8 = 6;
+    pub(in crate::queue) const MARKER: u8 = 7;
 }
 
 /// Names the attachment that a request uses.
@@ -109,11 +115,12 @@ struct Load {
 struct Entry {
     state: AtomicU64,
     pin: AtomicU32,
-    /// How many unsignalled requests come just before. Set for `AFTER_RUN` and `LEASE`.
+    /// How many slots just before this one belong to unsignalled requests. Set for `AFTER_RUN` and `LEASE`.
     run: AtomicU32,
+    /// How many requests share this slot. Set for those classes and `UNSIGNALLED`.
+    count: AtomicU32,
     load: UnsafeCell<Load>,
     next: Slot,
-    previous: Slot,
     ledger: *const Ledger,
 }
 
@@ -157,10 +164,6 @@ impl Slot {
         self.entry().next
     }
 
-    pub(super) fn previous(self) -> Self {
-        self.entry().previous
-    }
-
     #[inline(always)]
     pub(super) fn state(self) -> State {
         State(self.entry().state.load(Acquire))
@@ -172,33 +175,57 @@ impl Slot {
         self.next().state().is_free()
     }
 
-    /// Notes how many unsignalled requests precede the one about to be put here, and its window.
+    /// Sets the slot's `run` and `count`, before it is filled.
+    #[inline(always)]
+    pub(super) fn tally(self, run: u32, count: u32) {
+        self.entry().run.store(run, Relaxed);
+        self.entry().count.store(count, Relaxed);
+    }
+
+    /// # Safety
+    /// The caller is the poster, and the slot is free.
+    pub(super) unsafe fn put_lease(self, lease: Arc<Lease>) {
+        // SAFETY: a free slot's load is the poster's.
+        self.entry().load.with_mut(|load| unsafe { (*load).lease = Some(lease) });
+    }
+
+    /// Puts `bufs` in the slot, which stays free until it is [sealed](Self::seal). Returns where they are.
     ///
     /// # Safety
     /// The caller is the poster, and the slot is free.
     #[inline(always)]
-    pub(super) unsafe fn prepare(self, run: u32, lease: Option<Arc<Lease>>) {
-        self.entry().run.store(run, Relaxed);
-        if lease.is_some() {
-            // SAFETY: a free slot's load is the poster's.
-            self.entry().load.with_mut(|load| unsafe { (*load).lease = lease });
+    pub(super) unsafe fn put_bufs(self, bufs: Bufs) -> *mut Bufs {
+        // SAFETY: a free slot's load is the poster's.
+        self.entry().load.with_mut(|load| unsafe {
+            (*load).bufs = ManuallyDrop::new(bufs);
+            (&raw mut (*load).bufs).cast()
+        })
+    }
+
+    /// Makes the slot busy.
+    ///
+    /// # Safety
+    /// The caller is the poster, has put the buffers in, and in a ring the slot [has room](Self::has_room).
+    #[inline(always)]
+    pub(super) unsafe fn seal(self, class: u8, op: Op, pin: Pin, token: u64) {
+        let entry = self.entry();
+        // SAFETY: a free slot's load is the poster's.
+        entry.load.with_mut(|load| unsafe { (*load).token = token });
+        if pin != NO_PIN {
+            entry.pin.store(pin, Release);
         }
+        entry.state.store(State::new(class, op, pin != NO_PIN).0, Release);
     }
 
     /// # Safety
     /// The caller is the poster, the slot is free, and in a ring it [has room](Self::has_room).
     #[inline(always)]
     pub(super) unsafe fn fill(self, class: u8, op: Op, pin: Pin, bufs: Bufs, token: u64) {
-        let entry = self.entry();
-        // SAFETY: a free slot's load is the poster's.
-        entry.load.with_mut(|load| unsafe {
-            (*load).bufs = ManuallyDrop::new(bufs);
-            (*load).token = token;
-        });
-        if pin != NO_PIN {
-            entry.pin.store(pin, Release);
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.put_bufs(bufs);
+            self.seal(class, op, pin, token);
         }
-        entry.state.store(State::new(class, op, pin != NO_PIN).0, Release);
     }
 
     /// The operation, for the slot's owner. Unlike an atomic load, this costs nothing when the result is not used.
@@ -241,47 +268,65 @@ impl Slot {
         self.entry().load.with_mut(|load| access(unsafe { &mut (*load).bufs }))
     }
 
-    /// The first of the unsignalled requests that come just before this one and have not been retired, or this one.
-    /// They are the caller's to retire, before this slot.
+    /// Moves the buffers of the unsignalled slots before this one into it, and frees those. Returns how many requests
+    /// it then stands for.
     ///
     /// # Safety
-    /// The caller is the poller, and has a completion for this busy slot.
-    pub(super) unsafe fn claim_run(self, state: State) -> Self {
-        let ledger = self.ledger();
-        if state.class() == class::AFTER_RUN {
-            self.entry().state.store(State::new(class::SIGNALLED, state.op(), state.is_pinned()).0, Release);
-            if !ledger.runs_are_broken.load(Relaxed) {
-                let run = self.entry().run.load(Relaxed) as usize;
-                let at = ledger.index_of(self);
-                return ledger.slot(if at >= run { at - run } else { at + ledger.slots.len() - run });
+    /// The caller is the poller, and has a completion for this busy slot of a send queue.
+    #[inline]
+    pub(super) unsafe fn absorb_run(self, state: State) -> u32 {
+        let (entry, ledger) = (self.entry(), self.ledger());
+        let run = match state.class() {
+            class::AFTER_RUN | class::LEASE => entry.run.load(Relaxed),
+            class::UNSIGNALLED => 0,
+            _ => return 1,
+        };
+        let mut count = entry.count.load(Relaxed);
+        // Backwards, so that the oldest keeps the poster away until the end.
+        for back in 1..=run as usize {
+            let at = ledger.index_of(self);
+            let earlier = ledger.slot(if at >= back { at - back } else { at + ledger.ring - back });
+            if earlier.state().class() == class::UNSIGNALLED {
+                count += earlier.entry().count.load(Relaxed);
+                // SAFETY: the queue is ordered, so the device has finished with what came before this slot.
+                unsafe { self.with_bufs(|bufs| *bufs = earlier.empty().0.append(std::mem::take(bufs))) };
             }
-        } else if state.class() == class::UNSIGNALLED {
-            ledger.runs_are_broken.store(true, Relaxed);
         }
-        let mut first = self;
-        while first.previous().state().class() == class::UNSIGNALLED {
-            first = first.previous();
-        }
-        first
+        count
     }
 
-    /// Takes back a request that the provider refused. Returns its buffers, and the length of the run before it given
-    /// the length `run` after it.
+    /// How many unsignalled requests came before the one in this slot, if there are `run` after it.
+    pub(super) fn run_before(self, run: u32) -> u32 {
+        match self.state().class() {
+            class::UNSIGNALLED => run - 1,
+            class::AFTER_RUN | class::LEASE => self.entry().run.load(Relaxed),
+            _ => 0,
+        }
+    }
+
+    /// Takes back a request that the provider refused.
     ///
     /// # Safety
     /// The caller is the poster, and has filled the slot but not moved `head` past it.
-    pub(super) unsafe fn withdraw(self, run: u32) -> (Bufs, u32) {
+    pub(super) unsafe fn withdraw(self) -> Bufs {
         let _no_salvage = self.ledger().withdrawing.lock().unwrap_or_else(PoisonError::into_inner);
         // SAFETY: the poller does not own the slot yet, and the device never had it.
         unsafe {
-            let run = match self.state().class() {
-                class::UNSIGNALLED => run - 1,
-                class::AFTER_RUN | class::LEASE => self.entry().run.load(Relaxed),
-                _ => 0,
-            };
             drop(self.take_lease());
-            (self.empty().0, run)
+            self.empty().0
         }
+    }
+
+    /// Notes that the slot's signalled request never reached the device, so that no completion is waited for.
+    ///
+    /// # Safety
+    /// The caller is the poster, and has filled the slot in a batch that it has not ended.
+    pub(super) unsafe fn demote(self) {
+        let state = self.state();
+        if state.class() != class::AFTER_RUN {
+            self.tally(0, 1);
+        }
+        self.entry().state.store(State::new(class::UNSIGNALLED, state.op(), state.is_pinned()).0, Release);
     }
 }
 
@@ -326,9 +371,13 @@ pub(super) struct Ledger {
     /// The domain's key while requests are admitted, and zero otherwise.
     gate: AtomicUsize,
     head: AtomicPtr<Entry>,
+    /// Set while the poster may have filled slots past `head`.
+    batching: AtomicBool,
+    /// The `ring` slots of the ring, then the markers for SEND and WRITE.
     slots: NonNull<[Entry]>,
-    /// Set by the poller once an unsignalled slot has had a completion of its own.
-    runs_are_broken: AtomicBool,
+    ring: usize,
+    /// The status of an unsignalled request that failed, until a completion has carried it. Only the poller uses it.
+    unreported: AtomicU32,
     /// Keeps a search for stranded slots apart from the poster's taking one back.
     withdrawing: Mutex<()>,
     /// Where the routing headers of datagrams land, one place for each slot.
@@ -347,18 +396,18 @@ impl Ledger {
     pub(super) fn new(depth: u32, headers: Option<Shared>) -> Arc<Self> {
         Arc::new_cyclic(|ledger| {
             let count = depth as usize + 1;
-            let slots = Box::into_raw(Box::<[Entry]>::new_uninit_slice(count)) as *mut [Entry];
-            // SAFETY: every index is taken modulo the length of the allocation.
-            let slot = |at: usize| Slot(unsafe { NonNull::new_unchecked(slots.cast::<Entry>().add(at % count)) });
-            for at in 0..count {
-                let load = Load { bufs: ManuallyDrop::default(), token: 0, lease: None };
+            let slots = Box::into_raw(Box::<[Entry]>::new_uninit_slice(count + 2)) as *mut [Entry];
+            // SAFETY: every index is within the allocation.
+            let slot = |at: usize| Slot(unsafe { NonNull::new_unchecked(slots.cast::<Entry>().add(at)) });
+            let markers = [Op::Send, Op::Write].map(|op| State::new(class::MARKER, op, false));
+            for (at, state) in std::iter::repeat_n(State::FREE, count).chain(markers).enumerate() {
                 let entry = Entry {
-                    state: AtomicU64::new(State::FREE.0),
-                    run: AtomicU32::new(0),
+                    state: AtomicU64::new(state.0),
                     pin: AtomicU32::new(NO_PIN),
-                    load: UnsafeCell::new(load),
-                    next: slot(at + 1),
-                    previous: slot(at + count - 1),
+                    run: AtomicU32::new(0),
+                    count: AtomicU32::new(0),
+                    load: UnsafeCell::new(Load { bufs: ManuallyDrop::default(), token: 0, lease: None }),
+                    next: slot((at + 1) % count),
                     ledger: ledger.as_ptr(),
                 };
                 // SAFETY: the slot is allocated and not yet initialised.
@@ -367,8 +416,10 @@ impl Ledger {
             Self {
                 gate: AtomicUsize::new(0),
                 head: AtomicPtr::new(slots.cast()),
-                slots: NonNull::slice_from_raw_parts(slot(0).0, count),
-                runs_are_broken: AtomicBool::new(false),
+                slots: NonNull::slice_from_raw_parts(slot(0).0, count + 2),
+                ring: count,
+                batching: AtomicBool::new(false),
+                unreported: AtomicU32::new(0),
                 withdrawing: Mutex::new(()),
                 headers,
                 owner: OnceLock::new(),
@@ -377,7 +428,7 @@ impl Ledger {
     }
 
     pub(super) fn depth(&self) -> u32 {
-        (self.slots.len() - 1) as u32
+        (self.ring - 1) as u32
     }
 
     fn slot(&self, at: usize) -> Slot {
@@ -391,7 +442,31 @@ impl Ledger {
     }
 
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
-        (0..self.slots.len()).map(|at| self.slot(at))
+        (0..self.ring).map(|at| self.slot(at))
+    }
+
+    /// The `wr_id`s of unsignalled SENDs and WRITEs.
+    pub(super) fn markers(&self) -> [u64; 2] {
+        [self.slot(self.ring).wr_id(), self.slot(self.ring + 1).wr_id()]
+    }
+
+    /// Keeps the status of the first unsignalled request that failed.
+    pub(super) fn note_unreported(&self, status: u32) {
+        if self.unreported.load(Relaxed) == 0 {
+            self.unreported.store(status, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_unreported(&self) -> Option<u32> {
+        let status = Some(self.unreported.load(Relaxed)).filter(|&status| status != 0);
+        status.inspect(|_| self.unreported.store(0, Relaxed))
+    }
+
+    /// Begins or ends a batch. End it after the commit, and before the look at the gate.
+    #[inline(always)]
+    pub(super) fn set_batching(&self, batching: bool) {
+        self.batching.store(batching, Release);
     }
 
     /// Read this after [`Slot::has_room`]: a slot that was salvaged is then never filled again.
@@ -421,21 +496,22 @@ impl Ledger {
         self.head.store(head.0.as_ptr(), Release);
     }
 
-    /// Commits, and returns whether the gate is still open. If not, whoever closed it may have missed these slots.
-    ///
-    /// # Safety
-    /// As for [`commit`](Self::commit).
+    /// Whether the gate is still open after a commit. If not, whoever closed it may have missed those slots.
     #[inline(always)]
-    pub(super) unsafe fn commit_and_check(&self, head: Slot) -> bool {
-        // SAFETY: the caller's promise.
-        unsafe { self.commit(head) };
+    pub(super) fn is_still_open(&self) -> bool {
         // The other side closes the gate and makes a system call before it reads `head`.
         std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
         self.gate() != 0
     }
 
+    /// How many requests are in flight, each of which may yet have an entry in the completion queue.
     pub(super) fn busy(&self) -> u32 {
-        self.slots().filter(|slot| !slot.state().is_free()).count() as u32
+        let requests = |slot: Slot| match slot.state() {
+            state if state.is_free() => 0,
+            state if matches!(state.class(), class::UNSIGNALLED | class::AFTER_RUN) => slot.entry().count.load(Relaxed),
+            _ => 1,
+        };
+        self.slots().map(requests).sum()
     }
 
     /// Whether a request in flight may use the attachment `pin`.
@@ -443,18 +519,20 @@ impl Ledger {
         self.slots().any(|slot| slot.state().is_pinned() && [pin, EVERY_PIN].contains(&slot.entry().pin.load(Acquire)))
     }
 
-    /// The busy slots that the poller owns, oldest first. Only the poller may call this; the poster can be anywhere.
-    pub(super) fn stranded(&self) -> Vec<Slot> {
+    /// The busy slots that the poller owns, oldest first; nothing during a batch. Only the poller may call this, and
+    /// the poster can be anywhere.
+    pub(super) fn stranded(&self) -> Option<Vec<Slot>> {
         let _no_withdrawal = self.withdrawing.lock().unwrap_or_else(PoisonError::into_inner);
-        // No slot becomes free from here on. One that is busy now and not committed by the time `head` is read is
-        // joined to `head` by busy slots, so everything past the first free slot is committed.
+        // No slot becomes free from here on. One that is busy now and not committed by the time of the two loads is
+        // part of a batch, or is the one at `head`.
         let was_busy: Vec<bool> = self.slots().map(|slot| !slot.state().is_free()).collect();
+        if self.batching.load(Acquire) {
+            return None;
+        }
         // SAFETY: `head` always points to a slot.
         let head = Slot(unsafe { NonNull::new_unchecked(self.head.load(Acquire)) });
-        std::iter::successors(Some(head), |slot| Some(slot.next()).filter(|&next| next != head))
-            .skip_while(|slot| !slot.state().is_free())
-            .filter(|&slot| was_busy[self.index_of(slot)])
-            .collect()
+        let others = std::iter::successors(Some(head.next()), |slot| Some(slot.next())).take(self.ring - 1);
+        Some(others.filter(|&slot| was_busy[self.index_of(slot)]).collect())
     }
 
     /// Empties every slot. The queue has been destroyed or reset, or it would still share the ledger.

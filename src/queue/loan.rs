@@ -8,11 +8,11 @@ use std::sync::{Arc, Mutex, Weak};
 use super::admit::vacancy;
 use super::completion::Op;
 use super::cq_shared::CqShared;
-use super::ledger::{NO_PIN, class};
+use super::ledger::{NO_PIN, Place, class};
 use super::qp_shared::RECV;
 use super::{Connected, Qp, SendQueue};
 use crate::error::error;
-use crate::ffi::{check, debug_as, lock};
+use crate::ffi::{debug_as, lock};
 use crate::{Access, Buf, Bufs, Error, Mw, MwType, Refused, RemoteSlice, Result, sys};
 
 /// Whether a window is known to be closed.
@@ -220,27 +220,25 @@ impl<T: Connected> SendQueue<T> {
         mut wr: sys::ibv_send_wr,
         token: u64,
     ) -> Result<(), Error> {
-        let slot = self.ledger.head();
+        // SAFETY: `self` holds the ledger.
+        let (place, run) = (unsafe { Place::of(&self.ledger) }, std::mem::take(&mut self.run));
+        let slot = place.slot;
         (wr.wr_id, wr.send_flags) = (slot.wr_id(), wr.send_flags | sys::IBV_SEND_SIGNALED);
         // SAFETY: the caller's promise, and `&mut self` makes this the poster.
         unsafe {
-            slot.prepare(std::mem::take(&mut self.run), Some(lease.clone()));
+            slot.tally(run, 1);
+            slot.put_lease(lease.clone());
             slot.fill(class::LEASE, op, NO_PIN, Bufs::default(), token);
-            let mut bad = null_mut();
             let code = if lease.kind == MwType::One {
                 let bind = wr.__bindgen_anon_2.bind_mw;
                 let mut request =
                     sys::ibv_mw_bind { wr_id: wr.wr_id, send_flags: wr.send_flags, bind_info: bind.bind_info };
                 sys::ibv_bind_mw(self.qp, bind.mw, &mut request)
             } else {
-                (self.post_send)(self.qp, &mut wr, &mut bad)
+                (self.post_send)(self.qp, &mut wr, &raw mut self.bad)
             };
-            if check(code).is_err() {
-                return Ok(self.recover(code, if bad.is_null() { slot.next() } else { slot }, slot.next())?);
-            }
-            self.commit(slot.next());
+            Ok(self.conclude(place, code)?)
         }
-        Ok(())
     }
 }
 

@@ -13,8 +13,8 @@ use crate::{Features, Ownership, Pd, Refused, Result, sys};
 
 /// A send queue and a receive queue; from [`Pd::qp`]. It derefs to [`QpControl`], which connects and inspects it.
 ///
-/// Every request that is accepted gets exactly one completion, which hands its buffers back. That holds also when the
-/// queue pair fails, or is reset or dropped: the request is then reported as flushed.
+/// The buffers of every request that is accepted come back in exactly one completion. That holds also when the queue
+/// pair fails, or is reset or dropped: the request is then reported as flushed.
 #[doc(alias("ibv_qp", "ibv_qp_ex", "ibv_destroy_qp", "rdma_destroy_qp"))]
 pub struct Qp<T: Transport = Reliable> {
     pub(super) send: SendQueue<T>,

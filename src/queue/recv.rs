@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::admit::{Fault, List, Rules, Scene};
+use super::admit::{Fault, List, Rules, Scene, vacancy};
 use super::completion::Op;
 use super::ledger::{Ledger, Place, Slot, class};
 use super::scratch::Scratch;
@@ -19,14 +19,17 @@ pub(super) type PostRecv =
 /// Builds receive requests, for queue pairs and shared receive queues alike.
 pub(super) struct Builder {
     pub(super) rules: Rules,
+    /// For one `Buf`, and for everything else.
     wr: sys::ibv_recv_wr,
+    many: sys::ibv_recv_wr,
     /// A place for the routing header, then `max_sge` segments.
     sges: Scratch<sys::ibv_sge>,
 }
 
 impl Builder {
     pub(super) fn new(rules: Rules) -> Self {
-        Self { rules, wr: sys::ibv_recv_wr::default(), sges: Scratch::new(rules.max_sge as usize + 1) }
+        let wr = sys::ibv_recv_wr { num_sge: 1, ..Default::default() };
+        Self { rules, wr, many: sys::ibv_recv_wr::default(), sges: Scratch::new(rules.max_sge as usize + 1) }
     }
 
     /// Where to gather segments.
@@ -48,7 +51,6 @@ impl Builder {
         (into, mut list): (impl Scatter, List),
         token: u64,
     ) -> *mut sys::ibv_recv_wr {
-        let lone = into.lone().is_some();
         if datagram && let Some((headers, offset)) = slot.ledger().header(slot) {
             let region = headers.registration();
             let sge = sys::ibv_sge { addr: region.addr + offset as u64, length: GRH_LEN as u32, lkey: region.lkey };
@@ -57,15 +59,19 @@ impl Builder {
             (list.sges, list.count) = (self.sges.start(), list.count + 1);
         }
         let bufs = into.into_bufs();
-        let class = match (datagram, lone, bufs.is_empty()) {
+        let class = match (datagram, list.lone, bufs.is_empty()) {
             (false, true, _) => class::LONE,
             (false, _, true) => class::SIGNALLED,
             _ => class::RECV,
         };
         // SAFETY: the caller's promise.
         unsafe { slot.fill(class, Op::Recv, list.pin, bufs, token) };
-        (self.wr.wr_id, self.wr.sg_list, self.wr.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
-        &raw mut self.wr
+        if list.lone {
+            (self.wr.wr_id, self.wr.sg_list) = (slot.wr_id(), list.sges);
+            return &raw mut self.wr;
+        }
+        (self.many.wr_id, self.many.sg_list, self.many.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
+        &raw mut self.many
     }
 }
 
@@ -76,6 +82,8 @@ pub struct RecvQueue<T: Transport = Reliable> {
     qp: *mut sys::ibv_qp,
     post_recv: PostRecv,
     builder: Builder,
+    /// Where the provider names a request that it refuses; null between posts.
+    bad: *mut sys::ibv_recv_wr,
     pub(super) control: QpControl<T>,
 }
 
@@ -89,7 +97,7 @@ impl<T: Transport> RecvQueue<T> {
     pub(super) fn new(control: QpControl<T>, ledger: Arc<Ledger>) -> Self {
         let shared = control.shared();
         let (qp, post_recv, builder) = (shared.raw(), shared.post_recv(), Builder::new(shared.recv_rules()));
-        Self { ledger, qp, post_recv, builder, control }
+        Self { ledger, qp, post_recv, builder, bad: null_mut(), control }
     }
 
     /// Offers memory for the next message, before or after connecting. A buffer offers its whole capacity.
@@ -109,25 +117,23 @@ impl<T: Transport> RecvQueue<T> {
         // SAFETY: `&mut self` makes this the poster, which stands at `head`. Once the request has been checked, the
         // ledger or an attachment keeps what it names alive.
         unsafe {
-            let (place, sges, rules) = (Place::of(&self.ledger), self.builder.sges(), &self.builder.rules);
-            let slot = place.slot;
+            let (place, mut list, rules) =
+                (Place::of(&self.ledger), List::at(self.builder.sges()), &self.builder.rules);
             let admitted = if T::DATAGRAM {
-                let list = rules.gather(Op::Recv, &into, sges);
-                list.and_then(|list| super::admit::vacancy(&self.ledger, slot).map(|()| list))
+                rules.gather_into(Op::Recv, &into, &mut list).and_then(|()| vacancy(place.ledger(), place.slot))
             } else {
-                rules.admit(place, Op::Recv, &into, sges)
+                rules.admit(place, Op::Recv, &into, &mut list)
             };
-            let list = match admitted {
-                Ok(list) => list,
-                Err(fault) => return Err(Refused { error: self.explain(fault), value: into.into_bufs() }),
-            };
-            let wr = self.builder.enter(slot, T::DATAGRAM, (into, list), token);
-            let mut bad = null_mut();
-            let code = (self.post_recv)(self.qp, wr, &mut bad);
-            if code != 0 {
-                return self.recover(code, !bad.is_null());
+            if let Err(fault) = admitted {
+                return Err(Refused { error: self.explain(fault), value: into.into_bufs() });
             }
-            if !place.ledger().commit_and_check(place.next) {
+            let wr = self.builder.enter(place.slot, T::DATAGRAM, (into, list), token);
+            let code = (self.post_recv)(self.qp, wr, &raw mut self.bad);
+            if code != 0 {
+                return self.recover(code);
+            }
+            place.ledger().commit(place.next);
+            if !place.ledger().is_still_open() {
                 self.control.shared().flush_again();
             }
         }
@@ -146,18 +152,18 @@ impl<T: Transport> RecvQueue<T> {
             .explain(fault)
     }
 
-    /// Cleans up after the provider returned `code`. Unless it named the request as `refused`, that may still run.
+    /// Cleans up after the provider returned `code`. Unless it named the request as refused, that may still run.
     ///
     /// # Safety
     /// The slot at `head` has been filled and passed to the provider.
     #[cold]
     #[inline(never)]
-    unsafe fn recover(&mut self, code: i32, refused: bool) -> Result<(), PostError> {
+    unsafe fn recover(&mut self, code: i32) -> Result<(), PostError> {
         let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
-        if refused {
+        if !std::mem::replace(&mut self.bad, null_mut()).is_null() {
             let error = self.control.pd().context().failed(errno, "ibv_post_recv", "post a receive");
             // SAFETY: the slot is filled and not committed.
-            return Err(Refused { error, value: unsafe { slot.withdraw(0) }.0 });
+            return Err(Refused { error, value: unsafe { slot.withdraw() } });
         }
         // SAFETY: the provider has returned.
         unsafe { self.ledger.commit(slot.next()) };

@@ -206,9 +206,9 @@ macro_rules! outgoing_options {
 
             /// Chooses whether the device reports this request, as it does unless told otherwise.
             ///
-            /// An unsignalled request costs the device less. It still has a [`Completion`](crate::Completion), which
-            /// comes just before that of the next signalled one, so end a burst with a signalled request. When half
-            /// the queue's depth has gone unsignalled, the crate signals one by itself.
+            /// An unsignalled request costs less, and has no completion of its own: its buffers, and its failure if any,
+            /// come with that of the next signalled request, so end a burst with one. The crate signals a request
+            /// by itself when half the queue's depth has gone unsignalled, and on siw from 4 KiB on.
             #[inline(always)]
             #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
             pub fn signalled(mut self, signalled: bool) -> Self {

@@ -16,19 +16,14 @@ pub(super) const BATCH: usize = 64;
 pub(super) struct Polled<F> {
     at: *mut sys::ibv_wc,
     end: *mut sys::ibv_wc,
-    /// `end`, or `at` during a run, so that an ordinary entry needs no test for one.
-    stop: *mut sys::ibv_wc,
     pub(super) wcs: Scratch<sys::ibv_wc>,
-    /// The `wr_id`s of the unsignalled requests that are to be handed out before the entry at `at`: from the first,
-    /// along the ring, to before the second.
-    run: (u64, u64),
     pub(super) fields: [Option<F>; BATCH],
 }
 
 impl<F: Fields> Polled<F> {
     pub(super) fn new() -> Self {
         let wcs = Scratch::new(BATCH);
-        Self { at: wcs.start(), end: wcs.start(), stop: wcs.start(), wcs, run: (0, 0), fields: [None; BATCH] }
+        Self { at: wcs.start(), end: wcs.start(), wcs, fields: [None; BATCH] }
     }
 
     #[inline(always)]
@@ -43,7 +38,6 @@ impl<F: Fields> Polled<F> {
     pub(super) unsafe fn refilled(&mut self, count: usize) {
         // SAFETY: `count` entries fit.
         (self.at, self.end) = (self.wcs.start(), unsafe { self.wcs.start().add(count) });
-        self.stop = self.end;
     }
 
     /// The rest of the batch; `any` is false only if that is nothing.
@@ -60,42 +54,73 @@ impl<F: Fields> Polled<F> {
         if size_of::<F>() == 0 { None } else { self.fields[index] }
     }
 
-    /// Deals with an entry that is not an ordinary success, and returns whether its slot is ready to be emptied. If
-    /// not, the entry has been skipped, or a run now comes before it.
+    /// Passes over leading entries that yield no completion, and returns whether any other is left.
+    #[inline]
+    pub(super) fn skip_markers(&mut self) -> bool {
+        // SAFETY: there is an entry, for which `refilled` vouches.
+        while !self.is_used_up() && unsafe { is_silent(Slot::from_wr_id((*self.at).wr_id).state()) } {
+            // SAFETY: as above.
+            unsafe { self.prepare() };
+        }
+        !self.is_used_up()
+    }
+
+    /// Deals with an entry that is not an ordinary success. Returns how many requests its slot stands for, which is
+    /// then ready to be emptied; or zero, having skipped the entry.
     ///
     /// # Safety
-    /// There is an entry at `at`, and no run before it.
-    #[cold]
+    /// There is an entry at `at`.
     #[inline(never)]
-    unsafe fn prepare(&mut self) -> bool {
+    unsafe fn prepare(&mut self) -> u32 {
         // SAFETY: the caller's promise, and that of `refilled`.
         let (wc, slot) = unsafe { (&mut *self.at, Slot::from_wr_id((*self.at).wr_id)) };
         let state = slot.state();
-        if state.is_free() {
-            // The flush of a request that has been handed back already.
-            self.advance(self.at);
-            return false;
-        }
-        let succeeded = wc.status == sys::IBV_WC_SUCCESS;
-        if !succeeded && let Some(owner) = slot.ledger().owner.get() {
-            owner.fail(|| Status(wc.status).error(state.op(), wc.qp_num, wc.vendor_err));
+        if wc.status != sys::IBV_WC_SUCCESS {
+            note_failure(slot, state, wc);
         }
         // SAFETY: this is the poller, with a completion for the slot.
         unsafe {
+            if is_silent(state) {
+                self.advance(self.at);
+                return 0;
+            }
             if state.op() == Op::Recv {
                 settle_receive(slot, wc);
-                return true;
+                return 1;
             }
-            let first = slot.claim_run(state);
-            if first != slot {
-                (self.run, self.stop) = ((first.wr_id(), wc.wr_id), self.at);
-                return false;
+            if state.class() == class::LEASE {
+                settle_lease(slot, state, wc);
             }
-            if let Some(lease) = slot.take_lease().filter(|_| succeeded && state.op() == Op::Recall) {
-                lease.note_closed();
-            }
+            wc.status = slot.ledger().take_unreported().unwrap_or(wc.status);
+            slot.absorb_run(state)
         }
-        true
+    }
+}
+
+/// An unsignalled request has no completion of its own, and nor has one that was handed back already.
+#[inline(always)]
+fn is_silent(state: State) -> bool {
+    state.class() == class::MARKER || state.is_free()
+}
+
+#[cold]
+fn note_failure(slot: Slot, state: State, wc: &sys::ibv_wc) {
+    if let Some(owner) = slot.ledger().owner.get() {
+        owner.fail(|| Status(wc.status).error(state.op(), wc.qp_num, wc.vendor_err));
+    }
+    if state.class() == class::MARKER {
+        slot.ledger().note_unreported(wc.status);
+    }
+}
+
+/// # Safety
+/// The caller is the poller, and `wc` is the completion of `slot`.
+#[cold]
+unsafe fn settle_lease(slot: Slot, state: State, wc: &sys::ibv_wc) {
+    // SAFETY: the caller's promise.
+    let lease = unsafe { slot.take_lease() };
+    if let Some(lease) = lease.filter(|_| wc.status == sys::IBV_WC_SUCCESS && state.op() == Op::Recall) {
+        lease.note_closed();
     }
 }
 
@@ -103,6 +128,7 @@ impl<F: Fields> Polled<F> {
 ///
 /// # Safety
 /// The caller is the poller, and `wc` is the completion of `slot`.
+#[inline(never)]
 unsafe fn settle_receive(slot: Slot, wc: &mut sys::ibv_wc) {
     let got_bytes = wc.status == sys::IBV_WC_SUCCESS && wc.opcode == sys::IBV_WC_RECV;
     let mut grh = None;
@@ -136,12 +162,18 @@ impl<F: Fields> Completions<'_, F> {
 }
 
 #[inline(always)]
-fn completion<F>(wc: &sys::ibv_wc, status: u32, op: Op, taken: (Bufs, u64), fields: Option<F>) -> Completion<F> {
+fn completion<F>(
+    wc: &sys::ibv_wc,
+    (status, op, requests): (u32, Op, u32),
+    taken: (Bufs, u64),
+    fields: Option<F>,
+) -> Completion<F> {
     Completion {
         bufs: taken.0,
         token: taken.1,
         status: Status(status),
         op,
+        requests,
         qp_num: wc.qp_num,
         vendor_error: wc.vendor_err,
         opcode: wc.opcode,
@@ -161,40 +193,33 @@ impl<F: Fields> Iterator for Completions<'_, F> {
     fn next(&mut self) -> Option<Completion<F>> {
         const SUCCESS: u32 = sys::IBV_WC_SUCCESS;
         let polled = &mut *self.polled;
-        // SAFETY: the borrow of the `Cq` makes this the poller, and `Polled::refilled` vouches for the entries. A slot
-        // is emptied only on its own completion, or in the run that a later one has claimed.
-        unsafe {
-            loop {
-                let wc = polled.at;
-                if wc == polled.stop {
-                    if polled.run.0 != polled.run.1 {
-                        let slot = Slot::from_wr_id(polled.run.0);
-                        polled.run.0 = slot.next().wr_id();
-                        return Some(completion(&*wc, SUCCESS, slot.op(), slot.empty(), None));
-                    }
-                    polled.stop = polled.end;
-                    if wc == polled.end {
-                        return None;
-                    }
-                }
+        while !polled.is_used_up() {
+            let wc = polled.at;
+            // SAFETY: the borrow of the `Cq` makes this the poller, and `Polled::refilled` vouches for the entry.
+            unsafe {
                 let slot = Slot::from_wr_id((*wc).wr_id);
                 let state = slot.state();
                 if state == State::of_entry((*wc).status, (*wc).opcode) {
-                    let mut done = completion(&*wc, SUCCESS, state.op(), slot.empty(), polled.advance(wc));
+                    let mut done = completion(&*wc, (SUCCESS, state.op(), 1), slot.empty(), polled.advance(wc));
                     let buf = done.bufs.first_mut().unwrap_unchecked();
                     if done.opcode & sys::IBV_WC_RECV != 0 {
                         done.len = buf.set_received(done.len);
                     }
                     return Some(done);
                 }
-                if (*wc).status == SUCCESS && state.class() == class::SIGNALLED {
-                    return Some(completion(&*wc, SUCCESS, state.op(), slot.empty(), polled.advance(wc)));
-                }
-                if polled.prepare() {
-                    return Some(completion(&*wc, (*wc).status, slot.op(), slot.empty(), polled.advance(wc)));
+                let plain = (*wc).status == SUCCESS && state.class() == class::SIGNALLED;
+                let requests = if plain { 1 } else { polled.prepare() };
+                if requests > 0 {
+                    return Some(completion(
+                        &*wc,
+                        ((*wc).status, slot.op(), requests),
+                        slot.empty(),
+                        polled.advance(wc),
+                    ));
                 }
             }
         }
+        None
     }
 }
 

@@ -1,10 +1,10 @@
 //! Getting back the requests that the device will never report.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::cq_shared::{Fate, Notice};
-use super::ledger::{Ledger, Slot, class};
+use super::ledger::{Slot, class};
 use crate::sys;
 
 /// The poller's record of work queues that have failed or ended.
@@ -18,13 +18,11 @@ pub(super) struct Salvage {
     stranded: VecDeque<(Slot, u32)>,
     /// Keeps the ledgers of those slots alive until the completions have been handed out.
     held: Vec<Notice>,
-    /// Ledgers with salvaged slots, for which the device may still report a flush.
-    salvaged: Vec<Weak<Ledger>>,
 }
 
 impl Salvage {
     pub(super) fn is_idle(&self) -> bool {
-        self.fresh.is_empty() && self.drained.is_empty() && self.held.is_empty() && self.salvaged.is_empty()
+        self.fresh.is_empty() && self.drained.is_empty() && self.held.is_empty()
     }
 
     pub(super) fn take_notices(&mut self, notices: &mut Vec<Notice>) {
@@ -51,18 +49,16 @@ impl Salvage {
         count
     }
 
-    /// Whether `wc`, which the device just reported, is for a request that has been handed back already.
-    pub(super) fn is_late(&self, wc: &sys::ibv_wc) -> bool {
-        // SAFETY: a ledger lives as long as the device's queue can hold an entry for it.
-        !self.salvaged.is_empty() && unsafe { Slot::from_wr_id(wc.wr_id) }.state().is_free()
-    }
-
     fn sweep(&mut self) {
-        self.salvaged.retain(|ledger| ledger.strong_count() > 0);
         for notice in std::mem::take(&mut self.drained) {
             let Some(ledger) = notice.fate.ledger() else { continue };
             let is_same = |other: &Notice| other.fate.ledger().is_some_and(|other| Arc::ptr_eq(other, ledger));
-            let slots = if self.held.iter().any(is_same) { Vec::new() } else { ledger.stranded() };
+            let slots = if self.held.iter().any(is_same) { Some(Vec::new()) } else { ledger.stranded() };
+            // The batch will find the gate closed when it ends, and leave another notice.
+            let Some(slots) = slots else {
+                self.fresh.push(notice);
+                continue;
+            };
             // Unsignalled requests that went out before the failure are never flushed. They only read their memory,
             // and a queue pair in the error state sends nothing. For all others the device has the last word.
             let awaits_flush = matches!(notice.fate, Fate::Flushing(_))
@@ -70,7 +66,6 @@ impl Salvage {
             if awaits_flush {
                 self.fresh.push(notice);
             } else if !slots.is_empty() {
-                self.salvaged.push(Arc::downgrade(ledger));
                 self.stranded.extend(slots.into_iter().map(|slot| (slot, notice.qp_num)));
                 self.held.push(notice);
             }

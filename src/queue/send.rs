@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::admit::{Fault, List, Rules, Scene, merge_pins};
 use super::completion::Op;
-use super::ledger::{Ledger, Place, Slot, class};
+use super::ledger::{Ledger, NO_PIN, Place, Slot, class};
 use super::request::Header;
 use super::scratch::Scratch;
 use super::segments::sealed::Segments;
@@ -27,10 +27,14 @@ pub struct SendQueue<T: Transport = Reliable> {
     pub(super) post_send: PostSend,
     /// How many unsignalled requests have been posted since the last signalled one, and the most there may be.
     pub(super) run: u32,
-    max_run: u32,
+    pub(super) max_run: u32,
+    /// The `wr_id`s of unsignalled SENDs and WRITEs.
+    pub(super) markers: [u64; 2],
     rules: Rules,
     /// For a request on its own.
     wr: sys::ibv_send_wr,
+    /// Where the provider names a request that it refuses; null between posts.
+    pub(super) bad: *mut sys::ibv_send_wr,
     /// For batches: a list as long as the queue is deep, and `max_sge` segments for each.
     pub(super) wrs: Scratch<sys::ibv_send_wr>,
     pub(super) sges: Scratch<sys::ibv_sge>,
@@ -58,9 +62,11 @@ impl<T: Transport> SendQueue<T> {
             ex: if T::XRC { null_mut() } else { shared.raw_ex() },
             post_send: shared.post_send(),
             run: 0,
+            markers: ledger.markers(),
             // With at most half the queue in one run, a full queue always holds a request that will be reported.
             max_run: if shared.settings.signal_all { 0 } else { depth / 2 },
             wr: sys::ibv_send_wr::default(),
+            bad: null_mut(),
             wrs,
             sges: Scratch::new((depth as usize + 1) * rules.max_sge as usize),
             rules,
@@ -69,7 +75,7 @@ impl<T: Transport> SendQueue<T> {
         }
     }
 
-    /// Posts a request. Once this has returned `Ok` the request gets exactly one completion, which has its buffers.
+    /// Posts a request. Once this has returned `Ok` its buffers come back in exactly one completion.
     ///
     /// # Errors
     /// With the buffers: [`QueueFull`](crate::ErrorKind::QueueFull), the only one worth a retry;
@@ -89,76 +95,66 @@ impl<T: Transport> SendQueue<T> {
         // request has been checked, the ledger or an attachment keeps what it names alive. Inline data is borrowed
         // until this call returns.
         unsafe {
-            let (place, mut run) = (Place::of(&self.ledger), self.run);
-            let was = run;
-            let (header, list) = self.enter(place, &mut run, self.sges.start(), request)?;
-            if was != 0 || header.flags & sys::IBV_SEND_SIGNALED == 0 {
-                self.run = run;
+            let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges.start()));
+            let place = Place::of(&self.ledger);
+            if let Err(fault) = self.admit(place, &mut header, &data, &mut list) {
+                return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() });
             }
+            let run = self.run;
+            let (class, wr_id) = if header.may_go_unsignalled(&list) && run < self.max_run {
+                self.run = run + 1;
+                place.slot.tally(0, 1);
+                (class::UNSIGNALLED, self.markers[header.op as usize & 1])
+            } else {
+                header.flags |= sys::IBV_SEND_SIGNALED;
+                let class = signalled_class(place.slot, &list, run, 0);
+                if class == class::AFTER_RUN {
+                    self.run = 0;
+                }
+                (class, place.slot.wr_id())
+            };
+            place.slot.fill(class, header.op, list.pin, data.into_bufs(), header.token);
             let ex = self.ex;
             if !ex.is_null() && fits_wr_api(&header, &list) {
                 (*ex).wr_start.unwrap_unchecked()(ex);
-                emit::<T>(ex, place.slot.wr_id(), &header, list.sges);
-                self.complete(ex, place.ledger(), place.next);
+                emit::<T>(ex, wr_id, &header, list.sges);
+                let code = (*ex).wr_complete.unwrap_unchecked()(ex);
+                // Providers that have `ibv_wr_*` flush sends which come after a failure, so the gate needs no look.
+                place.ledger().commit(place.next);
+                if code != 0 {
+                    // rxe reports a failed doorbell here, with the request already in the queue.
+                    self.control.shared().post_failed(code, "ibv_wr_complete");
+                }
                 return Ok(());
             }
-            describe::<T>(&raw mut self.wr, place.slot, &header, &list);
-            let mut bad = null_mut();
-            let code = (self.post_send)(self.qp, &raw mut self.wr, &mut bad);
-            if code != 0 {
-                return self.recover(code, if bad.is_null() { place.next } else { place.slot }, place.next);
-            }
-            if !place.ledger().commit_and_check(place.next) {
-                self.control.shared().flush_again();
-            }
+            describe::<T>(&raw mut self.wr, wr_id, &header, &list);
+            let code = (self.post_send)(self.qp, &raw mut self.wr, &raw mut self.bad);
+            self.conclude(place, code)
         }
-        Ok(())
     }
 
-    /// Checks a request and puts it in its slot. Returns it with the flags to post it with.
+    /// Checks a request, completes its flags, and puts its segments and all its pins in `list`.
     ///
     /// # Safety
-    /// The poster stands at `place`, `run` unsignalled requests precede it, and `sges` has room for `max_sge`.
+    /// The poster stands at `place`, and `list.sges` has room for `max_sge`.
     #[inline(always)]
-    pub(super) unsafe fn enter<O, S: Segments>(
+    pub(super) unsafe fn admit<S: Segments>(
         &self,
         place: Place,
-        run: &mut u32,
-        sges: *mut sys::ibv_sge,
-        request: Request<O, S>,
-    ) -> Result<(Header, List), PostError> {
-        let (Request { mut header, data, .. }, slot) = (request, place.slot);
+        header: &mut Header,
+        data: &S,
+        list: &mut List,
+    ) -> Result<(), Fault> {
         // SAFETY: the caller's promise.
-        let admitted = unsafe { self.rules.admit(place, header.op, &data, sges) };
-        let list = match admitted.and_then(|list| self.check(&header, list)) {
-            Ok(list) => list,
-            Err(fault) => return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() }),
-        };
+        unsafe { self.rules.admit(place, header.op, data, list) }?;
         header.flags |= if S::INLINE && list.count > 0 { sys::IBV_SEND_INLINE } else { 0 };
-        let class = if header.flags & sys::IBV_SEND_SIGNALED == 0 && *run < self.max_run {
-            *run += 1;
-            class::UNSIGNALLED
-        } else {
-            header.flags |= sys::IBV_SEND_SIGNALED;
-            if *run != 0 {
-                rarely();
-                // SAFETY: the slot has room, so it is free.
-                unsafe { slot.prepare(std::mem::take(run), None) };
-                class::AFTER_RUN
-            } else if data.lone().is_some() && !T::DATAGRAM {
-                class::LONE
-            } else {
-                class::SIGNALLED
-            }
-        };
-        // SAFETY: the slot has room.
-        unsafe { slot.fill(class, header.op, merge_pins(list.pin, header.route.pin), data.into_bufs(), header.token) };
-        Ok((header, list))
+        list.pin = merge_pins(list.pin, header.route.pin);
+        self.check(header, list)
     }
 
     /// The checks that depend on the operation.
     #[inline(always)]
-    fn check(&self, header: &Header, list: List) -> Result<List, Fault> {
+    fn check(&self, header: &Header, list: &List) -> Result<(), Fault> {
         let Header { op, opcode, remote, route, .. } = *header;
         let atomic = matches!(op, Op::CompareSwap | Op::FetchAdd);
         let needs = match opcode {
@@ -182,7 +178,7 @@ impl<T: Transport> SendQueue<T> {
         } else if (atomic || op == Op::Read) && !self.control.shared().can_read() {
             Fault::NoReadDepth
         } else {
-            return Ok(list);
+            return Ok(());
         })
     }
 
@@ -198,59 +194,64 @@ impl<T: Transport> SendQueue<T> {
             .explain(fault)
     }
 
-    /// Ends a post through `ibv_post_send`.
+    /// Ends a post of one request through `ibv_post_send`.
     ///
     /// # Safety
-    /// The provider has taken the requests in all slots before `head`.
+    /// The slot at `place` has been filled, and the provider has returned `code` and perhaps set `bad`.
     #[inline(always)]
-    pub(super) unsafe fn commit(&mut self, head: Slot) {
-        // SAFETY: the caller's promise.
-        if !unsafe { self.ledger.commit_and_check(head) } {
-            self.control.shared().flush_again();
-        }
-    }
-
-    /// Ends a post through `ibv_wr_*`. Providers that have it flush sends which come after a failure.
-    ///
-    /// # Safety
-    /// The requests in all slots before `head` have been emitted since `ibv_wr_start`.
-    #[inline(always)]
-    pub(super) unsafe fn complete(&self, ex: *mut sys::ibv_qp_ex, ledger: &Ledger, head: Slot) {
+    pub(super) unsafe fn conclude(&mut self, place: Place, code: i32) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
         unsafe {
-            let code = (*ex).wr_complete.unwrap_unchecked()(ex);
-            ledger.commit(head);
             if code != 0 {
-                // rxe reports a failed doorbell here, with the requests already in the queue.
-                self.control.shared().post_failed(code, "ibv_wr_complete");
+                return self.recover(code);
             }
+            place.ledger().commit(place.next);
         }
+        if !place.ledger().is_still_open() {
+            self.control.shared().flush_again();
+        }
+        Ok(())
     }
 
-    /// Cleans up after the provider returned `code`, and refused the slots from `refused` to before `end`. If it
-    /// refused none, the requests may still run: they stay in the ledger, and the queue pair is failed.
+    /// Unless the provider named the request as refused, it may still run: it stays, and the queue pair is failed.
     ///
     /// # Safety
-    /// The slots from `head` to before `end` have been filled and passed to the provider.
+    /// As for [`conclude`](Self::conclude).
     #[cold]
     #[inline(never)]
-    pub(super) unsafe fn recover(&mut self, code: i32, refused: Slot, end: Slot) -> Result<(), PostError> {
-        let errno = check(code).err().unwrap_or(libc::ENOMEM);
-        let (mut bufs, mut slot) = (Bufs::default(), end);
-        while slot != refused {
-            slot = slot.previous();
-            // SAFETY: the slot is filled and not committed.
-            let (taken, run) = unsafe { slot.withdraw(self.run) };
-            (bufs, self.run) = (taken.append(bufs), run);
-        }
-        // SAFETY: the provider has taken the slots before `refused`.
-        unsafe { self.commit(refused) };
-        if refused == end {
+    unsafe fn recover(&mut self, code: i32) -> Result<(), PostError> {
+        let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
+        if std::mem::replace(&mut self.bad, null_mut()).is_null() {
+            // SAFETY: the provider has returned.
+            unsafe { self.ledger.commit(slot.next()) };
             self.control.shared().post_failed(errno, "ibv_post_send");
             return Ok(());
         }
+        self.run = slot.run_before(self.run);
         let error = self.control.pd().context().failed(errno, "ibv_post_send", "post a request");
-        Err(Refused { error, value: bufs })
+        // SAFETY: the slot is filled and not committed.
+        Err(Refused { error, value: unsafe { slot.withdraw() } })
+    }
+}
+
+impl Header {
+    #[inline(always)]
+    pub(super) fn may_go_unsignalled(&self, list: &List) -> bool {
+        self.flags & sys::IBV_SEND_SIGNALED == 0 && !list.must_signal
+    }
+}
+
+/// The class for a signalled request in `slot`, after `run` unsignalled ones in earlier slots and `members` in this.
+#[inline(always)]
+pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -> u8 {
+    if run | members != 0 {
+        rarely();
+        slot.tally(run, members + 1);
+        class::AFTER_RUN
+    } else if list.lone && list.pin == NO_PIN {
+        class::LONE
+    } else {
+        class::SIGNALLED
     }
 }
 
@@ -270,11 +271,11 @@ pub(super) fn fits_wr_api(header: &Header, list: &List) -> bool {
 /// # Safety
 /// `wr` is writable.
 #[inline(always)]
-pub(super) unsafe fn describe<T: Transport>(wr: *mut sys::ibv_send_wr, slot: Slot, header: &Header, list: &List) {
+pub(super) unsafe fn describe<T: Transport>(wr: *mut sys::ibv_send_wr, wr_id: u64, header: &Header, list: &List) {
     // SAFETY: the caller's promise.
     let wr = unsafe { &mut *wr };
     let Header { op, opcode, flags, word, remote, operands, route, .. } = *header;
-    (wr.wr_id, wr.sg_list, wr.num_sge) = (slot.wr_id(), list.sges, list.count as i32);
+    (wr.wr_id, wr.sg_list, wr.num_sge) = (wr_id, list.sges, list.count as i32);
     (wr.opcode, wr.send_flags) = (opcode, flags);
     if matches!(opcode, sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM | sys::IBV_WR_SEND_WITH_INV) {
         wr.__bindgen_anon_1.imm_data = word;

@@ -214,7 +214,7 @@ impl Srq {
                 _ => self.pd().context().failed(errno, "ibv_post_srq_recv", "post a receive"),
             },
             // SAFETY: the provider refused the request. If it did not say so, the buffers stay.
-            value: if bad.is_null() { Bufs::default() } else { unsafe { slot.withdraw(0) }.0 },
+            value: if bad.is_null() { Bufs::default() } else { unsafe { slot.withdraw() } },
         })
     }
 
