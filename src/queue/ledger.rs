@@ -234,10 +234,10 @@ impl Slot {
     /// The slot is busy, and the caller owns it, so nobody writes its state.
     #[inline(always)]
     pub(super) unsafe fn op(self) -> Op {
-        #[cfg(loom)]
+        #[cfg(all(test, loom))]
         return self.state().op();
         // SAFETY: the caller's promise.
-        #[cfg(not(loom))]
+        #[cfg(not(all(test, loom)))]
         State(unsafe { self.entry().state.as_ptr().read() }).op()
     }
 

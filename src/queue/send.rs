@@ -12,7 +12,7 @@ use super::scratch::Scratch;
 use super::segments::sealed::Segments;
 use super::{Carries, Gather, PostError, QpControl, Reliable, Request, Transport};
 use crate::ffi::{check, debug_as};
-use crate::{Bufs, Features, Refused, sys};
+use crate::{Features, Refused, sys};
 
 pub(super) type PostSend =
     unsafe extern "C" fn(*mut sys::ibv_qp, *mut sys::ibv_send_wr, *mut *mut sys::ibv_send_wr) -> i32;

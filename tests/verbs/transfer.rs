@@ -40,11 +40,12 @@ fn a_batch_of_unsignalled_sends_completes_in_order() {
             (0..).zip(bufs).try_for_each(|(n, buf)| batch.push(Request::send(buf).token(n).signalled(n == 7)))
         };
         client.qp.batch(push_all).unwrap();
-        for n in 0..8 {
-            for done in [client.done(), server.done()] {
-                assert_eq!(done.token(), u64::from(n));
-                assert_eq!(&*done.into_bufs().next().unwrap(), [n; 3]);
-            }
+        let sent = client.done();
+        assert_eq!((sent.token(), sent.requests(), sent.bufs().iter().count()), (7, 8, 8));
+        for (n, buf) in (0..).zip(sent.into_bufs()) {
+            let received = server.done();
+            assert_eq!((received.token(), &*buf), (u64::from(n), &[n; 3][..]));
+            assert_eq!(&*received.into_bufs().next().unwrap(), [n; 3]);
         }
     }
 }
