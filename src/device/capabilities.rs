@@ -1,5 +1,7 @@
 //! What a device can do, as numbers and flags.
 
+use std::ops::RangeInclusive;
+
 use super::Protocol;
 use crate::ffi::string;
 use crate::sys;
@@ -40,12 +42,16 @@ bitflags::bitflags! {
         const ON_DEMAND_PAGING = 1 << 13;
         /// Memory on the device.
         const DEVICE_MEMORY = 1 << 14;
-        /// Flow steering.
+        /// Raw packet queue pairs, and flow steering.
         const FLOW_STEERING = 1 << 15;
         /// Moderation of completion events.
         const CQ_MODERATION = 1 << 16;
         /// The accepting side may send before the connecting side has.
         const ACCEPTOR_SENDS_FIRST = 1 << 17;
+        /// On-demand paging of the whole address space.
+        const IMPLICIT_PAGING = 1 << 18;
+        /// Limiting the rate at which a queue pair sends.
+        const RATE_LIMIT = 1 << 19;
     }
 }
 
@@ -80,6 +86,8 @@ pub struct Capabilities {
     pub max_mr_size: u64,
     /// Bytes of memory on the device.
     pub max_device_memory: u64,
+    /// The kilobits a second that a queue pair's rate can be limited to.
+    pub rate_limits: RangeInclusive<u32>,
     /// Bytes of private data with a connection request.
     pub max_connect_data: usize,
     /// Bytes of private data with an acceptance.
@@ -129,6 +137,7 @@ impl Capabilities {
             max_mrs: count(attr.max_mr),
             max_mr_size: attr.max_mr_size,
             max_device_memory: ex.max_dm_size,
+            rate_limits: ex.packet_pacing_caps.qp_rate_limit_min..=ex.packet_pacing_caps.qp_rate_limit_max,
             max_connect_data,
             max_accept_data,
             max_reject_data,
@@ -163,6 +172,8 @@ fn features(ex: &sys::ibv_device_attr_ex, protocol: Protocol) -> Features {
         (Features::SRQ_RESIZE, flag(sys::IBV_DEVICE_SRQ_RESIZE)),
         (Features::XRC, flag(sys::IBV_DEVICE_XRC)),
         (Features::ON_DEMAND_PAGING, ex.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT) != 0),
+        (Features::IMPLICIT_PAGING, ex.odp_caps.general_caps & u64::from(sys::IBV_ODP_SUPPORT_IMPLICIT) != 0),
+        (Features::RATE_LIMIT, ex.packet_pacing_caps.qp_rate_limit_max > 0),
         (Features::DEVICE_MEMORY, ex.max_dm_size > 0),
         (Features::FLOW_STEERING, flag(sys::IBV_DEVICE_MANAGED_FLOW_STEERING)),
         (Features::CQ_MODERATION, ex.cq_mod_caps.max_cq_count > 0),

@@ -9,9 +9,10 @@ use crate::{Features, Refused, Result, sys};
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct MrBuilder<'a> {
-    pd: &'a Pd,
+    pub(super) pd: &'a Pd,
     huge_pages: bool,
-    flags: u32,
+    implicit: bool,
+    pub(super) flags: u32,
 }
 
 impl Pd {
@@ -45,7 +46,7 @@ impl Pd {
 
     /// Starts a region with huge pages, on-demand paging or relaxed ordering.
     pub fn mr(&self) -> MrBuilder<'_> {
-        MrBuilder { pd: self, huge_pages: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }
+        MrBuilder { pd: self, huge_pages: false, implicit: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }
     }
 }
 
@@ -61,6 +62,17 @@ impl MrBuilder<'_> {
     pub fn on_demand(mut self) -> Self {
         self.flags |= sys::IBV_ACCESS_ON_DEMAND;
         self
+    }
+
+    /// Like [`on_demand`](Self::on_demand), and an [`Mr`] costs no system call either: all in the domain share one
+    /// registration of the whole address space. Needs [`Features::IMPLICIT_PAGING`]. Not run on a device.
+    ///
+    /// Peers get no rights to that registration, as they would reach all memory. So such buffers cannot be lent, and
+    /// [`Shared`] and remotely readable frozen regions still get an on-demand registration of their own.
+    #[doc(alias = "IBV_ODP_SUPPORT_IMPLICIT")]
+    pub fn implicit(mut self) -> Self {
+        self.implicit = true;
+        self.on_demand()
     }
 
     /// Lets the device reorder its writes to the region; a completion still follows its data. A device that cannot
@@ -87,8 +99,12 @@ impl MrBuilder<'_> {
         let windows = Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2;
         let lendable = self.pd.context().capabilities().features.intersects(windows);
         let flags = self.flags | if lendable { sys::IBV_ACCESS_MW_BIND } else { 0 };
-        // SAFETY: the flags give peers no rights.
-        let region = unsafe { Region::new(self.pd, Backing::new(memory), flags) };
+        let region = if self.implicit {
+            Region::implicit(self.pd, Backing::new(memory))
+        } else {
+            // SAFETY: the flags give peers no rights.
+            unsafe { Region::new(self.pd, Backing::new(memory), flags) }
+        };
         // SAFETY: the backing was made from an `M` just now.
         region.map(Mr).map_err(|(error, backing)| Refused { error, value: unsafe { backing.into_owner() } })
     }

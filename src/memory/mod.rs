@@ -2,21 +2,29 @@
 
 mod buf;
 mod builder;
+mod device;
+mod dm;
+mod fork;
 mod frozen;
 mod mr;
 mod mw;
 mod pages;
 mod pd;
+mod prefetch;
 mod region;
 mod remote;
 mod shared;
 
 pub use buf::{Buf, Bufs};
 pub use builder::MrBuilder;
+pub use device::{DeviceRegion, NullRegion};
+pub use dm::DeviceMemory;
+pub use fork::ForkSafety;
 pub use frozen::Frozen;
 pub use mr::Mr;
 pub use mw::{Mw, MwType};
 pub use pd::Pd;
+pub use prefetch::Prefetch;
 pub use region::{Access, Memory};
 pub use remote::RemoteSlice;
 pub use shared::Shared;

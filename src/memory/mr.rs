@@ -56,6 +56,17 @@ impl Mr {
         self.0.take().map_err(|error| Refused { error, value: self })
     }
 
+    /// Moves the region, with its bytes, to another domain. A device that cannot do that in place, as rxe and siw
+    /// cannot, has it registered anew. The way in place is not run on a device.
+    ///
+    /// # Errors
+    /// As [`Pd::register`]. The bytes are safe, but requests on the region may fail until a later call succeeds.
+    #[doc(alias = "ibv_rereg_mr")]
+    pub fn reregister(&mut self, pd: &Pd) -> Result<()> {
+        // SAFETY: an `Mr` cannot be posted, and its flags give peers no rights.
+        unsafe { self.0.reregister(pd, self.0.registration.flags) }
+    }
+
     /// Wraps a region that C code registered over `memory`.
     ///
     /// # Safety

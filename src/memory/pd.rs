@@ -1,11 +1,21 @@
 //! Protection domains.
 
+use std::any::Any;
+use std::panic::AssertUnwindSafe;
 use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
 
-use crate::ffi::{Object, debug_as};
-use crate::{Context, Ownership, Result, sys};
+use crate::ffi::{Object, debug_as, lock};
+use crate::{Context, Features, Ownership, Result, sys};
+
+/// The access flags of [`Pd::implicit`].
+pub(super) const IMPLICIT: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ON_DEMAND;
+
+fn borrowed<T>(object: &Object<T>) -> Object<T> {
+    // SAFETY: an object's pointer is not null.
+    Object::adopt(unsafe { NonNull::new_unchecked(object.get()) }, Ownership::Borrowed)
+}
 
 /// A protection domain: the queue pairs in it, and their peers, can use the regions in it and no others.
 ///
@@ -18,10 +28,18 @@ struct Inner {
     raw: Object<sys::ibv_pd>,
     context: Context,
     key: usize,
+    /// The one registration of the whole address space, once it has been asked for.
+    implicit: Mutex<Option<Object<sys::ibv_mr>>>,
+    /// See [`Pd::holding`]. It is never looked at, so a panic cannot show it broken.
+    _held: Option<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>,
 }
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        if let Some(implicit) = self.implicit.get_mut().ok().and_then(Option::take) {
+            // SAFETY: every region that used it held a `Pd`. If this fails so does the next call, which is handled.
+            implicit.destroy(|raw| unsafe { sys::ibv_dereg_mr(raw) });
+        }
         // SAFETY: every child holds a `Pd`, so none is left.
         if !self.raw.destroy(|raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
             std::mem::forget(self.context.clone());
@@ -46,7 +64,34 @@ impl Context {
 impl Pd {
     fn wrap(context: &Context, raw: Object<sys::ibv_pd>) -> Self {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(2);
-        Self(Arc::new(Inner { raw, context: context.clone(), key: NEXT_KEY.fetch_add(2, Ordering::Relaxed) }))
+        let key = NEXT_KEY.fetch_add(2, Ordering::Relaxed);
+        Self(Arc::new(Inner { raw, context: context.clone(), key, implicit: Mutex::default(), _held: None }))
+    }
+
+    /// The same domain, which also keeps `parent` alive. A queue pair that is made from it so has one more parent.
+    pub(crate) fn holding(&self, parent: impl Any + Send + Sync) -> Self {
+        Self(Arc::new(Inner {
+            raw: borrowed(&self.0.raw),
+            context: self.context().clone(),
+            key: self.key(),
+            implicit: Mutex::default(),
+            _held: Some(AssertUnwindSafe(Box::new((parent, self.clone())))),
+        }))
+    }
+
+    /// The registration of the whole address space, which lives as long as `self`. Peers have no rights to it, so the
+    /// device reaches through it only what a checked request names.
+    pub(super) fn implicit(&self) -> Result<Object<sys::ibv_mr>> {
+        self.context().require(Features::IMPLICIT_PAGING, "implicit on-demand paging")?;
+        let mut implicit = lock(&self.0.implicit);
+        if let Some(raw) = &*implicit {
+            return Ok(borrowed(raw));
+        }
+        // SAFETY: the domain is alive. No address and the largest length ask for the whole address space.
+        let raw = unsafe { sys::ibv_reg_mr_iova2(self.as_raw(), std::ptr::null_mut(), usize::MAX, 0, IMPLICIT) };
+        let raw = Object::created(raw)
+            .map_err(|errno| self.context().failed(errno, "ibv_reg_mr", "register the whole address space"))?;
+        Ok(borrowed(implicit.insert(raw)))
     }
 
     /// Wraps a domain that C code made.

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::pd::IMPLICIT;
 use super::{Pd, RemoteSlice};
 use crate::error::error;
 use crate::ffi::Object;
@@ -124,11 +125,9 @@ impl Registration {
         Self { raw: Some(raw), pd: pd.clone(), addr, len, lkey, rkey, flags }
     }
 
-    /// # Safety
-    /// `bytes` stays allocated until [`end`](Self::end) has returned true, and Rust holds no reference that the
-    /// remote rights in `flags` would break.
-    pub(super) unsafe fn new(pd: &Pd, bytes: NonNull<[u8]>, flags: u32) -> Result<Self> {
-        let (context, start, len) = (pd.context(), bytes.as_ptr().cast::<u8>(), bytes.len());
+    /// Checks that the device allows a region like this.
+    pub(super) fn admit(pd: &Pd, len: usize, flags: u32) -> Result<()> {
+        let context = pd.context();
         let most = context.capabilities().max_mr_size;
         if len == 0 || len as u64 > most {
             return Err(error!(
@@ -143,12 +142,46 @@ impl Registration {
         if flags & sys::IBV_ACCESS_ON_DEMAND != 0 {
             context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
         }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `bytes` stays allocated until [`end`](Self::end) has returned true, and Rust holds no reference that the
+    /// remote rights in `flags` would break.
+    pub(super) unsafe fn new(pd: &Pd, bytes: NonNull<[u8]>, flags: u32) -> Result<Self> {
+        let (start, len) = (bytes.as_ptr().cast::<u8>(), bytes.len());
+        Self::admit(pd, len, flags)?;
         let addr = start.expose_provenance() as u64;
         // SAFETY: the domain is alive, and the rest is the caller's promise.
         let raw = unsafe { sys::ibv_reg_mr_iova2(pd.as_raw(), start.cast(), len, addr, flags) };
         let raw = Object::created(raw).map_err(|errno| registration_error(pd, errno, len))?;
         // SAFETY: just registered with these values.
         Ok(unsafe { Self::adopt(pd, raw, addr, len, flags) })
+    }
+
+    /// Asks the device to change the domain and the flags in place. Returns whether it did; if not, the registration
+    /// may be fit only for ending.
+    ///
+    /// # Safety
+    /// Nothing uses the registration, and Rust holds no reference that the remote rights in `flags` would break.
+    unsafe fn change(&mut self, pd: &Pd, flags: u32) -> bool {
+        let Some(raw) = self.raw.as_ref().filter(|raw| !raw.is_inherited()).map(Object::get) else { return false };
+        // SAFETY: the region is alive. One of another length is the implicit one, which others share.
+        if unsafe { (*raw).length } != self.len || pd.context().as_raw() != self.pd.context().as_raw() {
+            return false;
+        }
+        let (mut what, mut raw_pd) = (sys::IBV_REREG_MR_CHANGE_ACCESS, std::ptr::null_mut());
+        if pd.as_raw() != self.pd.as_raw() {
+            (what, raw_pd) = (what | sys::IBV_REREG_MR_CHANGE_PD, pd.as_raw());
+        }
+        // SAFETY: the region and the domain are alive and of one context; the rest is the caller's promise.
+        unsafe {
+            if sys::ibv_rereg_mr(raw, what as i32, raw_pd, std::ptr::null_mut(), 0, flags as i32) != 0 {
+                return false;
+            }
+            (self.pd, self.flags, self.lkey, self.rkey) = (pd.clone(), flags, (*raw).lkey, (*raw).rkey);
+        }
+        true
     }
 
     /// Deregisters, once. Returns whether the device has let go of the memory; if not, the registration stays.
@@ -222,6 +255,16 @@ impl Region {
         }
     }
 
+    /// A region under the domain's registration of the whole address space.
+    pub(super) fn implicit(pd: &Pd, backing: Backing) -> Result<Self, (Error, Backing)> {
+        let (addr, len) = (backing.bytes().as_ptr().expose_provenance() as u64, backing.bytes().len());
+        match Registration::admit(pd, len, IMPLICIT).and_then(|()| pd.implicit()) {
+            // SAFETY: that registration covers every address, and lives as long as `pd`.
+            Ok(raw) => Ok(Self::join(unsafe { Registration::adopt(pd, raw, addr, len, IMPLICIT) }, backing)),
+            Err(error) => Err((error, backing)),
+        }
+    }
+
     pub(super) fn join(registration: Registration, backing: Backing) -> Self {
         Self { registration, bytes: backing.bytes(), backing: Some(backing) }
     }
@@ -231,8 +274,25 @@ impl Region {
     /// # Safety
     /// As for [`new`](Self::new), and peers can at most read under either registration.
     pub(super) unsafe fn register_anew(&mut self, flags: u32) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.replace(&self.registration.pd.clone(), flags) }
+    }
+
+    /// Gives the region another domain and other flags: in place if the device can, and otherwise anew.
+    ///
+    /// # Safety
+    /// No request uses the region, and no reference into it is broken by the remote rights, old or new.
+    pub(super) unsafe fn reregister(&mut self, pd: &Pd, flags: u32) -> Result<()> {
+        Registration::admit(pd, self.bytes.len(), flags)?;
+        // SAFETY: the caller's promise.
+        unsafe { if self.registration.change(pd, flags) { Ok(()) } else { self.replace(pd, flags) } }
+    }
+
+    /// # Safety
+    /// As for [`reregister`](Self::reregister).
+    unsafe fn replace(&mut self, pd: &Pd, flags: u32) -> Result<()> {
         // SAFETY: as in `new`.
-        let mut other = unsafe { Registration::new(&self.registration.pd, self.bytes, flags) }?;
+        let mut other = unsafe { Registration::new(pd, self.bytes, flags) }?;
         if self.registration.end() {
             self.registration = other;
             return Ok(());

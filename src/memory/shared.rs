@@ -67,6 +67,21 @@ impl Shared {
         self.0.registration.remote()
     }
 
+    /// Changes the domain, what peers may do, or both, as [`Mr::reregister`](crate::Mr::reregister) does. The key may
+    /// change, so peers need the new [`remote`](Self::remote).
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) while a clone exists or a queue has it attached; otherwise as there, and peers
+    /// may keep their rights.
+    #[doc(alias = "ibv_rereg_mr")]
+    pub fn reregister(&mut self, pd: &Pd, access: Access) -> Result<()> {
+        let region = Arc::get_mut(&mut self.0).ok_or_else(|| {
+            error!(Busy, "cannot register the region again: a clone of it exists, or a queue still has it attached")
+        })?;
+        // SAFETY: nothing else holds the region, and the only references that this type makes are to atomics.
+        unsafe { region.reregister(pd, region.registration.flags & !Access::all().bits() | access.to_c()) }
+    }
+
     /// The region as 64-bit words in this machine's byte order; the last may reach past [`len`](Self::len).
     ///
     /// A peer's atomics are atomic among themselves, but most devices do not make them so against this processor's.

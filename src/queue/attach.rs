@@ -10,12 +10,12 @@ use super::segments::sealed::{Origin, Segment};
 use crate::error::error;
 use crate::ffi::{debug_as, lock};
 use crate::memory::{Registration, bounds, tick};
-use crate::{Frozen, Pd, Result, Shared, sys};
+use crate::{DeviceRegion, Frozen, NullRegion, Pd, Result, Shared, sys};
 
 pub(super) mod sealed {
     pub trait Attachable {
         /// Whether the region's addresses are the processor's too.
-        const ON_HOST: bool = true;
+        const ON_HOST: bool;
 
         fn registration(&self) -> &crate::memory::Registration;
     }
@@ -27,21 +27,30 @@ pub trait Attachable: sealed::Attachable + Clone + Send + Sync + 'static {}
 /// An [`Attachable`] region that the device may write to.
 pub trait Writable: Attachable {}
 
-impl sealed::Attachable for Frozen {
-    fn registration(&self) -> &Registration {
-        self.registration()
-    }
+macro_rules! attachable {
+    ($($region:ty, on_host: $on_host:literal;)*) => {$(
+        impl sealed::Attachable for $region {
+            const ON_HOST: bool = $on_host;
+
+            fn registration(&self) -> &Registration {
+                self.registration()
+            }
+        }
+
+        impl Attachable for $region {}
+    )*};
 }
 
-impl sealed::Attachable for Shared {
-    fn registration(&self) -> &Registration {
-        self.registration()
-    }
+attachable! {
+    Frozen, on_host: true;
+    Shared, on_host: true;
+    NullRegion, on_host: true;
+    DeviceRegion, on_host: false;
 }
 
-impl Attachable for Frozen {}
-impl Attachable for Shared {}
 impl Writable for Shared {}
+impl Writable for NullRegion {}
+impl Writable for DeviceRegion {}
 
 type Kept = Box<dyn Any + Send + Sync>;
 

@@ -1,5 +1,6 @@
 //! Connecting without rdma_cm.
 
+use super::transition::attributes_of;
 use super::{AhAttr, Connected, QpAttr, QpControl, QpState, Transport};
 use crate::error::error;
 use crate::{Features, Gid, Mtu, Result, sys};
@@ -118,19 +119,24 @@ impl<T: Connected> QpControl<T> {
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let (local, settings) = (self.endpoint()?, &self.shared().settings);
         let read_depth = local.read_depth.min(peer.read_depth);
-        let mut receive = QpAttr::new()
+        let receive = QpAttr::new()
             .state(QpState::READY_TO_RECEIVE)
             .path(self.path_to(peer)?)
             .mtu(local.mtu.min(peer.mtu))
             .peer_qp_num(peer.qp_num)
-            .recv_psn(peer.psn);
-        let mut send = QpAttr::new().state(QpState::READY_TO_SEND).send_psn(local.psn);
-        if T::TYPE != sys::IBV_QPT_UC {
-            receive = receive.peer_read_depth(read_depth).rnr_delay(settings.rnr_delay);
-            send = send.read_depth(read_depth).ack_timeout(settings.ack_timeout);
-            send = send.retries(settings.retries).rnr_retries(settings.rnr_retries);
-        }
-        self.modify(&receive)?;
-        self.modify(&send)
+            .recv_psn(peer.psn)
+            .peer_read_depth(read_depth)
+            .rnr_delay(settings.rnr_delay);
+        let send = QpAttr::new()
+            .state(QpState::READY_TO_SEND)
+            .send_psn(local.psn)
+            .read_depth(read_depth)
+            .ack_timeout(settings.ack_timeout)
+            .retries(settings.retries)
+            .rnr_retries(settings.rnr_retries);
+        [receive, send].into_iter().try_for_each(|mut changes| {
+            changes.mask &= attributes_of(T::TYPE) | sys::IBV_QP_STATE;
+            self.modify(&changes)
+        })
     }
 }

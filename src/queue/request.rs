@@ -39,9 +39,13 @@ pub mod op {
     /// A compare-and-swap or a fetch-and-add.
     #[derive(Debug)]
     pub enum Atomic {}
+
+    /// The operation `O`, on an extended reliable connection.
+    #[derive(Debug)]
+    pub struct ToSrq<O>(std::marker::PhantomData<O>);
 }
 
-/// Where a datagram goes.
+/// Where a datagram goes. On XRC `qp_num` is the peer's shared receive queue.
 #[derive(Clone, Copy)]
 pub(super) struct Route {
     pub(super) ah: *mut sys::ibv_ah,
@@ -122,6 +126,16 @@ impl<O, S> Request<O, S> {
     pub fn fence(mut self) -> Self {
         self.header.flags |= sys::IBV_SEND_FENCE;
         self
+    }
+
+    /// For an [`XrcSend`](crate::XrcSend) queue pair: names the peer's shared receive queue by its
+    /// [number](crate::Srq::xrc_number). A message goes to that queue, and a remote slice is looked up in that queue's
+    /// domain. Set the other options first. Not run on a device.
+    #[inline(always)]
+    #[doc(alias("ibv_wr_set_xrc_srqn", "remote_srqn"))]
+    pub fn to_srq(mut self, number: u32) -> Request<op::ToSrq<O>, S> {
+        self.header.route.qp_num = number;
+        Request { header: self.header, data: self.data, op: PhantomData }
     }
 }
 

@@ -11,7 +11,8 @@ use super::completion::Op;
 use super::cq_shared::CqShared;
 use super::ledger::{Ledger, Slot};
 use super::qp_shared::receive_ledger;
-use super::{Attachable, Attached, PostError, Scatter, recv};
+use super::xrc::Membership;
+use super::{Attachable, Attached, Cq, Fields, PostError, Scatter, XrcDomain, recv};
 use crate::error::error;
 use crate::ffi::{Object, check, debug_as, lock};
 use crate::{Bufs, Error, Features, Pd, Refused, Result, SrqId, sys};
@@ -54,6 +55,33 @@ impl SrqBuilder {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the setting and its limit.
     #[doc(alias("ibv_create_srq", "ibv_create_srq_ex", "rdma_create_srq", "rdma_create_srq_ex"))]
     pub fn build(&self) -> Result<Srq> {
+        self.create(None)
+    }
+
+    /// Creates a queue in an XRC domain. It serves every peer of the domain that names its
+    /// [number](Srq::xrc_number), and its receives complete on `cq`. Not run on a device.
+    ///
+    /// If it is dropped with receives posted, it goes on until `cq` is dropped too.
+    ///
+    /// # Errors
+    /// As [`build`](Self::build); [`CqTooSmall`](crate::ErrorKind::CqTooSmall);
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with [`datagram`](Self::datagram), or another context's objects.
+    #[doc(alias("ibv_create_srq_ex", "IBV_SRQT_XRC"))]
+    pub fn build_xrc<F: Fields>(&self, domain: &XrcDomain, cq: &Cq<F>) -> Result<Srq> {
+        self.pd.context().same_as(domain.context(), "the XRC domain")?;
+        self.pd.context().same_as(cq.context(), "the completion queue")?;
+        if self.datagram {
+            return Err(error!(
+                InvalidInput,
+                "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
+            ));
+        }
+        let action = format_args!("create an XRC shared receive queue of depth {}", self.depth);
+        let entries = Arc::new(cq.shared.budget.reserve(self.depth, action)?);
+        self.create(Some(Membership { domain: domain.clone(), cq: cq.shared.clone(), _entries: entries }))
+    }
+
+    fn create(&self, xrc: Option<Membership>) -> Result<Srq> {
         let Self { ref pd, depth, max_sge, datagram } = *self;
         let (context, header) = (pd.context(), u32::from(datagram));
         let limits = context.capabilities();
@@ -62,15 +90,23 @@ impl SrqBuilder {
         context.within("SrqBuilder::max_sge", max_sge, 1, limits.max_srq_sge.saturating_sub(header))?;
         let ledger = receive_ledger(pd, depth - 1, datagram)?;
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: max_sge + header, srq_limit: 0 };
-        // SAFETY: the domain is alive.
-        let raw =
-            unsafe { sys::ibv_create_srq(pd.as_raw(), &mut sys::ibv_srq_init_attr { srq_context: null_mut(), attr }) };
-        let raw = Object::created(raw)
+        let mut attr = sys::ibv_srq_init_attr_ex {
+            attr,
+            comp_mask: sys::IBV_SRQ_INIT_ATTR_PD,
+            pd: pd.as_raw(),
+            ..Default::default()
+        };
+        if let Some(Membership { domain, cq, .. }) = &xrc {
+            attr.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_XRCD | sys::IBV_SRQ_INIT_ATTR_CQ;
+            (attr.srq_type, attr.xrcd, attr.cq) = (sys::IBV_SRQT_XRC, domain.as_raw(), cq.raw.get());
+        }
+        // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, this is `ibv_create_srq`.
+        let raw = Object::created(unsafe { sys::ibv_create_srq_ex(context.as_raw(), &mut attr) })
             .map_err(|errno| context.failed(errno, "ibv_create_srq", "create a shared receive queue"))?;
         let attachments = Attachments::new();
         let builder = recv::Builder::new(Rules::for_receives(pd, &attachments, max_sge));
         let state = Mutex::new(State { ledgers: Vec::new(), depth, seats: Vec::new() });
-        let shared = Arc::new(SrqShared { raw, datagram, state, attachments, pd: pd.clone() });
+        let shared = Arc::new(SrqShared { raw, datagram, state, attachments, xrc, pd: pd.clone() });
         let mut srq = Srq { slots: Vec::new(), depth: depth as usize, cursor: 0, builder, shared };
         srq.add(ledger);
         Ok(srq)
@@ -82,6 +118,7 @@ pub(super) struct SrqShared {
     datagram: bool,
     state: Mutex<State>,
     attachments: Arc<Attachments>,
+    xrc: Option<Membership>,
     pd: Pd,
 }
 
@@ -110,6 +147,12 @@ impl SrqShared {
         if pd.key() != self.pd.key() {
             return Err(error!(InvalidInput, "the shared receive queue is of another protection domain"));
         }
+        if self.xrc.is_some() {
+            return Err(error!(
+                InvalidInput,
+                "an Srq in an XRC domain serves that domain, and no queue pair of its own"
+            ));
+        }
         if datagram != self.datagram {
             return Err(error!(
                 InvalidInput,
@@ -137,7 +180,7 @@ impl Drop for SrqShared {
             self.attachments.set_ledgers(Vec::new());
         } else {
             // The attachments hold the ledgers.
-            std::mem::forget((self.attachments.clone(), self.pd.clone()));
+            std::mem::forget((self.attachments.clone(), self.xrc.take(), self.pd.clone()));
         }
     }
 }
@@ -176,6 +219,15 @@ unsafe impl Sync for Srq {}
 impl Srq {
     pub(super) fn shared(&self) -> &Arc<SrqShared> {
         &self.shared
+    }
+
+    fn posted(&self) -> u32 {
+        self.slots.iter().filter(|slot| !slot.state().is_free()).count() as u32
+    }
+
+    /// Its place in an XRC domain, if a completion of its own may yet be polled.
+    fn awaited(&self) -> Option<&Membership> {
+        self.shared.xrc.as_ref().filter(|xrc| !self.shared.raw.is_inherited() && self.posted() > 0 && xrc.is_polled())
     }
 
     fn add(&mut self, ledger: Arc<Ledger>) {
@@ -268,8 +320,10 @@ impl Srq {
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let (context, shared) = (self.pd().context(), &self.shared);
         context.require(Features::SRQ_RESIZE, "resizing shared receive queues")?;
-        let posted = self.slots.iter().filter(|slot| !slot.state().is_free()).count() as u32;
-        context.within("this queue's depth", depth, posted.max(1), context.capabilities().max_srq_depth)?;
+        if shared.xrc.is_some() {
+            return Err(error!(Unsupported, "cannot resize an Srq in an XRC domain: make another"));
+        }
+        context.within("this queue's depth", depth, self.posted().max(1), context.capabilities().max_srq_depth)?;
         let mut state = lock(&shared.state);
         let more = depth.saturating_sub(state.depth);
         let ledger = (more > 0).then(|| receive_ledger(&shared.pd, more - 1, shared.datagram)).transpose()?;
@@ -307,9 +361,14 @@ impl Srq {
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) until its queue pairs and builders have been dropped, and their completion
-    /// queues have then been polled until empty.
+    /// queues have then been polled until empty. In an XRC domain: while it has receives and its completion queue lives.
     #[allow(clippy::result_large_err)]
     pub fn close(self) -> Result<Bufs, Refused<Self>> {
+        if self.awaited().is_some() {
+            let error =
+                error!(Busy, "cannot close an XRC queue that has receives posted: drop its completion queue first");
+            return Err(Refused { error, value: self });
+        }
         // Only `self` can give out another reference now.
         if Arc::strong_count(&self.shared) > 1 {
             let error = error!(
@@ -325,6 +384,23 @@ impl Srq {
         Ok(ledgers.into_iter().filter_map(Arc::into_inner).flat_map(|mut ledger| ledger.take_all()).flatten().collect())
     }
 
+    /// The number by which peers name a queue in an XRC domain, in [`Request::to_srq`](crate::Request::to_srq). Not run
+    /// on a device.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is from [`SrqBuilder::build_xrc`].
+    #[doc(alias = "ibv_get_srq_num")]
+    pub fn xrc_number(&self) -> Result<u32> {
+        if self.shared.xrc.is_none() {
+            return Err(error!(InvalidInput, "only an Srq from SrqBuilder::build_xrc has a number"));
+        }
+        let mut number = 0;
+        // SAFETY: the queue is alive and `number` is writable.
+        check(unsafe { sys::ibv_get_srq_num(self.as_raw(), &mut number) })
+            .map_err(|errno| self.pd().context().failed(errno, "ibv_get_srq_num", "get an XRC queue's number"))?;
+        Ok(number)
+    }
+
     /// What events call this queue.
     pub fn id(&self) -> SrqId {
         SrqId(self.as_raw().addr())
@@ -338,6 +414,14 @@ impl Srq {
     /// The C object, valid while `self` lives. C code must not post to it or make queue pairs on it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
         self.shared.raw()
+    }
+}
+
+impl Drop for Srq {
+    fn drop(&mut self) {
+        if let Some(xrc) = self.awaited() {
+            xrc.keep(self.shared.clone());
+        }
     }
 }
 

@@ -27,7 +27,8 @@ pub trait Connected: Transport {}
 /// A kind of queue pair that has the operation `O`.
 #[diagnostic::on_unimplemented(
     message = "a `{Self}` queue pair cannot carry `{O}`",
-    note = "`Reliable` has every operation; `Unreliable` has SEND and WRITE; `Datagram` has only `send_to`"
+    note = "`Reliable` has every operation; `Unreliable` has SEND and WRITE; `Datagram` has only `send_to`",
+    note = "`RawPacket` has only SEND; on `XrcSend` every request needs `Request::to_srq`"
 )]
 pub trait Carries<O>: Transport + sealed::Carries<O> {}
 
@@ -45,6 +46,40 @@ pub enum Unreliable {}
 #[derive(Clone, Copy, Debug)]
 #[doc(alias("UD", "IBV_QPT_UD"))]
 pub enum Datagram {}
+
+/// The sending end of an extended reliable connection. Every request names a shared receive queue of the peer's, with
+/// [`Request::to_srq`](crate::Request::to_srq). Not run on a device.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("XRC", "IBV_QPT_XRC_SEND"))]
+pub enum XrcSend {}
+
+/// The receiving end of an extended reliable connection; see
+/// [`QpBuilder::build_xrc_recv`](crate::QpBuilder::build_xrc_recv). Not run on a device.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_XRC_RECV")]
+pub enum XrcRecv {}
+
+/// Whole Ethernet frames, less the checksum at the end. It takes plain SENDs, and receives what is
+/// [steered](crate::QpControl::steer) to it. Not run on a device.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_RAW_PACKET")]
+pub enum RawPacket {}
+
+impl sealed::Transport for XrcSend {
+    const TYPE: u32 = sys::IBV_QPT_XRC_SEND;
+    const NAME: &'static str = "sending XRC";
+    const XRC: bool = true;
+}
+
+impl sealed::Transport for XrcRecv {
+    const TYPE: u32 = sys::IBV_QPT_XRC_RECV;
+    const NAME: &'static str = "receiving XRC";
+}
+
+impl sealed::Transport for RawPacket {
+    const TYPE: u32 = sys::IBV_QPT_RAW_PACKET;
+    const NAME: &'static str = "raw packet";
+}
 
 impl sealed::Transport for Reliable {
     const TYPE: u32 = sys::IBV_QPT_RC;
@@ -65,6 +100,11 @@ impl sealed::Transport for Datagram {
 impl Transport for Reliable {}
 impl Transport for Unreliable {}
 impl Transport for Datagram {}
+impl Transport for XrcSend {}
+impl Transport for XrcRecv {}
+impl Transport for RawPacket {}
+impl Connected for XrcSend {}
+impl Connected for XrcRecv {}
 impl Connected for Reliable {}
 impl Connected for Unreliable {}
 
@@ -78,3 +118,5 @@ macro_rules! carries {
 carries!(Reliable: op::Send, op::Write, op::Read, op::Atomic);
 carries!(Unreliable: op::Send, op::Write);
 carries!(Datagram: op::SendTo<'_>);
+carries!(XrcSend: op::ToSrq<op::Send>, op::ToSrq<op::Write>, op::ToSrq<op::Read>, op::ToSrq<op::Atomic>);
+carries!(RawPacket: op::Send);

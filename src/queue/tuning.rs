@@ -2,7 +2,7 @@
 
 use super::{QpControl, QpShared, Transport};
 use crate::ffi::{check, lock};
-use crate::{Result, sys};
+use crate::{Features, Result, sys};
 
 /// Options of enhanced connection establishment (ECE), by which two cards of one maker agree on features such as
 /// selective retransmission.
@@ -23,6 +23,18 @@ impl Ece {
     pub(crate) fn from_c(ece: sys::ibv_ece) -> Self {
         Self { vendor_id: ece.vendor_id, options: ece.options }
     }
+}
+
+/// How fast a queue pair may send; for [`QpControl::limit_rate`]. The default is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[doc(alias = "ibv_qp_rate_limit_attr")]
+pub struct RateLimit {
+    /// The rate, within [`rate_limits`](crate::Capabilities::rate_limits); 0 for no limit.
+    pub kilobits_per_second: u32,
+    /// The most bytes to send at the port's full speed; 0 leaves it to the device.
+    pub burst: u32,
+    /// The bytes in a typical packet; 0 for the MTU.
+    pub packet: u16,
 }
 
 impl QpShared {
@@ -57,5 +69,27 @@ impl<T: Transport> QpControl<T> {
     #[doc(alias = "ibv_set_ece")]
     pub fn set_ece(&self, ece: Ece) -> Result<()> {
         self.shared().set_ece(ece)
+    }
+
+    /// Paces a queue pair that is ready to send. mlx5 does so only for raw packets. Not run on a device.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::RATE_LIMIT`];
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a rate, a state or a transport that the device refuses.
+    #[doc(alias("ibv_modify_qp_rate_limit", "IBV_QP_RATE_LIMIT"))]
+    pub fn limit_rate(&self, limit: RateLimit) -> Result<()> {
+        let RateLimit { kilobits_per_second: rate_limit, burst: max_burst_sz, packet: typical_pkt_sz } = limit;
+        let context = self.pd().context();
+        context.require(Features::RATE_LIMIT, "rate limits")?;
+        if rate_limit > 0 {
+            let limits = &context.capabilities().rate_limits;
+            context.within("RateLimit::kilobits_per_second", rate_limit, *limits.start(), *limits.end())?;
+        }
+        let mut attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
+        // SAFETY: the queue pair is alive.
+        check(unsafe { sys::ibv_modify_qp_rate_limit(self.as_raw(), &mut attr) }).map_err(|errno| {
+            let action = format_args!("set {limit:?} for a queue pair of the kind {}", T::NAME);
+            context.failed(errno, "ibv_modify_qp_rate_limit", action)
+        })
     }
 }

@@ -1,0 +1,78 @@
+//! Faulting in the pages of an on-demand region before the device needs them.
+
+use std::ops::RangeBounds;
+
+use super::{Buf, Frozen, Mr, Registration, Shared, bounds};
+use crate::error::error;
+use crate::ffi::check;
+use crate::{Features, Result, sys};
+
+/// A segment's length has 32 bits.
+const STEP: u64 = 1 << 30;
+
+/// Which pages to make known to the device, and for what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[doc(alias = "ibv_advise_mr_advice")]
+pub enum Prefetch {
+    /// All, for reading.
+    Read,
+    /// All, for reading and writing.
+    Write,
+    /// Only those that are in memory already.
+    Resident,
+}
+
+impl Registration {
+    /// `range` is within the `len` bytes at `addr`.
+    fn prefetch(
+        &self,
+        (addr, len): (u64, usize),
+        range: impl RangeBounds<usize>,
+        what: Prefetch,
+        wait: bool,
+    ) -> Result<()> {
+        let context = self.pd.context();
+        context.require(Features::ON_DEMAND_PAGING, "on-demand paging")?;
+        if self.flags & sys::IBV_ACCESS_ON_DEMAND == 0 {
+            return Err(error!(InvalidInput, "cannot prefetch a pinned region: make it with MrBuilder::on_demand"));
+        }
+        let (start, end) = (range.start_bound().map(|&at| at as u64), range.end_bound().map(|&at| at as u64));
+        let (offset, len) = bounds(start, end, len as u64)?;
+        let advice = match what {
+            Prefetch::Read => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH,
+            Prefetch::Write => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+            Prefetch::Resident => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT,
+        };
+        let flags = if wait { sys::IB_UVERBS_ADVISE_MR_FLAG_FLUSH } else { 0 };
+        (0..len).step_by(STEP as usize).try_for_each(|at| {
+            let mut sge = sys::ibv_sge { addr: addr + offset + at, length: STEP.min(len - at) as u32, lkey: self.lkey };
+            // SAFETY: the domain is alive, and advice changes no byte.
+            check(unsafe { sys::ibv_advise_mr(self.pd.as_raw(), advice, flags, &mut sge, 1) })
+                .map_err(|errno| context.failed(errno, "ibv_advise_mr", format_args!("prefetch {len} bytes")))
+        })
+    }
+}
+
+macro_rules! prefetch {
+    ($type:ty, |$this:ident| $registration:expr, $start:expr, $len:expr) => {
+        impl $type {
+            /// Spares the device the page faults in a range of an [on-demand](crate::MrBuilder::on_demand) region, as
+            /// far as the kernel can. Unless told to `wait`, it works in the background. Not run on a device.
+            ///
+            /// # Errors
+            /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::ON_DEMAND_PAGING`];
+            /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a pinned region;
+            /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds).
+            #[doc(alias = "ibv_advise_mr")]
+            pub fn prefetch(&self, range: impl RangeBounds<usize>, what: Prefetch, wait: bool) -> Result<()> {
+                let $this = self;
+                $registration.prefetch(($start.addr() as u64, $len), range, what, wait)
+            }
+        }
+    };
+}
+
+prefetch!(Mr, |mr| mr.0.registration, mr.as_ptr(), mr.len());
+prefetch!(Buf, |buf| buf.registration(), buf.as_ptr(), buf.capacity());
+prefetch!(Frozen, |frozen| frozen.registration(), frozen.as_ptr(), frozen.len());
+prefetch!(Shared, |shared| shared.registration(), shared.as_ptr(), shared.len());

@@ -1,0 +1,161 @@
+//! Extended reliable connections: one connection reaches every shared receive queue in the peer's XRC domain.
+
+use std::any::Any;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+
+use super::budget::Reservation;
+use super::cq_shared::CqShared;
+use super::qp_shared::QpShared;
+use super::{QpBuilder, QpControl, RawCq, XrcRecv};
+use crate::ffi::{Object, debug_as, lock};
+use crate::{Context, Features, Result, sys};
+
+/// Ties receiving queue pairs to the shared receive queues that their peers can name; from [`Context::xrc_domain`].
+/// Clones share it. Not run on a device.
+#[derive(Clone)]
+#[doc(alias("ibv_xrcd", "ibv_close_xrcd"))]
+pub struct XrcDomain(Arc<Inner>);
+
+struct Inner {
+    raw: Object<sys::ibv_xrcd>,
+    /// Stands where other queue pairs have their completion queues. Nothing reports to it.
+    no_cq: RawCq,
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        // SAFETY: every queue in the domain holds it, so none is left.
+        if !self.raw.destroy(|raw| unsafe { sys::ibv_close_xrcd(raw) }) {
+            std::mem::forget(self.no_cq.shared.context.clone());
+        }
+    }
+}
+
+impl Context {
+    /// Makes an XRC domain for this process alone. Not run on a device.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::XRC`].
+    #[doc(alias = "ibv_open_xrcd")]
+    pub fn xrc_domain(&self) -> Result<XrcDomain> {
+        self.open_xrc_domain(-1)
+    }
+
+    /// Opens the XRC domain of all processes that name the same `file`, and makes it if this is the first. Not run on a
+    /// device.
+    ///
+    /// # Errors
+    /// As [`xrc_domain`](Self::xrc_domain).
+    #[doc(alias = "ibv_open_xrcd")]
+    pub fn shared_xrc_domain(&self, file: impl AsFd) -> Result<XrcDomain> {
+        self.open_xrc_domain(file.as_fd().as_raw_fd())
+    }
+
+    fn open_xrc_domain(&self, fd: i32) -> Result<XrcDomain> {
+        self.require(Features::XRC, "XRC")?;
+        let no_cq = self.cq(1).no_channel().build_raw()?;
+        let comp_mask = sys::IBV_XRCD_INIT_ATTR_FD | sys::IBV_XRCD_INIT_ATTR_OFLAGS;
+        let mut attr = sys::ibv_xrcd_init_attr { comp_mask, fd, oflags: libc::O_CREAT };
+        // SAFETY: the context is open.
+        let raw = Object::created(unsafe { sys::ibv_open_xrcd(self.as_raw(), &mut attr) })
+            .map_err(|errno| self.failed(errno, "ibv_open_xrcd", "open an XRC domain"))?;
+        Ok(XrcDomain(Arc::new(Inner { raw, no_cq })))
+    }
+}
+
+impl XrcDomain {
+    /// The device that the domain is on.
+    pub fn context(&self) -> &Context {
+        &self.0.no_cq.shared.context
+    }
+
+    /// The C object, valid while `self` lives.
+    pub fn as_raw(&self) -> *mut sys::ibv_xrcd {
+        self.0.raw.get()
+    }
+}
+
+debug_as!([] XrcDomain, "XrcDomain", |this| device: this.context().name());
+
+impl QpBuilder {
+    /// Creates the receiving end of an XRC connection, to [`connect`](QpControl::connect) to a peer's
+    /// [`XrcSend`](crate::XrcSend). It has no queues: messages go to the [`Srq`](crate::SrqBuilder::build_xrc) that
+    /// they name. Not run on a device.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting out of range, or a domain of another context.
+    #[doc(alias("ibv_create_qp_ex", "IBV_QP_INIT_ATTR_XRCD"))]
+    pub fn build_xrc_recv(&self, domain: &XrcDomain) -> Result<QpControl<XrcRecv>> {
+        let (qp_type, comp_mask) = (sys::IBV_QPT_XRC_RECV, sys::IBV_QP_INIT_ATTR_XRCD);
+        let mut attr = sys::ibv_qp_init_attr_ex { qp_type, comp_mask, xrcd: domain.as_raw(), ..Default::default() };
+        let control = self.xrc_recv(domain, |context| {
+            // SAFETY: the context and the domain are alive.
+            Object::created(unsafe { sys::ibv_create_qp_ex(context.as_raw(), &mut attr) })
+                .map_err(|errno| context.failed(errno, "ibv_create_qp_ex", "create a receiving XRC queue pair"))
+        })?;
+        control.initialise().map(|()| control)
+    }
+
+    /// Takes a share in the receiving queue pair `qp_num`, which another process may have made, and leaves its state as
+    /// it is. It lives until the last share is dropped. Not run on a device.
+    ///
+    /// # Errors
+    /// As [`build_xrc_recv`](Self::build_xrc_recv), and if the domain has no such queue pair.
+    #[doc(alias = "ibv_open_qp")]
+    pub fn open_xrc_recv(&self, domain: &XrcDomain, qp_num: u32) -> Result<QpControl<XrcRecv>> {
+        let mut attr = sys::ibv_qp_open_attr {
+            comp_mask: sys::IBV_QP_OPEN_ATTR_NUM | sys::IBV_QP_OPEN_ATTR_XRCD | sys::IBV_QP_OPEN_ATTR_TYPE,
+            qp_num,
+            xrcd: domain.as_raw(),
+            qp_type: sys::IBV_QPT_XRC_RECV,
+            ..Default::default()
+        };
+        self.xrc_recv(domain, |context| {
+            // SAFETY: the context and the domain are alive.
+            Object::created(unsafe { sys::ibv_open_qp(context.as_raw(), &mut attr) }).map_err(|errno| {
+                context.failed(errno, "ibv_open_qp", format_args!("find queue pair {qp_num} in an XRC domain"))
+            })
+        })
+    }
+
+    fn xrc_recv(
+        &self,
+        domain: &XrcDomain,
+        create: impl FnOnce(&Context) -> Result<Object<sys::ibv_qp>>,
+    ) -> Result<QpControl<XrcRecv>> {
+        self.pd.context().same_as(domain.context(), "the XRC domain")?;
+        let mut builder = self.clone().with_transport::<XrcRecv>();
+        builder.pd = self.pd.holding(domain.clone());
+        let (settings, cq) = (builder.checked()?, &domain.0.no_cq.shared);
+        let (parents, books) = builder.prepare([cq.clone(), cq.clone()], [0; 2])?;
+        let raw = create(domain.context())?;
+        // SAFETY: the queue pair has no work queues, so it neither needs its parents nor takes a request.
+        Ok(QpControl::new(unsafe { QpShared::new((raw, false), parents, settings, books) }))
+    }
+}
+
+/// What must outlive a shared receive queue in an XRC domain.
+#[derive(Clone)]
+pub(super) struct Membership {
+    pub(super) domain: XrcDomain,
+    pub(super) cq: Arc<CqShared>,
+    pub(super) _entries: Arc<Reservation>,
+}
+
+impl Membership {
+    /// Whether anybody can still poll the completion queue.
+    pub(super) fn is_polled(&self) -> bool {
+        !lock(&self.cq.inbox).closed
+    }
+
+    /// Keeps `srq` alive as long as its completion queue is polled.
+    ///
+    /// A message can come at any moment, through another process's queue pair too, so the completion queue is never
+    /// known to be rid of the queue's entries. mlx5 leaves them there as it destroys the queue, and would then read
+    /// them as those of whichever queue has its index next.
+    pub(super) fn keep(&self, srq: Arc<dyn Any + Send + Sync>) {
+        let mut srq = Some(srq);
+        self.cq.tell(|inbox| inbox.kept.extend(srq.take_if(|_| !inbox.closed)));
+    }
+}
