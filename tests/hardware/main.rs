@@ -1,0 +1,25 @@
+//! What neither soft device has, against a stand-in provider; and on the real devices, the errors that say so.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod card;
+mod completions;
+mod connections;
+mod memory;
+mod misbehaviour;
+mod packets;
+mod soft_devices;
+mod xrc;
+
+use rdma_verbs::{Error, ErrorKind};
+
+/// Asserts that `result` is an error of this kind, whose text has all these parts.
+#[track_caller]
+fn assert_error<T: std::fmt::Debug>(result: Result<T, impl Into<Error>>, kind: ErrorKind, parts: &[&str]) {
+    let error: Error = result.map_err(Into::into).unwrap_err();
+    assert_eq!(error.kind(), kind, "{error}");
+    for part in parts {
+        assert!(error.to_string().contains(part), "{part:?} is not in {error:?}");
+    }
+}

@@ -1,0 +1,183 @@
+//! Providers that refuse, fail or report what the crate has never heard of. No buffer is lost, or freed too early.
+
+use std::time::Duration;
+
+use rdma_verbs::{Completion, DeviceEventKind, ErrorKind, Op, Request, Status, Subject, sys};
+
+use crate::assert_error;
+use crate::card::{BadPost, Card, drain, watched_buf};
+use crate::support::pair::buf;
+
+fn outcomes(all: Vec<Completion>) -> Vec<(u64, Status, usize)> {
+    all.into_iter().map(|done| (done.token(), done.code(), done.into_bufs().count())).collect()
+}
+
+#[test]
+fn a_list_refused_in_the_middle_returns_the_rest_and_goes_on() {
+    // siw returns 0 in this case.
+    for code in [libc::ENOMEM, -libc::EINVAL, 0] {
+        let card = Card::new();
+        let (pd, mut cq) = (card.pd(), card.cq());
+        let mut qp = card.qp(&pd, &cq);
+        card.state().bad_post = Some(BadPost { after: 2, code, sets_bad_wr: true });
+        let request = |n: u8| Request::send(buf(&pd, &[n])).token(n.into()).signalled(n == 3);
+        let refused = qp.batch(|batch| (0..5).try_for_each(|n| batch.push(request(n)))).unwrap_err();
+        assert_eq!(refused.value.map(|buf| buf[0]).collect::<Vec<_>>(), [2, 3, 4]);
+        qp.send(buf(&pd, b"next"), 9).unwrap();
+        let [_, _, next] = [(); 3].map(|()| card.posted());
+        card.play(&cq, [next.sent()]);
+        assert_eq!(outcomes(drain(&mut cq)), [0, 1, 9].map(|token| (token, Status::SUCCESS, 1)));
+        assert!(qp.failure().is_none());
+    }
+}
+
+#[test]
+fn a_refused_request_of_any_queue_comes_back() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let (mut qp, mut srq) = (card.qp(&pd, &cq), pd.srq(1).build().unwrap());
+    for queue in 0..3 {
+        card.state().bad_post = Some(BadPost { after: 0, code: libc::EINVAL, sets_bad_wr: true });
+        let buf = buf(&pd, b"back");
+        let posted = match queue {
+            0 => qp.send(buf, 0),
+            1 => qp.recv(buf, 0),
+            _ => srq.recv(buf, 0),
+        };
+        assert_eq!(&posted.unwrap_err().value.next().unwrap()[..], b"back");
+    }
+    srq.recv(buf(&pd, b"room"), 0).unwrap();
+    drop(qp);
+    assert!(drain(&mut cq).is_empty());
+}
+
+#[test]
+fn a_failure_without_bad_wr_keeps_the_buffer_until_the_device_reports_it() {
+    for op in [Op::Send, Op::Recv] {
+        let card = Card::new();
+        let (pd, mut cq) = (card.pd(), card.cq());
+        let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
+        card.state().bad_post = Some(BadPost { after: 0, code: libc::EINVAL, sets_bad_wr: false });
+        if op == Op::Send { qp.send(buf, 7) } else { qp.recv(buf, 7) }.unwrap();
+        assert_error(qp.send(b"x", 0), ErrorKind::QpFailed, &["ibv_post_", "card0"]);
+        assert!(drain(&mut cq).is_empty() && drain(&mut cq).is_empty() && !freed.get());
+        card.play(&cq, [card.posted().flushed()]);
+        assert_eq!(outcomes(drain(&mut cq)), [(7, Status::FLUSHED, 1)]);
+        assert!(freed.get());
+    }
+}
+
+#[test]
+fn a_queue_pair_that_cannot_be_destroyed_leaks_what_it_may_touch() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
+    qp.recv(buf, 0).unwrap();
+    qp.recv(qp.attach(&pd.alloc_shared(8, rdma_verbs::Access::empty()).unwrap()).unwrap().span(..).unwrap(), 1)
+        .unwrap();
+    card.refuse("destroy_qp", libc::EBUSY);
+    drop(qp);
+    assert!(drain(&mut cq).is_empty());
+    drop((cq, pd));
+    assert!(!freed.get());
+    card.assert_leaked(&["cq", "mr", "mr", "pd", "qp"]);
+}
+
+#[test]
+fn a_shared_queue_that_cannot_be_destroyed_keeps_its_buffers() {
+    let card = Card::new();
+    let mut srq = card.pd().srq(2).build().unwrap();
+    let (buf, freed) = watched_buf(srq.pd());
+    srq.recv(buf, 0).unwrap();
+    card.refuse("destroy_srq", libc::EBUSY);
+    assert!(srq.close().unwrap().is_empty() && !freed.get());
+    card.assert_leaked(&["mr", "pd", "srq"]);
+}
+
+#[test]
+fn memory_that_cannot_be_deregistered_is_leaked() {
+    let card = Card::new();
+    let (buf, freed) = watched_buf(&card.pd());
+    card.refuse_always("dereg_mr", libc::EBUSY);
+    drop(buf);
+    assert!(!freed.get());
+    let memory = card.context.alloc_device_memory(4).unwrap();
+    drop((card.pd().register_device_memory(&memory, rdma_verbs::Access::empty()).unwrap(), memory));
+    card.assert_leaked(&["dm", "mr", "mr", "pd", "pd"]);
+}
+
+#[test]
+fn eio_counts_as_destroyed() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
+    qp.recv(buf, 7).unwrap();
+    ["destroy_qp", "dereg_mr", "destroy_cq", "dealloc_pd"].iter().for_each(|call| card.refuse(call, libc::EIO));
+    drop(qp);
+    assert_eq!(outcomes(drain(&mut cq)), [(7, Status::FLUSHED, 1)]);
+    assert!(freed.get());
+}
+
+#[test]
+fn after_a_poll_error_buffers_come_back_once_the_queue_pair_is_gone() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
+    qp.recv(buf, 7).unwrap();
+    assert!(drain(&mut cq).is_empty());
+    card.refuse("poll_cq", libc::EIO);
+    assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
+    // The provider is not asked again, since its entries may name slots that are gone by then.
+    card.play(&cq, [card.posted().filled(b"late")]);
+    assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
+    assert!(!freed.get());
+    drop(qp);
+    assert_eq!(outcomes(cq.poll().unwrap().collect()), [(7, Status::FLUSHED, 1)]);
+    assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
+}
+
+#[test]
+fn an_error_in_extended_polling_is_reported() {
+    let card = Card::new();
+    let mut cq = card.context.cq(4).no_channel().build_extended::<()>().unwrap();
+    card.refuse("poll", libc::EINVAL);
+    assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
+    assert_eq!(card.calls("poll"), ["poll start"]);
+}
+
+#[test]
+fn a_fatal_event_fails_every_queue_pair_and_returns_its_buffers() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let mut qps = [(); 2].map(|()| card.qp(&pd, &cq));
+    qps[0].recv(buf(&pd, b"x"), 0).unwrap();
+    qps[1].send(buf(&pd, b"x"), 1).unwrap();
+    card.refuse_always("modify_qp", libc::EIO);
+    card.state().events.push_back(sys::IBV_EVENT_DEVICE_FATAL);
+    let event = card.context.events().unwrap().wait(Duration::ZERO).unwrap().unwrap();
+    assert_eq!((event.kind, event.subject), (DeviceEventKind::DEVICE_FATAL, Subject::Device));
+    assert!(qps.iter().all(|qp| qp.failure().unwrap().kind() == ErrorKind::DeviceFailed));
+    let mut all = outcomes(drain(&mut cq));
+    all.sort();
+    assert_eq!(all, [(0, Status::FLUSHED, 1), (1, Status::FLUSHED, 1)]);
+}
+
+#[test]
+fn values_from_a_newer_device_are_passed_on() {
+    let card = Card::new();
+    let (pd, mut cq) = (card.pd(), card.cq());
+    let mut qp = card.qp(&pd, &cq);
+    (0..3).for_each(|token| qp.recv(buf(&pd, b"four"), token).unwrap());
+    let entries = [(0, 0x4242, 4), (0, sys::IBV_WC_RECV, u32::MAX), (9999, 0, 4)];
+    card.play(&cq, entries.map(|(status, opcode, len)| card.posted().entry(status, opcode, len)));
+    let all = drain(&mut cq);
+    assert_eq!(all.iter().map(|done| done.bufs().iter().next().unwrap().len()).collect::<Vec<_>>(), [0, 4, 0]);
+    assert_eq!(format!("{:?}", all[2].code()), "Status(9999)");
+    assert_error(all[2].status(), ErrorKind::RequestFailed, &["a receive"]);
+
+    card.state().events.push_back(9999);
+    let event = card.context.events().unwrap().wait(Duration::ZERO).unwrap().unwrap();
+    assert_eq!((event.kind.as_raw(), event.subject), (9999, Subject::Device));
+    card.state().link_layer = 99;
+    assert_eq!(card.context.port(1).unwrap().link_layer.as_raw(), 99);
+}
