@@ -1,6 +1,6 @@
 //! Options of a queue pair that only hardware has: connection options and pacing.
 
-use super::{QpControl, QpShared, Transport};
+use super::{QpAttr, QpControl, QpShared, QpState, Transport};
 use crate::ffi::{check, lock};
 use crate::{Features, Result, sys};
 
@@ -61,14 +61,19 @@ impl<T: Transport> QpControl<T> {
         Ok(Ece::from_c(ece))
     }
 
-    /// Asks for these options, normally the peer's, in the next change of state. The device keeps those that it has.
-    /// Not run on a device.
+    /// Asks for these options, normally the peer's, before connecting. The device keeps those that it has, and
+    /// [`ece`](Self::ece) then tells which. Not run on a device.
     ///
     /// # Errors
     /// As [`ece`](Self::ece); [`InvalidInput`](crate::ErrorKind::InvalidInput) for another maker's options.
     #[doc(alias = "ibv_set_ece")]
     pub fn set_ece(&self, ece: Ece) -> Result<()> {
-        self.shared().set_ece(ece)
+        self.shared().set_ece(ece)?;
+        // The provider passes them on only with the next change.
+        if self.query()?.state == QpState::INIT {
+            self.apply(&QpAttr::new().state(QpState::INIT))?;
+        }
+        Ok(())
     }
 
     /// Paces a queue pair that is ready to send. mlx5 does so only for raw packets. Not run on a device.

@@ -48,7 +48,8 @@ fn a_refused_thread_domain_leaves_nothing() {
 #[test]
 fn ece_options_reach_the_queue_pair_and_come_back() {
     let card = Card::new();
-    let qp = card.qp(&card.pd(), &card.cq());
+    let cq = card.cq();
+    let qp = card.pd().qp().build(&cq, &cq).unwrap();
     let ece = Ece { vendor_id: MELLANOX, options: 0x3000_0002 };
     qp.set_ece(ece).unwrap();
     assert_eq!(qp.ece().unwrap(), ece);

@@ -82,7 +82,7 @@ exported! {
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut sys::ibv_qp_attr, mask: i32) -> i32, on (*qp).context, |s| {
         let refusal = s.call("modify_qp", format_args!("state={} mask={mask:#x}", (*attr).qp_state));
         if refusal == 0 && mask as u32 & sys::IBV_QP_STATE != 0 {
-            (*qp).state = (*attr).qp_state;
+            ((*qp).state, s.ece) = ((*attr).qp_state, s.next_ece.take().unwrap_or(s.ece));
         }
         refusal
     };
@@ -99,7 +99,7 @@ exported! {
         if ((*ece).vendor_id, (*ece).comp_mask) != (MELLANOX, 0) {
             return libc::EINVAL;
         }
-        s.ece = (*ece).options;
+        (s.ece, s.next_ece) = (0, Some((*ece).options));
         0
     };
     fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut sys::ibv_ece) -> i32, on (*qp).context, |s| {

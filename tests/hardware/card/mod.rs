@@ -97,7 +97,9 @@ pub struct State {
     entries: HashMap<usize, VecDeque<Entry>>,
     /// The entry that an extended queue stands on, between `start_poll` and `end_poll`.
     current: Option<Entry>,
+    /// As on mlx5, options take effect with the next change of state.
     ece: u32,
+    next_ece: Option<u32>,
     last_number: u32,
 }
 
