@@ -1,22 +1,30 @@
 //! Two connected queue pairs in one process, and ways to wait for what they do.
 
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use rdma_verbs::{Buf, CmId, Completion, Context, Cq, Fields, Pd, Qp, QpBuilder};
+use rdma_verbs::{
+    Access, Attached, Buf, CmId, Completion, Connected, Context, Cq, DeviceEvent, DeviceEventKind, DeviceEvents, Error,
+    ErrorKind, Features, Fields, Pd, Qp, QpBuilder, QpControl, Refused, Reliable, Shared, Transport,
+};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::TestDevice;
+use super::{TestDevice, devices, in_lab};
 
 /// Long enough for anything that should happen at all, on a loaded machine under emulation.
 pub const PATIENCE: Duration = Duration::from_secs(30);
 
 /// One end of a connection, with a domain and a completion queue of its own.
-pub struct End {
-    pub qp: Qp,
+pub struct End<T: Transport = Reliable, Id = CmId> {
+    pub qp: Qp<T>,
     pub cq: Cq,
     pub pd: Pd,
-    pub id: CmId,
+    pub id: Id,
 }
+
+/// An end that has no identifier.
+pub type Node<T = Reliable> = End<T, ()>;
 
 impl End {
     pub fn new(id: CmId, settings: impl Fn(QpBuilder) -> QpBuilder) -> Self {
@@ -25,6 +33,20 @@ impl End {
         let qp = settings(pd.qp()).build(&cq, &cq).unwrap();
         Self { qp, cq, pd, id }
     }
+}
+
+impl<T: Transport, Id> End<T, Id> {
+    /// A remotely writable region of `len` zeros, which every device can READ into.
+    pub fn sink(&self, len: usize) -> Attached<Shared> {
+        self.qp.attach(&self.pd.alloc_shared(len, Access::REMOTE_WRITE).unwrap()).unwrap()
+    }
+
+    /// A region that holds `bytes`.
+    pub fn shared(&self, bytes: &[u8], access: Access) -> Shared {
+        let region = self.pd.alloc_shared(bytes.len(), access).unwrap();
+        region.write_at(0, bytes).unwrap();
+        region
+    }
 
     /// A buffer that holds `bytes`.
     pub fn buf(&self, bytes: &[u8]) -> Buf {
@@ -32,15 +54,23 @@ impl End {
     }
 
     /// The next completion, whatever its status.
+    #[track_caller]
     pub fn next(&mut self) -> Completion {
         next(&mut self.cq)
     }
 
     /// The next completion, which must be a success.
+    #[track_caller]
     pub fn done(&mut self) -> Completion {
         let done = self.next();
         done.status().unwrap();
         done
+    }
+
+    /// Waits for a success whose contents do not matter.
+    #[track_caller]
+    pub fn succeeds(&mut self) {
+        drop(self.done());
     }
 }
 
@@ -85,6 +115,7 @@ pub fn buf(pd: &Pd, bytes: &[u8]) -> Buf {
     buf
 }
 
+#[track_caller]
 pub fn next<F: Fields>(cq: &mut Cq<F>) -> Completion<F> {
     cq.wait(PATIENCE).unwrap().next().expect("no completion came")
 }
@@ -95,10 +126,107 @@ pub fn pattern(len: usize, seed: u8) -> Vec<u8> {
 }
 
 /// Waits until `condition` holds.
+#[track_caller]
 pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let start = Instant::now();
     while !condition() {
         assert!(start.elapsed() < PATIENCE, "waited in vain until {what}");
         std::thread::sleep(Duration::from_millis(2));
     }
+}
+
+/// A queue pair that is not connected.
+pub fn node<T: Transport>(context: &Context, settings: impl FnOnce(QpBuilder) -> QpBuilder<T>) -> Node<T> {
+    let (pd, cq) = (context.alloc_pd().unwrap(), context.cq(1024).build().unwrap());
+    End { qp: settings(pd.qp()).build(&cq, &cq).unwrap(), cq, pd, id: () }
+}
+
+/// Connects two queue pairs by exchanging their endpoints.
+pub fn by_hand<T: Connected>(a: &QpControl<T>, b: &QpControl<T>) {
+    a.connect(&b.endpoint().unwrap()).unwrap();
+    b.connect(&a.endpoint().unwrap()).unwrap();
+}
+
+impl TestDevice {
+    /// Connects two queue pairs that exist already through rdma_cm, for as long as the identifiers are kept.
+    #[must_use]
+    pub fn link(&self, client: &QpControl, server: &QpControl) -> [CmId; 2] {
+        let address = self.fresh_address();
+        let listener = CmId::listening(address).unwrap();
+        let id = CmId::resolved(address, PATIENCE).unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| id.connect(client, &[], PATIENCE).unwrap());
+            let request = listener.next_request(PATIENCE).unwrap().expect("no request came");
+            request.accept(server, &[], PATIENCE).map(|()| request)
+        })
+        .map(|request| [id, request])
+        .unwrap()
+    }
+
+    pub fn has(&self, features: Features) -> bool {
+        self.open().capabilities().has(features)
+    }
+}
+
+/// The devices that have `features`. In the lab rxe must be one, so that a lost flag does not turn tests off.
+pub fn devices_with(features: Features) -> Vec<TestDevice> {
+    let found: Vec<_> = devices().into_iter().filter(|device| device.has(features)).collect();
+    assert!(!found.is_empty() || !in_lab(), "no device has {features:?}");
+    found
+}
+
+pub fn devices_without(features: Features) -> Vec<TestDevice> {
+    devices().into_iter().filter(|device| !device.has(features)).collect()
+}
+
+/// The bytes of a completion's buffers, one after another.
+pub fn bytes<F>(done: &Completion<F>) -> Vec<u8> {
+    done.bufs().iter().flat_map(|buf| buf.iter().copied()).collect()
+}
+
+pub fn contents(region: &Shared) -> Vec<u8> {
+    let mut bytes = vec![0; region.len()];
+    region.read_at(0, &mut bytes).unwrap();
+    bytes
+}
+
+/// Whether `fd` is readable, or becomes so within `timeout`.
+pub fn readable(fd: impl AsFd, timeout: Duration) -> bool {
+    poll(&mut [PollFd::new(&fd, PollFlags::IN)], Some(&Timespec::try_from(timeout).unwrap())).unwrap() == 1
+}
+
+/// The next event of that kind.
+#[track_caller]
+pub fn event(events: &DeviceEvents, kind: DeviceEventKind) -> DeviceEvent {
+    let found = std::iter::from_fn(|| events.wait(PATIENCE).unwrap()).find(|event| event.kind == kind);
+    found.unwrap_or_else(|| panic!("no {kind:?} came"))
+}
+
+/// An [`Error`], alone or with what was handed back.
+pub trait Failure {
+    fn error(&self) -> &Error;
+}
+
+impl Failure for Error {
+    fn error(&self) -> &Error {
+        self
+    }
+}
+
+impl<T> Failure for Refused<T> {
+    fn error(&self) -> &Error {
+        &self.error
+    }
+}
+
+/// The failure in `result`, which must be of that kind and have each of `words` in its message.
+#[track_caller]
+pub fn fails<T, E: Failure>(result: Result<T, E>, kind: ErrorKind, words: &[&str]) -> E {
+    let Err(failure) = result else { panic!("expected {kind:?} with {words:?}, but the call succeeded") };
+    let (error, message) = (failure.error(), failure.error().to_string());
+    assert!(
+        error.kind() == kind && words.iter().all(|word| message.contains(word)),
+        "expected {kind:?} with {words:?}, but got {error:?}"
+    );
+    failure
 }

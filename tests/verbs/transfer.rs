@@ -1,9 +1,9 @@
 //! SEND, WRITE and READ move the right bytes, and hand their buffers back.
 
-use rdma_verbs::{Access, ErrorKind, Op, Request};
+use rdma_verbs::*;
 
 use crate::support::devices;
-use crate::support::pair::{PATIENCE, pattern};
+use crate::support::pair::*;
 
 #[test]
 fn send_write_and_read_move_their_bytes() {
@@ -70,5 +70,275 @@ fn a_disconnect_returns_every_buffer() {
         }
         let refused = server.qp.recv(server.buf(&[0]), 0).unwrap_err();
         assert_eq!((refused.kind(), refused.value.count()), (ErrorKind::QpFailed, 1));
+    }
+}
+
+#[test]
+fn segments_of_unequal_lengths_arrive_whole_and_in_order() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.max_send_sge(3).max_recv_sge(3));
+        for parts in [[&b"a"[..], b"bcd", b"efghi"], [b"abcde", b"fgh", b"i"]] {
+            server.qp.recv(server.buf(&[0; 64]), 0).unwrap();
+            client.qp.send(parts.map(|part| client.buf(part)), 0).unwrap();
+            assert_eq!(bytes(&server.done()), b"abcdefghi");
+            assert!(client.done().bufs().iter().map(|buf| &**buf).eq(parts));
+
+            server.qp.recv([2, 4, 50].map(|len| server.buf(&vec![0; len])), 0).unwrap();
+            client.qp.send(parts, 0).unwrap();
+            let scattered = server.done();
+            assert_eq!(scattered.received(), 9);
+            assert!(scattered.bufs().iter().map(|buf| &**buf).eq([&b"ab"[..], b"cdef", b"ghi"]));
+            assert!(client.done().bufs().is_empty());
+
+            let (target, sink) =
+                (server.shared(&[b'.'; 11], Access::REMOTE_WRITE | Access::REMOTE_READ), client.sink(11));
+            let parts: Vec<_> = parts.iter().map(|part| client.buf(part)).collect();
+            client.qp.write(parts, target.remote().slice(1..).unwrap(), 0).unwrap();
+            client.qp.read(sink.span(..).unwrap(), target.remote(), 0).unwrap();
+            assert_eq!((client.done().bufs().iter().count(), client.done().op()), (3, Op::Read));
+            assert_eq!(contents(&sink), b".abcdefghi.");
+        }
+    }
+}
+
+#[test]
+fn buffers_and_spans_mix_in_one_message_and_empty_ones_do_not_count() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.max_send_sge(2).max_recv_sge(2));
+        let frozen = client.pd.register(b"0123456789".to_vec()).unwrap().freeze(Access::empty()).unwrap();
+        let (body, landing) = (client.qp.attach(&frozen).unwrap(), server.sink(6));
+        server.qp.recv((server.buf(&[0; 4]), landing.span(1..).unwrap()), 0).unwrap();
+        client.qp.send(([client.buf(b""), client.buf(b"head")], body.span(7..).unwrap()), 0).unwrap();
+        let received = server.done();
+        assert_eq!((received.received(), bytes(&received)), (7, b"head".to_vec()));
+        assert_eq!(contents(&landing), [0, b'7', b'8', b'9', 0, 0]);
+        assert_eq!(client.done().bufs().iter().count(), 2);
+    }
+}
+
+#[test]
+fn messages_around_packet_and_page_sizes_fill_their_receives_exactly() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        for len in [1, 2, 3, 255, 1023, 1024, 1025, 4095, 4096, 4097, 8193, 65_537] {
+            let (before, rest) = server.buf(&vec![0xee; len + 6]).split_at(3).unwrap();
+            let (exact, after) = rest.split_at(len).unwrap();
+            server.qp.recv(exact, 0).unwrap();
+            client.qp.send(client.buf(&pattern(len, 7)), 0).unwrap();
+            assert!(bytes(&server.done()) == pattern(len, 7), "{len} bytes on {}", device.name);
+            assert_eq!((&*before, &*after), (&[0xee; 3][..], &[0xee; 3][..]));
+            client.succeeds();
+        }
+    }
+}
+
+#[test]
+fn requests_of_no_bytes_complete() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        let target = server.shared(b"kept", Access::REMOTE_READ | Access::REMOTE_WRITE);
+        server.qp.recv(server.buf(b"stale"), 0).unwrap();
+        server.qp.recv((), 1).unwrap();
+        client.qp.send((), 0).unwrap();
+        client.qp.send(b"", 1).unwrap();
+        client.qp.write((), target.remote(), 2).unwrap();
+        client.qp.read((), target.remote(), 3).unwrap();
+        assert_eq!([(); 4].map(|()| client.done().token()), [0, 1, 2, 3]);
+        for token in 0..2 {
+            let done = server.done();
+            assert_eq!((done.token(), done.received(), bytes(&done)), (token, 0, vec![]));
+        }
+        assert_eq!(contents(&target), b"kept");
+    }
+}
+
+#[test]
+fn inline_data_of_every_length_is_copied_during_the_call() {
+    for device in devices() {
+        let most = device.open().alloc_pd().unwrap().max_inline().unwrap();
+        let (mut client, mut server) = device.pair_with(|qp| qp.max_inline(most));
+        let mut into = Bufs::from(server.buf(&[0; 4096]));
+        for len in (1..=80).chain([most as usize]).filter(|&len| len <= most as usize) {
+            server.qp.recv(into, 0).unwrap();
+            let mut data = pattern(len, 3);
+            client.qp.send(&data[..], 0).unwrap();
+            data.fill(0);
+            let done = server.done();
+            assert_eq!(bytes(&done), pattern(len, 3));
+            into = done.into_bufs();
+            client.succeeds();
+        }
+    }
+}
+
+#[test]
+fn a_hundred_thousand_unsignalled_sends_pass_a_depth_of_16() {
+    const COUNT: u64 = 100_000;
+    const RECEIVES: u64 = 512;
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.send_depth(16).recv_depth(RECEIVES as u32));
+        for buf in server.pd.alloc(8 * RECEIVES as usize).unwrap().into_bufs(8).unwrap() {
+            server.qp.recv(buf, 0).unwrap();
+        }
+        let (mut sent, mut retired, mut arrived) = (0u64, 0, 0u64);
+        while arrived < COUNT {
+            while sent < COUNT.min(arrived + RECEIVES) {
+                match client.qp.post(Request::send(&sent.to_be_bytes()).token(sent).signalled(false)) {
+                    Ok(()) => sent += 1,
+                    Err(refused) => {
+                        assert_eq!(refused.kind(), ErrorKind::QueueFull);
+                        assert_eq!(client.done().token(), retired);
+                        retired += 1;
+                    }
+                }
+            }
+            while arrived < sent {
+                let done = server.done();
+                assert_eq!(bytes(&done), arrived.to_be_bytes());
+                server.qp.recv(done.into_bufs(), 0).unwrap();
+                arrived += 1;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_read_is_not_handed_back_early_by_a_later_write() {
+    for device in devices() {
+        let (mut client, server) = device.pair();
+        let data = pattern(1 << 20, 5);
+        let (source, flag) = (server.shared(&data, Access::REMOTE_READ), server.sink(8));
+        let sink = client.sink(data.len());
+        client.qp.read(sink.span(..).unwrap(), source.remote(), 1).unwrap();
+        client.qp.write(b"12345678", flag.remote(), 2).unwrap();
+        let mut tokens = [(); 2].map(|()| {
+            let done = client.done();
+            assert!(done.op() == Op::Write || contents(&sink) == data, "the READ came back without its data");
+            (done.token(), done.op())
+        });
+        tokens.sort_by_key(|&(token, _)| token);
+        assert_eq!(tokens, [(1, Op::Read), (2, Op::Write)]);
+    }
+}
+
+#[test]
+fn a_fenced_send_carries_what_the_read_before_it_fetched() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        let data = pattern(200_000, 9);
+        let (source, sink) = (server.shared(&data, Access::REMOTE_READ), client.sink(data.len()));
+        server.qp.recv(server.buf(&[0; 100]), 0).unwrap();
+        client.qp.read(sink.span(..).unwrap(), source.remote(), 1).unwrap();
+        client.qp.post(Request::send(sink.span(199_900..).unwrap()).fence().token(2)).unwrap();
+        assert_eq!(bytes(&server.done()), data[199_900..]);
+        assert_eq!((client.done().token(), client.done().token()), (1, 2));
+    }
+}
+
+#[test]
+fn a_read_scatters_or_names_max_sge_rd() {
+    for device in devices() {
+        let (mut client, server) = device.pair_with(|qp| qp.max_send_sge(2));
+        let (source, sink) = (server.shared(b"abcde", Access::REMOTE_READ), client.sink(8));
+        let posted = client.qp.read([sink.span(6..).unwrap(), sink.span(..3).unwrap()], source.remote(), 0);
+        if device.open().capabilities().max_sge_rd == 1 {
+            fails(posted, ErrorKind::TooManySegments, &["2 segments", "max_sge_rd = 1", &device.name]);
+        } else {
+            posted.unwrap();
+            client.succeeds();
+            assert_eq!(contents(&sink), b"cde\0\0\0ab");
+        }
+    }
+}
+
+#[test]
+fn a_read_lands_in_a_buf_or_names_the_way_out() {
+    for device in devices() {
+        let (mut client, server) = device.pair();
+        let source = server.shared(b"abcde", Access::REMOTE_READ);
+        let posted = client.qp.read(client.buf(b"..."), source.remote().slice(1..).unwrap(), 0);
+        if device.has(Features::READ_INTO_BUF) {
+            posted.unwrap();
+            assert_eq!(bytes(&client.done()), b"bcd");
+        } else {
+            let refused = fails(posted, ErrorKind::Unsupported, &["READ_INTO_BUF", "REMOTE_WRITE", &device.name]);
+            assert_eq!(refused.value.count(), 1);
+        }
+    }
+}
+
+#[test]
+fn an_immediate_is_found_whichever_other_flags_are_set() {
+    for device in devices_with(Features::IMMEDIATES) {
+        let (mut client, mut server) = device.pair();
+        for flags in 0..8 {
+            let mut request = Request::send(b"data").immediate(0x0102_0304).signalled(flags & 1 == 0);
+            request = if flags & 2 == 0 { request } else { request.solicited() };
+            request = if flags & 4 == 0 { request } else { request.fence() };
+            server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+            client.qp.post(request).unwrap();
+            let done = server.done();
+            assert_eq!((done.immediate(), done.written(), done.invalidated_key()), (Some(0x0102_0304), None, None));
+            assert_eq!(bytes(&done), b"data");
+        }
+        server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+        client.qp.send(b"plain", 0).unwrap();
+        assert_eq!(server.done().immediate(), None);
+    }
+}
+
+#[test]
+fn a_write_with_immediate_claims_no_bytes_of_the_receive() {
+    for device in devices_with(Features::IMMEDIATES) {
+        let (mut client, mut server) = device.pair();
+        let target = server.sink(4096);
+        server.qp.recv(server.buf(&[9; 8]), 0).unwrap();
+        client.qp.post(Request::write(client.buf(&pattern(4096, 1)), target.remote()).immediate(7)).unwrap();
+        let done = server.done();
+        assert_eq!((done.received(), done.written(), done.immediate()), (0, Some(4096), Some(7)));
+        assert!(done.bufs().iter().map(|buf| (buf.len(), buf.capacity())).eq([(0, 8)]));
+        assert_eq!(contents(&target), pattern(4096, 1));
+    }
+}
+
+#[test]
+fn a_batch_mixes_operations_and_segment_counts() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.max_send_sge(2));
+        let (target, sink) = (server.shared(&[0; 6], Access::REMOTE_READ | Access::REMOTE_WRITE), client.sink(6));
+        let (parts, last) = ([client.buf(b"a"), client.buf(b"bcd")], client.buf(b"end"));
+        server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+        let filled = client.qp.batch(|batch| {
+            batch.push(Request::write(parts, target.remote()).signalled(false).token(0))?;
+            batch.push(Request::write(b"ef", target.remote().slice(4..)?).signalled(false).token(1))?;
+            batch.push(Request::read(sink.span(..)?, target.remote()).token(2))?;
+            batch.push(Request::send(last).fence().token(3))
+        });
+        filled.unwrap();
+        let done = [(); 4].map(|()| client.done()).map(|done| (done.token(), done.op()));
+        assert_eq!(done, [(0, Op::Write), (1, Op::Write), (2, Op::Read), (3, Op::Send)]);
+        assert_eq!((contents(&sink), bytes(&server.done())), (b"abcdef".to_vec(), b"end".to_vec()));
+    }
+}
+
+#[test]
+fn a_batch_posts_what_was_pushed_before_an_error_or_a_panic() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.send_depth(4));
+        (0..5).for_each(|token| server.qp.recv(server.buf(&[0]), token).unwrap());
+        let bufs = [0, 1, 2, 3, 4].map(|n| client.buf(&[n]));
+        let posted = client.qp.batch(|batch| bufs.into_iter().try_for_each(|buf| batch.push(Request::send(buf))));
+        assert_eq!(*fails(posted, ErrorKind::QueueFull, &["4"]).value.next().unwrap(), [4]);
+        for n in 0..4 {
+            assert_eq!((bytes(&client.done()), bytes(&server.done())), (vec![n], vec![n]));
+        }
+        let panicking = std::panic::AssertUnwindSafe(|| {
+            client.qp.batch::<()>(|batch| {
+                batch.push(Request::send(b"!"))?;
+                std::panic::resume_unwind(Box::new(()))
+            })
+        });
+        assert!(std::panic::catch_unwind(panicking).is_err());
+        assert_eq!((client.done().op(), bytes(&server.done())), (Op::Send, b"!".to_vec()));
     }
 }

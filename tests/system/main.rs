@@ -1,0 +1,12 @@
+//! The verbs layer where it meets the system: links, addresses, limits, processes and resources.
+
+// scripts/test: threads=1
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod large;
+mod network;
+mod process;
+mod setup;
+mod teardown;

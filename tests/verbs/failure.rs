@@ -1,0 +1,230 @@
+//! A queue pair that fails or ends says why, and gives every buffer back once.
+
+use rdma_verbs::*;
+
+use crate::support::devices;
+use crate::support::pair::*;
+
+/// Expects the receives with the tokens `0..count` to come back unused, and nothing after them.
+#[track_caller]
+fn expect_flushed_receives(cq: &mut Cq, count: u64) {
+    for token in 0..count {
+        let done = next(cq);
+        assert_eq!((done.op(), done.token(), done.code(), done.received()), (Op::Recv, token, Status::FLUSHED, 0));
+        fails(done.status(), ErrorKind::QpFailed, &["a receive", "QpControl::failure"]);
+        assert!(done.bufs().iter().map(|buf| (buf.len(), buf.capacity())).eq([(0, 4)]));
+    }
+    assert!(cq.poll().unwrap().is_empty());
+}
+
+fn post_receives<Id>(end: &mut End<Reliable, Id>, count: u64) {
+    (0..count).for_each(|token| end.qp.recv(end.buf(b"old!"), token).unwrap());
+}
+
+#[test]
+fn eight_receives_come_back_as_receives_when_the_queue_pair_fails() {
+    for device in devices() {
+        let (mut client, _server) = device.pair();
+        post_receives(&mut client, 8);
+        client.qp.fail();
+        expect_flushed_receives(&mut client.cq, 8);
+        let refused = fails(client.qp.send(client.buf(b"x"), 0), ErrorKind::QpFailed, &["the program stopped it"]);
+        assert_eq!(refused.value.count(), 1);
+    }
+}
+
+#[test]
+fn receives_come_back_from_a_queue_pair_that_never_connected() {
+    for device in devices() {
+        let mut end = node(&device.open(), |qp| qp);
+        post_receives(&mut end, 8);
+        end.qp.modify(&QpAttr::new().state(QpState::ERROR)).unwrap();
+        expect_flushed_receives(&mut end.cq, 8);
+    }
+}
+
+#[test]
+fn receives_come_back_when_the_queue_pair_or_its_identifier_is_dropped() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair_with(|qp| qp.recv_depth(40));
+        post_receives(&mut client, 40);
+        post_receives(&mut server, 40);
+        drop((client.qp, server.id));
+        expect_flushed_receives(&mut client.cq, 40);
+        expect_flushed_receives(&mut server.cq, 40);
+    }
+}
+
+#[test]
+fn a_message_that_arrived_before_the_drop_is_still_delivered() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        post_receives(&mut server, 2);
+        server.cq.arm().unwrap();
+        client.qp.send(b"new", 0).unwrap();
+        assert!(readable(server.cq.fd().unwrap(), PATIENCE));
+        drop(server.qp);
+        let (first, second) = (next(&mut server.cq), next(&mut server.cq));
+        assert_eq!((first.code(), bytes(&first)), (Status::SUCCESS, b"new".to_vec()));
+        assert_eq!((second.code(), second.token()), (Status::FLUSHED, 1));
+    }
+}
+
+#[test]
+fn writes_and_reads_in_flight_come_back_once_each() {
+    for device in devices() {
+        for dropped in [false, true] {
+            let (mut client, server) = device.pair();
+            let target = server.pd.alloc_shared(1 << 18, Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
+            let sink = client.sink(1 << 18);
+            for (token, buf) in (0..).zip(client.pd.alloc(12 << 16).unwrap().into_bufs(1 << 16).unwrap()) {
+                client.qp.post(Request::write(buf, target.remote()).token(token).signalled(token % 5 == 2)).unwrap();
+                if token == 6 {
+                    client.qp.read(sink.span(..).unwrap(), target.remote(), 12).unwrap();
+                }
+            }
+            let kept = (!dropped).then_some(client.qp).inspect(|qp| qp.fail());
+            let mut back = [(); 13].map(|()| next(&mut client.cq)).map(|done| (done.token(), done.into_bufs().count()));
+            back.sort();
+            assert!(back.into_iter().eq((0..13).map(|token| (token, usize::from(token < 12)))), "{back:?}");
+            drop(kept);
+            assert!(client.cq.poll().unwrap().is_empty());
+        }
+    }
+}
+
+#[test]
+fn a_message_longer_than_the_receive_fails_it_and_touches_nothing_beyond() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        let (small, neighbour) = server.buf(&[7; 64]).split_at(8).unwrap();
+        server.qp.recv(small, 9).unwrap();
+        post_receives(&mut server, 2);
+        client.qp.send(&[1; 9], 0).unwrap();
+        let done = server.next();
+        fails(done.status(), ErrorKind::RequestFailed, &["longer than the receive"]);
+        assert_eq!((done.token(), bytes(&done), &*neighbour), (9, vec![], &[7; 56][..]));
+        expect_flushed_receives(&mut server.cq, 2);
+        assert_eq!(server.qp.failure().unwrap().kind(), ErrorKind::RequestFailed);
+    }
+}
+
+#[test]
+fn a_send_that_finds_no_receive_fails_once_its_retries_are_used() {
+    for device in devices() {
+        let (mut client, _server) = device.pair_with(|qp| qp.rnr_retries(1));
+        client.qp.send(client.buf(b"unwanted"), 0).unwrap();
+        let done = client.next();
+        assert_eq!(bytes(&done), b"unwanted");
+        if client.pd.context().capabilities().protocol == Protocol::IWARP {
+            assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+        } else {
+            fails(done.status(), ErrorKind::RequestFailed, &["no receive", "rnr_retries"]);
+        }
+    }
+}
+
+/// Tries a WRITE or a READ of 8 bytes that the server must not allow.
+#[track_caller]
+fn expect_denied(mut client: End, op: Op, remote: RemoteSlice) {
+    let sink = client.sink(8);
+    match op {
+        Op::Write => client.qp.write(b"intruder", remote, 0).unwrap(),
+        _ => client.qp.read(sink.span(..).unwrap(), remote, 0).unwrap(),
+    }
+    let done = client.next();
+    // An iWARP WRITE has succeeded once it has left.
+    if client.pd.context().capabilities().protocol == Protocol::IWARP {
+        assert!(op == Op::Write || done.status().is_err());
+        assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+    } else {
+        fails(done.status(), ErrorKind::RemoteAccess, &[&op.to_string(), "key", "right"]);
+    }
+    assert!(client.qp.failure().is_some());
+    assert_eq!(contents(&sink), [0; 8]);
+}
+
+#[test]
+fn a_peer_has_only_the_rights_that_the_region_gives() {
+    let (read, write, none) = (Access::REMOTE_READ, Access::REMOTE_WRITE, Access::empty());
+    for device in devices() {
+        for (op, access) in [(Op::Write, read), (Op::Write, none), (Op::Read, write), (Op::Read, none)] {
+            let (client, server) = device.pair();
+            let region = server.shared(b"a secret", access);
+            expect_denied(client, op, region.remote());
+            assert_eq!(contents(&region), b"a secret");
+        }
+    }
+}
+
+#[test]
+fn a_peer_cannot_reach_past_an_edge_or_with_another_key() {
+    for device in devices() {
+        for op in [Op::Write, Op::Read] {
+            for (shift, key_change) in [(-1, 0), (1, 0), (0, 1)] {
+                let (client, server) = device.pair();
+                let region = server.shared(b"a secret", Access::REMOTE_READ | Access::REMOTE_WRITE);
+                let (addr, rkey) = (region.remote().addr().wrapping_add_signed(shift), region.remote().rkey());
+                expect_denied(client, op, RemoteSlice::new(addr, 8, rkey ^ key_change).unwrap());
+                assert_eq!(contents(&region), b"a secret");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_peer_cannot_reach_another_domain_or_a_region_that_is_gone() {
+    for device in devices() {
+        let (client, _server) = device.pair();
+        let own = client.shared(b"a secret", Access::REMOTE_READ);
+        expect_denied(client, Op::Read, own.remote());
+
+        let (client, server) = device.pair();
+        let gone = server.shared(b"a secret", Access::REMOTE_WRITE).remote();
+        expect_denied(client, Op::Write, gone);
+    }
+}
+
+#[test]
+fn a_peer_cannot_write_a_frozen_region_or_read_a_thawed_one() {
+    for device in devices() {
+        let freeze = |end: &End| end.pd.register(b"a secret".to_vec()).unwrap().freeze(Access::REMOTE_READ).unwrap();
+        let (client, server) = device.pair();
+        let frozen = freeze(&server);
+        expect_denied(client, Op::Write, frozen.remote());
+        assert_eq!(&*frozen, b"a secret");
+
+        let (client, server) = device.pair();
+        let frozen = freeze(&server);
+        let (remote, _thawed) = (frozen.remote(), frozen.thaw().unwrap());
+        expect_denied(client, Op::Read, remote);
+    }
+}
+
+#[test]
+fn a_cancelled_receive_keeps_its_memory_until_the_device_is_done() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        let (memory, freed) = crate::memory::Watched::new(8);
+        server.qp.recv(server.pd.register(memory).unwrap().into_buf().unwrap(), 0).unwrap();
+        drop((server.cq, server.pd));
+        client.qp.send(b"late", 0).unwrap();
+        client.succeeds();
+        assert!(!freed(), "the queue pair can still write to it");
+        drop(server.qp);
+        assert!(freed());
+    }
+}
+
+#[test]
+fn a_forgotten_queue_pair_never_frees_its_receives() {
+    for device in devices() {
+        let mut end = node(&device.open(), |qp| qp);
+        let (memory, freed) = crate::memory::Watched::new(8);
+        end.qp.recv(end.pd.register(memory).unwrap().into_buf().unwrap(), 0).unwrap();
+        std::mem::forget(end.qp);
+        assert!(end.cq.poll().unwrap().is_empty());
+        drop((end.cq, end.pd));
+        assert!(!freed());
+    }
+}

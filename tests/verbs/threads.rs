@@ -1,0 +1,122 @@
+//! Halves and pollers on different threads.
+
+use std::collections::HashSet;
+use std::sync::{Barrier, mpsc};
+use std::thread;
+
+use rdma_verbs::*;
+
+use crate::support::devices;
+use crate::support::pair::*;
+
+#[test]
+fn a_sender_a_receiver_and_a_poller_work_on_their_own_threads() {
+    const COUNT: u32 = 1000;
+    for device in devices() {
+        let (client, mut server) = device.pair();
+        let End { qp, mut cq, pd, id: _id } = client;
+        let (mut send, mut recv) = qp.split();
+        let ((free, to_post), (posted, to_send)) = (mpsc::channel(), mpsc::channel());
+        pd.alloc(16).unwrap().into_bufs(4).unwrap().into_iter().for_each(|buf| free.send(Bufs::from(buf)).unwrap());
+        (0..8).for_each(|_| server.qp.recv(server.buf(&[0; 4]), 0).unwrap());
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in 0..2 * COUNT {
+                    let done = server.done();
+                    match done.op() {
+                        Op::Recv => server.qp.send(done.into_bufs(), 0).unwrap(),
+                        _ => server.qp.recv(done.into_bufs(), 0).unwrap(),
+                    }
+                }
+            });
+            let (send, recv) = (&mut send, &mut recv);
+            scope.spawn(move || {
+                for n in 0..COUNT {
+                    recv.recv(to_post.recv_timeout(PATIENCE).unwrap(), 0).unwrap();
+                    posted.send(n).unwrap();
+                }
+            });
+            scope.spawn(move || {
+                for n in to_send {
+                    eventually("the send queue has room", || send.send(&n.to_be_bytes(), n.into()).is_ok());
+                }
+            });
+            let (mut sent, mut echoed) = (0, 0);
+            while sent < COUNT || echoed < COUNT {
+                let done = next(&mut cq);
+                done.status().unwrap();
+                if done.op() == Op::Send {
+                    assert_eq!(done.token(), sent.into());
+                    sent += 1;
+                } else {
+                    assert_eq!(bytes(&done), echoed.to_be_bytes());
+                    echoed += 1;
+                    // The last few are not needed again.
+                    let _ = free.send(done.into_bufs());
+                }
+            }
+        });
+        let (other_send, other_recv) = server.qp.split();
+        let (send, _) = fails(Qp::join(send, other_recv), ErrorKind::InvalidInput, &["halves"]).value;
+        assert_ne!(Qp::join(send, recv).unwrap().number(), other_send.number());
+    }
+}
+
+#[test]
+fn two_threads_wait_on_the_two_sides_of_a_queue_pair_and_each_gets_its_own() {
+    for device in devices() {
+        let context = device.open();
+        let [mut sends, mut receives] = [(); 2].map(|()| context.cq(16).build().unwrap());
+        let (pd, mut server) = (context.alloc_pd().unwrap(), node(&context, |qp| qp));
+        let mut client = pd.qp().build(&sends, &receives).unwrap();
+        let _ids = device.link(&client, &server.qp);
+        thread::scope(|scope| {
+            let waiting = [&mut sends, &mut receives].map(|cq| scope.spawn(|| next(cq)));
+            server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+            client.recv(buf(&pd, &[0; 8]), 2).unwrap();
+            client.send(buf(&pd, b"ping"), 1).unwrap();
+            server.succeeds();
+            server.qp.send(b"pong", 0).unwrap();
+            let done = waiting.map(|thread| thread.join().unwrap()).map(|done| (done.token(), bytes(&done)));
+            assert_eq!(done, [(1, b"ping".to_vec()), (2, b"pong".to_vec())]);
+        });
+    }
+}
+
+#[test]
+fn a_failure_that_races_with_posting_returns_every_accepted_request() {
+    for device in devices() {
+        for _ in 0..10 {
+            let (client, server) = device.pair_with(|qp| qp.send_depth(400).recv_depth(400));
+            let End { qp, mut cq, id, .. } = client;
+            let ((mut send, mut recv), target) = (qp.split(), server.sink(8));
+            let (landing, start) =
+                (recv.attach(&recv.pd().alloc_shared(1, Access::empty()).unwrap()).unwrap(), Barrier::new(3));
+            let post_until_refused = |post: &mut dyn FnMut(u64) -> Result<(), PostError>| {
+                post(0).unwrap();
+                start.wait();
+                1 + (1..400).take_while(|&token| post(token).is_ok()).count()
+            };
+            let accepted = thread::scope(|scope| {
+                let write = |token| Request::write(b"x", target.remote()).token(token).signalled(token % 3 == 0);
+                let (send, post) = (&mut send, &post_until_refused);
+                let writes = scope.spawn(move || post(&mut |token| send.post(write(token))));
+                let receives = scope.spawn(|| post_until_refused(&mut |token| recv.recv(landing.span(..)?, token)));
+                start.wait();
+                id.disconnect().unwrap();
+                writes.join().unwrap() + receives.join().unwrap()
+            });
+            let back: HashSet<_> = (0..accepted).map(|_| next(&mut cq)).map(|done| (done.op(), done.token())).collect();
+            assert_eq!(back.len(), accepted);
+            assert!(cq.poll().unwrap().is_empty());
+        }
+    }
+}
+
+#[test]
+fn every_handle_can_move_to_and_be_shared_with_another_thread() {
+    fn check<T: Send + Sync + 'static>() {}
+    check::<(Context, Pd, Mr, Buf, Bufs, Frozen, Shared, Attached<Shared>, Mw, Loan, Ah, Destination)>();
+    check::<(Cq, Completion, CompletionChannel, Qp, SendQueue, RecvQueue, Srq, DeviceEvents)>();
+    check::<(CmId, EventChannel, CmEvent, Error, PostError)>();
+}
