@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use crate::error::error;
 use crate::ffi::{c_enum, errno, string};
-use crate::{Error, Result, sys};
+use crate::{Error, Gid, Result, sys};
 
 c_enum! {
     /// What an identifier is for. Each has port numbers of its own, except that iWARP shares TCP's.
@@ -16,6 +16,9 @@ c_enum! {
         TCP = sys::RDMA_PS_TCP,
         /// Datagrams and multicast.
         UDP = sys::RDMA_PS_UDP,
+        /// Like [`UDP`](Self::UDP), with the key and the groups of IP over InfiniBand: build the queue pair with
+        /// [`CmId::qkey`](crate::CmId::qkey). Needs an InfiniBand port. Not run on a device.
+        IPOIB = sys::RDMA_PS_IPOIB,
     }
 }
 
@@ -24,7 +27,26 @@ c_enum! {
 pub(super) union CAddr {
     v4: libc::sockaddr_in,
     v6: libc::sockaddr_in6,
+    ib: IbAddr,
 }
+
+/// `sockaddr_ib`, of `infiniband/ib.h`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct IbAddr {
+    family: libc::sa_family_t,
+    pkey: u16,
+    flow_info: u32,
+    gid: [u8; 16],
+    service: u64,
+    service_mask: u64,
+    scope: u64,
+}
+
+/// `AF_IB`, which `libc` does not have for every C library.
+const IB_FAMILY: libc::sa_family_t = 27;
+
+const _: () = assert!(size_of::<IbAddr>() == 48 && std::mem::offset_of!(IbAddr, gid) == 8);
 
 impl CAddr {
     pub(super) fn new(address: SocketAddr) -> Self {
@@ -47,6 +69,10 @@ impl CAddr {
                 },
             },
         }
+    }
+
+    pub(super) fn of_gid(gid: Gid) -> Self {
+        Self { ib: IbAddr { family: IB_FAMILY, gid: gid.0, ..IbAddr::default() } }
     }
 
     pub(super) fn as_ptr(&mut self) -> *mut libc::sockaddr {

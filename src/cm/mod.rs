@@ -16,4 +16,4 @@ pub use address::{AddrInfo, PortSpace};
 pub use channel::EventChannel;
 pub use event::{CmEvent, CmEventKind, CmKey, DatagramPeer, Established};
 pub use id::CmId;
-pub use multicast::Membership;
+pub use multicast::{Membership, MulticastGroup};
