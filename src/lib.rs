@@ -1,5 +1,7 @@
 //! Safe RDMA verbs at the cost of C.
 
+#[cfg(feature = "rdma-sys")]
+pub mod rdma_sys;
 pub mod sys;
 
 mod error;

@@ -1,0 +1,89 @@
+//! Starting either version of a program, and knowing when a server is ready.
+
+use std::process::Command;
+use std::time::Duration;
+
+use rdma_verbs::Features;
+
+use crate::support::{Child, Finished, TestDevice, devices, example, run};
+
+/// For a whole program, on a loaded machine under emulation.
+pub const LIMIT: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Language {
+    C,
+    Rust,
+}
+
+/// The server's language, and the client's.
+pub const PAIRINGS: [(Language, Language); 3] =
+    [(Language::C, Language::Rust), (Language::Rust, Language::C), (Language::Rust, Language::Rust)];
+
+impl Language {
+    /// The example `name`, or rdma-core's original. `flags` is split at spaces.
+    pub fn command(self, name: &str, flags: &str) -> Command {
+        let mut command = match self {
+            Self::Rust => example(name),
+            Self::C => {
+                let mut command = Command::new("stdbuf");
+                command.arg("-oL").arg(if name.ends_with("pingpong") { format!("ibv_{name}") } else { name.into() });
+                command
+            }
+        };
+        command.args(flags.split_whitespace());
+        command
+    }
+
+    #[track_caller]
+    pub fn run(self, name: &str, flags: &str) -> Finished {
+        run(&mut self.command(name, flags), LIMIT)
+    }
+
+    /// Starts a server, and waits until it listens through rdma_cm.
+    #[track_caller]
+    pub fn serve(self, name: &str, flags: &str) -> Child {
+        let mut server = Child::spawn(&mut self.command(name, flags));
+        server.wait_until("its listening identifier", LIMIT, |server| {
+            let show = ["resource", "show", "cm_id", "pid", &server.id().to_string()];
+            run(Command::new("rdma").args(show), LIMIT).success().stdout.contains("LISTEN")
+        });
+        server
+    }
+
+    /// Starts a server, and waits until it listens on a TCP port.
+    #[track_caller]
+    pub fn serve_tcp(self, name: &str, flags: &str, port: u16) -> Child {
+        let mut server = Child::spawn(&mut self.command(name, flags));
+        let listens = |line: &str| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
+        };
+        server.wait_until("its listening socket", LIMIT, |_| {
+            let tables =
+                ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
+            tables.iter().any(|table| table.lines().any(listens))
+        });
+        server
+    }
+}
+
+/// The devices that have all of `features`, and the others.
+pub fn devices_by(features: Features) -> (Vec<TestDevice>, Vec<TestDevice>) {
+    devices().into_iter().partition(|device| device.open().capabilities().has(features))
+}
+
+/// Asserts that a program ended well, having printed `text`.
+#[track_caller]
+pub fn assert_says(finished: Finished, text: &str) -> Finished {
+    let finished = finished.success();
+    assert!(finished.stdout.contains(text), "no {text:?} in {finished:#?}");
+    finished
+}
+
+/// Asserts that an example ended with an error, not a panic, that has all these `parts`.
+#[track_caller]
+pub fn assert_fails(finished: Finished, parts: &[&str]) {
+    assert_eq!(finished.status.code(), Some(1), "{finished:#?}");
+    assert!(parts.iter().all(|part| finished.stderr.contains(part)), "not all of {parts:?} in {finished:#?}");
+}
