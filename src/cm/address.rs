@@ -13,11 +13,14 @@ c_enum! {
     #[doc(alias = "rdma_port_space")]
     PortSpace(u32) {
         /// Reliable connections.
+        #[doc(alias = "RDMA_PS_TCP")]
         TCP = sys::RDMA_PS_TCP,
         /// Datagrams and multicast.
+        #[doc(alias = "RDMA_PS_UDP")]
         UDP = sys::RDMA_PS_UDP,
         /// Like [`UDP`](Self::UDP), with the key and the groups of IP over InfiniBand: build the queue pair with
         /// [`CmId::qkey`](crate::CmId::qkey). Needs an InfiniBand port. Not run on a device.
+        #[doc(alias = "RDMA_PS_IPOIB")]
         IPOIB = sys::RDMA_PS_IPOIB,
     }
 }

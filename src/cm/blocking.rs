@@ -47,6 +47,7 @@ impl CmId {
     /// # Errors
     /// [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to it;
     /// [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if it does not answer.
+    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {
         self.may_block()?;
         self.start_resolve(address, timeout)?;
@@ -62,6 +63,7 @@ impl CmId {
     /// [`Unreachable`](crate::ErrorKind::Unreachable); [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) past
     /// [`max_connect_data`](crate::Capabilities::max_connect_data); [`InvalidInput`](crate::ErrorKind::InvalidInput)
     /// for a queue pair that is on another device, of the wrong transport, or used.
+    #[doc(alias("rdma_connect", "rdma_init_qp_attr", "rdma_establish"))]
     pub fn connect<T: Transport>(
         &self,
         qp: &QpControl<T>,
@@ -94,6 +96,7 @@ impl CmId {
     /// # Errors
     /// [`Disconnected`](crate::ErrorKind::Disconnected) if the peer has given up; otherwise as
     /// [`connect`](Self::connect), with [`max_accept_data`](crate::Capabilities::max_accept_data).
+    #[doc(alias = "rdma_accept")]
     pub fn accept<T: Transport>(
         &self,
         qp: &QpControl<T>,

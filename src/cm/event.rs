@@ -63,19 +63,26 @@ pub struct CmEvent {
 #[doc(alias("rdma_cm_event_type", "rdma_event_str"))]
 pub enum CmEventKind {
     /// The address and the route are resolved: make a queue pair on [`CmId::context`], and connect.
+    #[doc(alias("RDMA_CM_EVENT_ADDR_RESOLVED", "RDMA_CM_EVENT_ROUTE_RESOLVED"))]
     Resolved,
     /// A peer wants to connect. Accept or reject the new identifier, which is on the listener's channel; dropping it
     /// turns the peer away.
+    #[doc(alias = "RDMA_CM_EVENT_CONNECT_REQUEST")]
     Request(CmId),
     /// The queue pair is connected, and takes sends.
+    #[doc(alias("RDMA_CM_EVENT_ESTABLISHED", "RDMA_CM_EVENT_CONNECT_RESPONSE"))]
     Established(Established),
     /// The connection has ended, and the queue pair has been failed, so its buffers come back.
+    #[doc(alias = "RDMA_CM_EVENT_DISCONNECTED")]
     Disconnected,
     /// Resolving, connecting or joining has failed, or the device is gone.
+    #[doc(alias("RDMA_CM_EVENT_REJECTED", "RDMA_CM_EVENT_UNREACHABLE", "RDMA_CM_EVENT_DEVICE_REMOVAL"))]
     Failed(Error),
     /// A multicast group has been joined.
+    #[doc(alias = "RDMA_CM_EVENT_MULTICAST_JOIN")]
     Joined(DatagramPeer),
     /// The interface that the connection runs over has another hardware address, as after a bond's failover.
+    #[doc(alias = "RDMA_CM_EVENT_ADDR_CHANGE")]
     AddressChanged,
 }
 

@@ -75,8 +75,10 @@ impl MulticastGroup {
 #[non_exhaustive]
 pub enum Membership {
     /// To send and to receive.
+    #[doc(alias = "RDMA_MC_JOIN_FLAG_FULLMEMBER")]
     Full,
     /// Only to send, which spares this port the group's traffic.
+    #[doc(alias = "RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER")]
     SendOnly,
 }
 
@@ -220,6 +222,7 @@ impl CmId {
     /// [`Unsupported`](ErrorKind::Unsupported) without [`Features::MULTICAST`];
     /// [`InvalidInput`](ErrorKind::InvalidInput) for another kind of address or identifier;
     /// [`TimedOut`](ErrorKind::TimedOut).
+    #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
     pub fn join(
         &self,
         qp: &QpControl<Datagram>,

@@ -54,6 +54,7 @@ impl Context {
     ///
     /// # Errors
     /// [`NoDevice`](ErrorKind::NoDevice), listing the devices that there are; otherwise as [`Device::open`].
+    #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
         let devices = Device::list()?;
         let Some(device) = devices.iter().find(|device| device.name() == name) else {

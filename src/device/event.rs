@@ -19,42 +19,61 @@ c_enum! {
     #[doc(alias("ibv_event_type", "ibv_event_type_str"))]
     DeviceEventKind(u32) {
         /// A completion queue overflowed. Polling it fails from now on.
+        #[doc(alias = "IBV_EVENT_CQ_ERR")]
         CQ_ERROR = sys::IBV_EVENT_CQ_ERR,
         /// A queue pair has failed.
+        #[doc(alias = "IBV_EVENT_QP_FATAL")]
         QP_FATAL = sys::IBV_EVENT_QP_FATAL,
         /// A queue pair has failed because the peer sent an invalid request.
+        #[doc(alias = "IBV_EVENT_QP_REQ_ERR")]
         QP_REQUEST_ERROR = sys::IBV_EVENT_QP_REQ_ERR,
         /// A queue pair has failed because the peer broke access rights.
+        #[doc(alias = "IBV_EVENT_QP_ACCESS_ERR")]
         QP_ACCESS_ERROR = sys::IBV_EVENT_QP_ACCESS_ERR,
         /// A queue pair that is not yet ready to send got its first packet.
+        #[doc(alias = "IBV_EVENT_COMM_EST")]
         COMMUNICATION_ESTABLISHED = sys::IBV_EVENT_COMM_EST,
         /// A send queue has drained after the move to [`QpState::DRAINING`](crate::QpState::DRAINING).
+        #[doc(alias = "IBV_EVENT_SQ_DRAINED")]
         SEND_QUEUE_DRAINED = sys::IBV_EVENT_SQ_DRAINED,
         /// A connection moved to its alternate path.
+        #[doc(alias = "IBV_EVENT_PATH_MIG")]
         PATH_MIGRATED = sys::IBV_EVENT_PATH_MIG,
         /// A connection could not move to its alternate path.
+        #[doc(alias = "IBV_EVENT_PATH_MIG_ERR")]
         PATH_MIGRATION_ERROR = sys::IBV_EVENT_PATH_MIG_ERR,
         /// The device has failed, and with it every queue pair.
+        #[doc(alias = "IBV_EVENT_DEVICE_FATAL")]
         DEVICE_FATAL = sys::IBV_EVENT_DEVICE_FATAL,
         /// A port came up.
+        #[doc(alias = "IBV_EVENT_PORT_ACTIVE")]
         PORT_ACTIVE = sys::IBV_EVENT_PORT_ACTIVE,
         /// A port went down.
+        #[doc(alias = "IBV_EVENT_PORT_ERR")]
         PORT_ERROR = sys::IBV_EVENT_PORT_ERR,
         /// A port's LID changed.
+        #[doc(alias = "IBV_EVENT_LID_CHANGE")]
         LID_CHANGED = sys::IBV_EVENT_LID_CHANGE,
         /// A port's partition keys changed.
+        #[doc(alias = "IBV_EVENT_PKEY_CHANGE")]
         PKEY_CHANGED = sys::IBV_EVENT_PKEY_CHANGE,
         /// A port has another subnet manager.
+        #[doc(alias = "IBV_EVENT_SM_CHANGE")]
         SM_CHANGED = sys::IBV_EVENT_SM_CHANGE,
         /// A shared receive queue has failed.
+        #[doc(alias = "IBV_EVENT_SRQ_ERR")]
         SRQ_ERROR = sys::IBV_EVENT_SRQ_ERR,
         /// A shared receive queue holds fewer requests than its limit.
+        #[doc(alias = "IBV_EVENT_SRQ_LIMIT_REACHED")]
         SRQ_LIMIT_REACHED = sys::IBV_EVENT_SRQ_LIMIT_REACHED,
         /// A failed queue pair will take no more requests from its shared receive queue.
+        #[doc(alias = "IBV_EVENT_QP_LAST_WQE_REACHED")]
         LAST_REQUEST_REACHED = sys::IBV_EVENT_QP_LAST_WQE_REACHED,
         /// The subnet manager asks clients to register again.
+        #[doc(alias = "IBV_EVENT_CLIENT_REREGISTER")]
         CLIENT_REREGISTER = sys::IBV_EVENT_CLIENT_REREGISTER,
         /// A port's GID table changed.
+        #[doc(alias = "IBV_EVENT_GID_CHANGE")]
         GID_CHANGED = sys::IBV_EVENT_GID_CHANGE,
     }
 }

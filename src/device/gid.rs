@@ -55,10 +55,13 @@ c_enum! {
     #[doc(alias = "ibv_gid_type")]
     GidType(u32) {
         /// InfiniBand. iWARP devices report this too.
+        #[doc(alias = "IBV_GID_TYPE_IB")]
         INFINIBAND = sys::IBV_GID_TYPE_IB,
         /// RoCE version 1, which no router forwards.
+        #[doc(alias = "IBV_GID_TYPE_ROCE_V1")]
         ROCE_V1 = sys::IBV_GID_TYPE_ROCE_V1,
         /// RoCE version 2, over UDP.
+        #[doc(alias = "IBV_GID_TYPE_ROCE_V2")]
         ROCE_V2 = sys::IBV_GID_TYPE_ROCE_V2,
     }
 }

@@ -11,8 +11,10 @@ c_enum! {
     #[doc(alias("ibv_transport_type", "ibv_node_type_str"))]
     Protocol(i32) {
         /// InfiniBand's, which RoCE speaks too.
+        #[doc(alias = "IBV_TRANSPORT_IB")]
         INFINIBAND = sys::IBV_TRANSPORT_IB,
         /// iWARP, over TCP.
+        #[doc(alias = "IBV_TRANSPORT_IWARP")]
         IWARP = sys::IBV_TRANSPORT_IWARP,
     }
 }

@@ -10,14 +10,19 @@ c_enum! {
     #[doc(alias("ibv_port_state", "ibv_port_state_str"))]
     PortState(u32) {
         /// The link is down.
+        #[doc(alias = "IBV_PORT_DOWN")]
         DOWN = sys::IBV_PORT_DOWN,
         /// The link is up, but no subnet manager has configured it.
+        #[doc(alias = "IBV_PORT_INIT")]
         INIT = sys::IBV_PORT_INIT,
         /// Configured, not yet activated.
+        #[doc(alias = "IBV_PORT_ARMED")]
         ARMED = sys::IBV_PORT_ARMED,
         /// Ready.
+        #[doc(alias = "IBV_PORT_ACTIVE")]
         ACTIVE = sys::IBV_PORT_ACTIVE,
         /// Active, with a link error that may pass.
+        #[doc(alias = "IBV_PORT_ACTIVE_DEFER")]
         ACTIVE_DEFER = sys::IBV_PORT_ACTIVE_DEFER,
     }
 }
@@ -26,8 +31,10 @@ c_enum! {
     /// What a port's cable carries.
     LinkLayer(u8) {
         /// InfiniBand.
+        #[doc(alias = "IBV_LINK_LAYER_INFINIBAND")]
         INFINIBAND = sys::IBV_LINK_LAYER_INFINIBAND,
         /// Ethernet: RoCE or iWARP.
+        #[doc(alias = "IBV_LINK_LAYER_ETHERNET")]
         ETHERNET = sys::IBV_LINK_LAYER_ETHERNET,
     }
 }
@@ -37,14 +44,19 @@ c_enum! {
     #[doc(alias = "ibv_mtu")]
     Mtu(u32) {
         /// 256 bytes.
+        #[doc(alias = "IBV_MTU_256")]
         B256 = sys::IBV_MTU_256,
         /// 512 bytes.
+        #[doc(alias = "IBV_MTU_512")]
         B512 = sys::IBV_MTU_512,
         /// 1024 bytes.
+        #[doc(alias = "IBV_MTU_1024")]
         B1024 = sys::IBV_MTU_1024,
         /// 2048 bytes.
+        #[doc(alias = "IBV_MTU_2048")]
         B2048 = sys::IBV_MTU_2048,
         /// 4096 bytes.
+        #[doc(alias = "IBV_MTU_4096")]
         B4096 = sys::IBV_MTU_4096,
     }
 }

@@ -9,10 +9,13 @@ c_enum! {
     #[doc(alias = "ibv_fork_status")]
     ForkSafety(u32) {
         /// It may not: a page that the parent writes while the child lives is replaced with a copy.
+        #[doc(alias = "IBV_FORK_DISABLED")]
         DISABLED = sys::IBV_FORK_DISABLED,
         /// It does, because a child gets none of the pages that hold registered bytes.
+        #[doc(alias = "IBV_FORK_ENABLED")]
         ENABLED = sys::IBV_FORK_ENABLED,
         /// It does, because the kernel copies them for the child, as Linux reports from 5.13 on.
+        #[doc(alias = "IBV_FORK_UNNEEDED")]
         UNNEEDED = sys::IBV_FORK_UNNEEDED,
     }
 }

@@ -20,8 +20,10 @@ pub(crate) fn tick() -> u64 {
 #[doc(alias = "ibv_mw_type")]
 pub enum MwType {
     /// Open to the peers of all queue pairs in the domain. Only this side can close it.
+    #[doc(alias = "IBV_MW_TYPE_1")]
     One,
     /// Open to the peer of one queue pair, who can close it with a SEND.
+    #[doc(alias = "IBV_MW_TYPE_2")]
     Two,
 }
 

@@ -18,10 +18,13 @@ bitflags::bitflags! {
     #[doc(alias = "ibv_access_flags")]
     pub struct Access: u32 {
         /// READ from it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_READ")]
         const REMOTE_READ = sys::IBV_ACCESS_REMOTE_READ;
         /// WRITE to it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_WRITE")]
         const REMOTE_WRITE = sys::IBV_ACCESS_REMOTE_WRITE;
         /// Compare-and-swap and fetch-and-add on it.
+        #[doc(alias = "IBV_ACCESS_REMOTE_ATOMIC")]
         const REMOTE_ATOMIC = sys::IBV_ACCESS_REMOTE_ATOMIC;
     }
 }

@@ -15,6 +15,7 @@ c_enum! {
     #[doc(alias = "ibv_rate")]
     Rate(u32) {
         /// The port's own rate.
+        #[doc(alias = "IBV_RATE_MAX")]
         UNLIMITED = sys::IBV_RATE_MAX,
     }
 }

@@ -12,21 +12,25 @@ c_enum! {
     #[doc(alias = "ibv_qp_state")]
     QpState(u32) {
         /// It takes no requests.
+        #[doc(alias = "IBV_QPS_RESET")]
         RESET = sys::IBV_QPS_RESET,
         /// It takes receives. A connected queue pair is built in this state.
+        #[doc(alias = "IBV_QPS_INIT")]
         INIT = sys::IBV_QPS_INIT,
         /// It receives.
-        #[doc(alias = "RTR")]
+        #[doc(alias("RTR", "IBV_QPS_RTR"))]
         READY_TO_RECEIVE = sys::IBV_QPS_RTR,
         /// It receives and sends.
-        #[doc(alias = "RTS")]
+        #[doc(alias("RTS", "IBV_QPS_RTS"))]
         READY_TO_SEND = sys::IBV_QPS_RTS,
         /// It finishes the sends that have begun, and holds the rest back.
-        #[doc(alias = "SQD")]
+        #[doc(alias("SQD", "IBV_QPS_SQD"))]
         DRAINING = sys::IBV_QPS_SQD,
         /// A send has failed on an unreliable queue pair.
+        #[doc(alias = "IBV_QPS_SQE")]
         SEND_ERROR = sys::IBV_QPS_SQE,
         /// It has failed.
+        #[doc(alias = "IBV_QPS_ERR")]
         ERROR = sys::IBV_QPS_ERR,
     }
 }

@@ -11,20 +11,28 @@ use crate::{Buf, Bufs, Error, ErrorKind, Result, sys};
 #[doc(alias("ibv_wc_opcode", "ibv_wc_read_opcode"))]
 pub enum Op {
     /// A SEND.
+    #[doc(alias = "IBV_WC_SEND")]
     Send = 0,
     /// A receive.
+    #[doc(alias = "IBV_WC_RECV")]
     Recv = 128,
     /// An RDMA WRITE.
+    #[doc(alias = "IBV_WC_RDMA_WRITE")]
     Write = 1,
     /// An RDMA READ.
+    #[doc(alias = "IBV_WC_RDMA_READ")]
     Read = 2,
     /// A compare-and-swap.
+    #[doc(alias = "IBV_WC_COMP_SWAP")]
     CompareSwap = 3,
     /// A fetch-and-add.
+    #[doc(alias = "IBV_WC_FETCH_ADD")]
     FetchAdd = 4,
     /// The opening of a memory window.
+    #[doc(alias = "IBV_WC_BIND_MW")]
     Lend = 5,
     /// The closing of a memory window.
+    #[doc(alias = "IBV_WC_LOCAL_INV")]
     Recall = 6,
 }
 
@@ -65,34 +73,49 @@ c_enum! {
     #[doc(alias("ibv_wc_status", "ibv_wc_status_str"))]
     Status(u32) {
         /// It was carried out.
+        #[doc(alias = "IBV_WC_SUCCESS")]
         SUCCESS = sys::IBV_WC_SUCCESS,
         /// The message did not fit the receive.
+        #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
         LOCAL_LENGTH = sys::IBV_WC_LOC_LEN_ERR,
         /// The queue pair could not carry it out.
+        #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
         LOCAL_OPERATION = sys::IBV_WC_LOC_QP_OP_ERR,
         /// Its memory was not registered for that.
+        #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
         LOCAL_PROTECTION = sys::IBV_WC_LOC_PROT_ERR,
         /// The queue pair failed, or was reset or dropped, first.
+        #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
         FLUSHED = sys::IBV_WC_WR_FLUSH_ERR,
         /// The window could not be bound.
+        #[doc(alias = "IBV_WC_MW_BIND_ERR")]
         WINDOW_BIND = sys::IBV_WC_MW_BIND_ERR,
         /// The peer's answer made no sense.
+        #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
         BAD_RESPONSE = sys::IBV_WC_BAD_RESP_ERR,
         /// The peer's WRITE with immediate broke access rights.
+        #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
         LOCAL_ACCESS = sys::IBV_WC_LOC_ACCESS_ERR,
         /// The peer found the request invalid.
+        #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
         REMOTE_INVALID_REQUEST = sys::IBV_WC_REM_INV_REQ_ERR,
         /// The peer refused access.
+        #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
         REMOTE_ACCESS = sys::IBV_WC_REM_ACCESS_ERR,
         /// The peer could not carry it out.
+        #[doc(alias = "IBV_WC_REM_OP_ERR")]
         REMOTE_OPERATION = sys::IBV_WC_REM_OP_ERR,
         /// The peer did not answer.
+        #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
         RETRIES_EXCEEDED = sys::IBV_WC_RETRY_EXC_ERR,
         /// The peer posted no receive.
+        #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
         RNR_RETRIES_EXCEEDED = sys::IBV_WC_RNR_RETRY_EXC_ERR,
         /// The device has failed.
+        #[doc(alias = "IBV_WC_FATAL_ERR")]
         FATAL = sys::IBV_WC_FATAL_ERR,
         /// Something else.
+        #[doc(alias = "IBV_WC_GENERAL_ERR")]
         GENERAL = sys::IBV_WC_GENERAL_ERR,
     }
 }
@@ -222,6 +245,7 @@ impl<F> Completion<F> {
 
     /// The number that the request was posted with.
     #[inline]
+    #[doc(alias = "wr_id")]
     pub fn token(&self) -> u64 {
         self.token
     }

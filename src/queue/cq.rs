@@ -20,6 +20,7 @@ use crate::{Context, CqId, DeviceEvents, Error, Features, Result, sys};
 /// `F` is what an [extended](crate::CqBuilder::build_extended) queue adds to each completion. If the queue is dropped
 /// before its queue pairs, their buffers are freed when they are.
 #[doc(alias("ibv_cq", "ibv_cq_ex", "ibv_destroy_cq"))]
+#[doc(alias = "ibv_cq_ex_to_cq")]
 pub struct Cq<F: Fields = ()> {
     polled: Polled<F>,
     raw: *mut sys::ibv_cq,
@@ -249,6 +250,7 @@ impl<F: Fields> Cq<F> {
     ///
     /// # Errors
     /// As [`arm`](Self::arm).
+    #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm_solicited(&mut self) -> Result<()> {
         self.shared.arm(true).map(|()| self.armed = false)
     }

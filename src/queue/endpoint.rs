@@ -116,6 +116,7 @@ impl<T: Connected> QpControl<T> {
     /// # Errors
     /// As [`modify`](Self::modify), which names the attribute; [`Unreachable`](crate::ErrorKind::Unreachable) if there
     /// is no route to the peer's GID.
+    #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let (local, settings) = (self.endpoint()?, &self.shared().settings);
         let read_depth = local.read_depth.min(peer.read_depth);

@@ -247,6 +247,7 @@ impl<T: Connected> Qp<T> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias("ibv_bind_mw", "ibv_wr_bind_mw", "ibv_inc_rkey"))]
     pub fn lend(&mut self, window: Mw, buf: Buf, access: Access, token: u64) -> Result<Loan, Refused<(Mw, Buf)>> {
         self.send.lend(window, buf, access, token)
     }
@@ -255,6 +256,7 @@ impl<T: Connected> Qp<T> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias = "ibv_wr_local_inv")]
     pub fn recall(&mut self, loan: &Loan, token: u64) -> Result<()> {
         self.send.recall(loan, token)
     }

@@ -16,6 +16,7 @@ use crate::{Features, Ownership, Pd, Refused, Result, sys};
 /// The buffers of every request that is accepted come back in exactly one completion. That holds also when the queue
 /// pair fails, or is reset or dropped: the request is then reported as flushed.
 #[doc(alias("ibv_qp", "ibv_qp_ex", "ibv_destroy_qp", "rdma_destroy_qp"))]
+#[doc(alias = "ibv_qp_to_qp_ex")]
 pub struct Qp<T: Transport = Reliable> {
     pub(super) send: SendQueue<T>,
     recv: RecvQueue<T>,
@@ -53,6 +54,7 @@ impl<T: Transport> Qp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias("ibv_post_recv", "rdma_post_recv", "rdma_post_recvv"))]
     pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
         self.recv.recv(into, token)
     }
@@ -64,6 +66,7 @@ impl<T: Transport> Qp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
     where
         T: Carries<O>,
@@ -76,6 +79,7 @@ impl<T: Transport> Qp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias("ibv_wr_start", "ibv_wr_complete", "ibv_post_send"))]
     pub fn batch<'data, R>(
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,

@@ -342,7 +342,7 @@ macro_rules! short_forms {
         /// # Errors
         /// As [`post`](SendQueue::post).
         #[inline(always)]
-        #[doc(alias("rdma_post_send", "rdma_post_sendv"))]
+        #[doc(alias("ibv_post_send", "rdma_post_send", "rdma_post_sendv"))]
         pub fn send(&mut self, data: impl Gather, token: u64) -> Result<(), PostError>
         where
             T: Carries<$crate::op::Send>,

@@ -126,6 +126,7 @@ impl<T: Transport> LocalQp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias("ibv_post_recv", "rdma_post_recv", "rdma_post_recvv"))]
     pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
         self.qp.recv(into, token)
     }
@@ -137,6 +138,7 @@ impl<T: Transport> LocalQp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias = "ibv_post_send")]
     pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
     where
         T: Carries<O>,
@@ -149,6 +151,7 @@ impl<T: Transport> LocalQp<T> {
     /// # Errors
     /// As there.
     #[inline(always)]
+    #[doc(alias("ibv_wr_start", "ibv_wr_complete", "ibv_post_send"))]
     pub fn batch<'data, R>(
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
