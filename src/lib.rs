@@ -3,6 +3,8 @@
 #[cfg(feature = "rdma-sys")]
 pub mod rdma_sys;
 pub mod sys;
+#[cfg(feature = "tokio")]
+pub mod tokio;
 
 mod error;
 mod ffi;
@@ -11,6 +13,7 @@ mod wait;
 mod cm;
 mod device;
 mod memory;
+mod net;
 mod queue;
 
 pub use cm::*;
@@ -18,4 +21,5 @@ pub use device::*;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use ffi::Ownership;
 pub use memory::*;
+pub use net::{Connection, ConnectionOptions, Listener, Message, ReadHalf, Stream, WriteHalf};
 pub use queue::*;

@@ -1,0 +1,388 @@
+//! One connection's queues and state, and how completions, events and time move them on. Nothing here waits.
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::arena::Arena;
+use super::close::Ending;
+use super::flow::{Flow, Phase, SPARE_RECEIVES};
+use super::queue::Queue;
+use super::receive::Inbox;
+use super::send::Outbox;
+use super::signals::{Raised, Signals};
+use super::wire::{ALIGN, Frame, HEADER_LEN, Hello, Refusal, SLOT_SIZES};
+use super::{ConnectionOptions, failure};
+use crate::{
+    Access, Buf, CmEventKind, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Qp, Result, Shared, Status,
+};
+
+const SLOTS: u16 = 24;
+const SLOT_SIZE: usize = 1024;
+const RECEIVES: u32 = (SLOTS + SPARE_RECEIVES) as u32;
+/// A header and 64 bytes, which is all that siw takes.
+pub const INLINE: usize = HEADER_LEN + 64;
+/// The most segments in one request.
+pub const SEGMENTS: usize = 3;
+/// The timer ticks four times in the peer timeout. After the first silent tick comes a probe, and after the third
+/// the verdict.
+const TICKS: u32 = 4;
+
+/// What a connection needs of its device and the system.
+pub struct Resources {
+    qp: Qp,
+    cq: Cq,
+    signals: Arc<Signals>,
+    window: Option<Shared>,
+    slot_size: usize,
+}
+
+impl Resources {
+    /// Makes them for `id`, with every receive posted.
+    pub fn new(id: &CmId, options: &ConnectionOptions) -> Result<Self> {
+        let context = id.context()?;
+        let (pd, limits) = (options.pd(&context)?, context.capabilities());
+        let signals = Arc::new(Signals::new(context.create_channel()?, id.channel().clone())?);
+        let mut cq = context.cq(Queue::DEPTH + RECEIVES).channel(&signals.completions).build()?;
+        let segments = limits.max_sge.min(SEGMENTS as u32);
+        let builder = pd.qp().send_depth(Queue::DEPTH).recv_depth(RECEIVES).max_send_sge(segments).port(id.port());
+        let mut qp = match builder.clone().max_inline(INLINE as u32).build(&cq, &cq) {
+            Err(error) if error.kind() == ErrorKind::InlineTooLarge => builder.build(&cq, &cq)?,
+            built => built?,
+        };
+        // Other peers could reach a window in a shared domain, so there the slots get its memory.
+        let (window, slot_size) = if options.domains.is_none() {
+            (Some(pd.alloc_shared(options.window, Access::REMOTE_WRITE)?), SLOT_SIZE)
+        } else {
+            (None, (SLOT_SIZE + options.window / RECEIVES as usize / ALIGN * ALIGN).min(*SLOT_SIZES.end()))
+        };
+        for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
+            qp.recv(buf, 0)?;
+        }
+        // From here on the queue is always armed, or has an unread event.
+        cq.arm()?;
+        Ok(Self { qp, cq, signals, window, slot_size })
+    }
+}
+
+pub struct Engine {
+    pub(super) queue: Queue,
+    cq: Cq,
+    pub(super) id: CmId,
+    pub(super) signals: Arc<Signals>,
+    pub(super) options: ConnectionOptions,
+    pub(super) peer: SocketAddr,
+    pub(super) flow: Flow,
+    pub(super) inbox: Inbox,
+    pub(super) outbox: Outbox,
+    /// Where READs and atomics land on their way to the program.
+    pub(super) landing: Arena,
+    pub(super) ending: Ending,
+    /// Why nothing more can be sent. What arrived before can still be read.
+    pub(super) failure: Option<Error>,
+    /// Whether something has happened that another operation may be waiting for.
+    pub(super) changed: bool,
+    established: bool,
+    /// Once the peer has broken a rule, nothing that it sent afterwards counts.
+    distrusted: bool,
+    /// Ticks since the last sign of life.
+    silence: u32,
+}
+
+impl Engine {
+    /// The accepting side knows the `peer`'s hello from the start.
+    pub fn new(id: CmId, resources: Resources, options: &ConnectionOptions, peer: Option<Hello>) -> Self {
+        let Resources { qp, cq, signals, window, slot_size } = resources;
+        let limits = cq.context().capabilities();
+        signals.set_timer(Some(options.connect_timeout));
+
+        let max_message = options.max_message as u64;
+        let ours =
+            Hello { slots: SLOTS, slot_size, max_message, window: window.as_ref().map(|region| region.remote()) };
+        let mut flow = Flow::new(ours, if peer.is_some() { Phase::Silent } else { Phase::Open });
+        flow.peer = peer.unwrap_or_default();
+        let landing = if limits.has(Features::READ_INTO_BUF) { Access::empty() } else { Access::REMOTE_WRITE };
+        Self {
+            queue: Queue::new(qp),
+            cq,
+            peer: id.peer_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
+            id,
+            signals,
+            options: options.clone(),
+            flow,
+            inbox: Inbox::new(window, SLOTS.into()),
+            outbox: Outbox::new(Arena::new(options.window / 2, Access::empty())),
+            landing: Arena::new(options.window / 8, landing),
+            ending: Ending::default(),
+            failure: None,
+            changed: false,
+            established: false,
+            distrusted: false,
+            silence: 0,
+        }
+    }
+
+    /// Whether the handshake is over, whatever has happened since.
+    pub(super) fn has_opened(&self) -> bool {
+        self.established && self.flow.phase > Phase::Silent
+    }
+
+    /// Takes in the completions that are ready, and sends what they call for.
+    #[inline]
+    pub(super) fn pump(&mut self) {
+        if self.drain() {
+            self.catch_up();
+        }
+    }
+
+    /// Says whether there was a completion. It stops after as many as the queue holds, so a peer cannot keep it here.
+    #[inline]
+    fn drain(&mut self) -> bool {
+        for count in 0..Queue::DEPTH + RECEIVES {
+            match self.cq.poll().map(|mut batch| batch.next()) {
+                Ok(Some(done)) => self.complete(done),
+                Ok(None) => return count > 0,
+                Err(error) => {
+                    self.fail(error);
+                    return false;
+                }
+            }
+        }
+        true
+    }
+
+    fn complete(&mut self, done: Completion) {
+        self.changed = true;
+        if done.code() != Status::SUCCESS {
+            return self.request_failed(&done);
+        }
+        if done.op() != Op::Recv {
+            if self.queue.complete(done.token(), done.requests()) {
+                self.silence = 0;
+            }
+            return;
+        }
+        self.silence = 0;
+        let Some(buf) = done.into_bufs().next().filter(|_| !self.distrusted) else { return };
+        match self.flow.receive(&buf) {
+            Ok(frame) if frame.uses_slot() => self.inbox.push(frame, buf),
+            Ok(frame) => {
+                self.repost(buf);
+                if frame == Frame::Ready {
+                    self.start_ticking();
+                }
+            }
+            Err(error) => self.distrust(&error),
+        }
+    }
+
+    #[inline]
+    pub(super) fn repost(&mut self, buf: Buf) {
+        // It is refused only by a queue pair that has failed, and a completion or an event tells of that.
+        let _ = self.queue.qp.recv(buf, 0);
+    }
+
+    /// Sends what needs no operation to drive it.
+    #[inline]
+    pub(super) fn catch_up(&mut self) {
+        let is_due = self.flow.owes_credit() || self.inbox.answer.is_some() || self.outbox.has_backlog();
+        if (is_due || self.ending.is_due()) && self.has_opened() && self.failure.is_none() {
+            // Nobody is waiting for these, so the error goes to the connection.
+            if let Err(error) = self.send_what_is_due() {
+                self.fail(error);
+            }
+        }
+    }
+
+    fn send_what_is_due(&mut self) -> Result<()> {
+        if !self.ending.has_sent_close() && self.flow.phase < Phase::Closed {
+            if let Some(target) = self.inbox.answer
+                && self.send_control(Frame::Answer(target))?
+            {
+                self.inbox.answer = None;
+            }
+            self.send_backlog()?;
+            if self.flow.owes_credit() {
+                self.send_control(Frame::Credit)?;
+            }
+        }
+        self.send_ending()
+    }
+
+    /// Acts on the descriptors that are readable, which makes them no longer so.
+    pub(super) fn serve(&mut self, raised: Raised) {
+        if raised.completions
+            && let Err(error) = self.rearm()
+        {
+            self.fail(error);
+        }
+        self.drain();
+        if raised.events {
+            self.read_events();
+        }
+        if raised.timer && self.signals.timer_expired() && self.failure.is_none() {
+            self.tick();
+        }
+        self.catch_up();
+    }
+
+    fn rearm(&mut self) -> Result<()> {
+        let mut any = false;
+        while self.signals.completions.wait(Duration::ZERO)?.is_some() {
+            any = true;
+            // Arming gives one event. More come only from the crate itself, for a queue pair that has failed.
+            if self.failure.is_none() {
+                break;
+            }
+        }
+        if any { self.cq.arm() } else { Ok(()) }
+    }
+
+    fn read_events(&mut self) {
+        loop {
+            let outcome = match self.id.channel().wait(Duration::ZERO).map(|event| event.map(|event| event.kind)) {
+                Ok(None) => return,
+                Ok(Some(CmEventKind::Established(answer))) => self.establish(&answer.private_data),
+                Ok(Some(CmEventKind::Disconnected)) => Err(self.ended()),
+                Ok(Some(CmEventKind::Failed(error))) | Err(error) => {
+                    Err(Refusal::explain(error.private_data()).map_or(error, |cause| self.cannot_connect(&cause)))
+                }
+                Ok(Some(_)) => Ok(()),
+            };
+            self.changed = true;
+            if let Err(error) = outcome {
+                // The peer's last frames were there before the event, and say whether this is an orderly end.
+                self.drain();
+                self.fail(error);
+            }
+        }
+    }
+
+    fn establish(&mut self, answer: &[u8]) -> Result<()> {
+        if self.flow.peer == Hello::default() {
+            self.flow.peer = Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?;
+            // On iWARP the accepting side may not send until this has come.
+            self.send_control(Frame::Ready)?;
+        }
+        self.established = true;
+        self.start_ticking();
+        Ok(())
+    }
+
+    fn cannot_connect(&self, cause: &Error) -> Error {
+        Error::new(cause.kind(), format!("cannot connect to {}: {cause}", self.peer))
+    }
+
+    fn start_ticking(&mut self) {
+        if self.has_opened() && self.failure.is_none() {
+            self.signals.set_timer(self.options.peer_timeout.map(|timeout| timeout / TICKS));
+        }
+    }
+
+    /// Ticks are counted, and each sets the timer anew, so time in which nobody served the connection does not count
+    /// against the peer.
+    fn tick(&mut self) {
+        let (peer, ConnectionOptions { connect_timeout, peer_timeout, .. }) = (self.peer, &self.options);
+        self.silence += 1;
+        if !self.has_opened() {
+            return self.fail(failure!(TimedOut, "{peer} did not finish the handshake within {connect_timeout:?}"));
+        }
+        if self.silence >= TICKS {
+            return self.fail(failure!(
+                Unreachable,
+                "{peer} has stopped answering: its machine or the link is down (see ConnectionOptions::peer_timeout, \
+                 which is {:?})",
+                peer_timeout.unwrap_or_default()
+            ));
+        }
+        // A full queue holds requests enough to tell.
+        if self.silence == 2
+            && self.queue.has_control_room(1)
+            && let Err(error) = self.queue.confirm()
+        {
+            self.fail(error);
+        }
+        self.start_ticking();
+    }
+
+    #[cold]
+    fn request_failed(&mut self, done: &Completion) {
+        let (Err(error), None) = (done.status(), &self.failure) else { return };
+        match (done.code(), done.op()) {
+            // A rejection flushes the receives too, and only its event has the reason.
+            (Status::FLUSHED, _) if !self.established => {}
+            // siw reports the request that was under way when the socket closed as a local error.
+            (Status::FLUSHED, _) | (Status::LOCAL_OPERATION, Op::Send | Op::Write | Op::Read) => {
+                self.fail(self.ended());
+            }
+            (Status::LOCAL_LENGTH | Status::LOCAL_OPERATION, Op::Recv) => {
+                self.distrust(&failure!(Protocol, "it sent a frame of more than {} bytes", self.flow.ours.slot_size));
+            }
+            _ => self.fail(Error::new(error.kind(), format!("the connection to {} failed: {error}", self.peer))),
+        }
+    }
+
+    #[cold]
+    fn ended(&self) -> Error {
+        failure!(
+            Disconnected,
+            "the connection to {} ended without being closed: the peer's process ended, it gave the connection up, or \
+             a device refused a READ or WRITE",
+            self.peer
+        )
+    }
+
+    #[cold]
+    fn distrust(&mut self, cause: &Error) {
+        self.distrusted = true;
+        // It takes the place of an earlier failure, since a peer may break a rule and leave at once.
+        self.failure = None;
+        self.fail(failure!(Protocol, "{} broke the protocol: {cause}", self.peer));
+    }
+
+    /// Ends the connection for both sides, unless it has failed already.
+    #[cold]
+    pub(super) fn fail(&mut self, error: Error) {
+        if self.failure.is_none() {
+            (self.failure, self.changed) = (Some(error), true);
+            self.signals.set_timer(None);
+            if self.id.disconnect().is_err() {
+                self.queue.qp.fail();
+            }
+        }
+    }
+
+    /// Turns an operation's error into the connection's, if it only says that the queue pair has failed.
+    #[cold]
+    pub(super) fn blame(&mut self, error: Error) -> Error {
+        if self.failure.is_none() && self.queue.qp.failure().is_some() {
+            self.drain();
+            self.fail(self.ended());
+            return self.check().err().unwrap_or(error);
+        }
+        error
+    }
+
+    /// Fails unless requests can still reach the peer.
+    #[inline]
+    pub(super) fn check(&self) -> Result<()> {
+        if self.failure.is_none() && self.flow.phase < Phase::Closed { Ok(()) } else { Err(self.why_not()) }
+    }
+
+    #[cold]
+    fn why_not(&self) -> Error {
+        match &self.failure {
+            Some(error) if self.flow.phase < Phase::Closed || self.distrusted => error.clone(),
+            _ => failure!(Disconnected, "{} has closed the connection", self.peer),
+        }
+    }
+
+    /// Whether the peer has said that it sends no more. Otherwise a failure is an error, and never the end of the data.
+    #[inline]
+    pub(super) fn peer_has_finished(&self) -> Result<bool> {
+        match &self.failure {
+            Some(error) if self.flow.phase < Phase::ShutDown || self.distrusted => Err(error.clone()),
+            _ => Ok(self.flow.phase >= Phase::ShutDown),
+        }
+    }
+}

@@ -1,0 +1,281 @@
+//! The protocol's state: what this side may send, and whether the peer was allowed to send what it did.
+
+use super::failure;
+use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Hello, Part};
+use crate::{RemoteSlice, Result};
+
+/// Receives beyond the slots, for the frames that need no credit: four `Credit`s, since each returns half of the slots
+/// or of the window, and one each of `Answer`, `Shutdown` and `Close`. `Ready` has been read before any `Credit` is due.
+pub const SPARE_RECEIVES: u16 = 7;
+
+/// Slots and window bytes, counted from the start of the connection.
+#[derive(Clone, Copy, Debug, Default)]
+struct Count {
+    slots: u64,
+    window: u64,
+}
+
+impl Count {
+    fn since(self, earlier: Self) -> Self {
+        Self { slots: self.slots - earlier.slots, window: self.window - earlier.window }
+    }
+
+    /// Whether it is enough for a `Credit` frame from the side that said `hello`.
+    fn is_half_of(self, hello: &Hello) -> bool {
+        2 * self.slots >= hello.slots.into() || (self.window > 0 && 2 * self.window >= hello.window_len() as u64)
+    }
+}
+
+/// The message that the peer is sending.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Incoming {
+    None,
+    Offered(u64),
+    Granted,
+    Pieces { total: u64, left: u64 },
+}
+
+/// How far the peer has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// It has yet to say `Ready`.
+    Silent,
+    Open,
+    ShutDown,
+    Closed,
+}
+
+/// How the next piece of a message travels.
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    Slot(usize),
+    Window(RemoteSlice),
+}
+
+/// Both directions of one connection.
+#[derive(Debug)]
+pub struct Flow {
+    pub ours: Hello,
+    pub peer: Hello,
+    pub phase: Phase,
+    /// Of the peer's: what this side has used, and what has come back.
+    used: Count,
+    returned: Count,
+    /// Of this side's: what the peer has used, what is free again, and what it has been told so.
+    taken: Count,
+    freed: Count,
+    told: Count,
+    incoming: Incoming,
+    owes_answer: bool,
+    /// The length of this side's offer, while it is unanswered.
+    offered: Option<u64>,
+    answer: Option<RemoteSlice>,
+    /// How many data frames the peer had when it closed.
+    had_at_close: u64,
+}
+
+fn padded(len: usize) -> u64 {
+    (len as u64).next_multiple_of(ALIGN as u64)
+}
+
+impl Flow {
+    /// Nothing can be sent until `peer` has been set.
+    pub fn new(ours: Hello, phase: Phase) -> Self {
+        let zero = Count::default();
+        Self {
+            ours,
+            peer: Hello::default(),
+            phase,
+            used: zero,
+            returned: zero,
+            taken: zero,
+            freed: zero,
+            told: zero,
+            incoming: Incoming::None,
+            owes_answer: false,
+            offered: None,
+            answer: None,
+            had_at_close: 0,
+        }
+    }
+
+    #[inline]
+    pub fn has_slot(&self) -> bool {
+        self.used.since(self.returned).slots < self.peer.slots.into()
+    }
+
+    /// The way for up to `most` of the `left` bytes of a message, if the peer has room.
+    #[inline]
+    pub fn route(&self, left: usize, most: usize) -> Option<Route> {
+        if !self.has_slot() {
+            return None;
+        }
+        let (carried, wanted) = (self.peer.slot_size - HEADER_LEN, left.min(most));
+        let Some(window) = self.peer.window.filter(|_| left > carried) else {
+            return Some(Route::Slot(wanted.min(carried)));
+        };
+        // No more than half, since a reader that has caught up may keep anything less to itself.
+        let at = self.used.window % window.len();
+        let len = (wanted as u64).min(window.len() / 2).min(window.len() - at);
+        let free = window.len() - self.used.since(self.returned).window;
+        window.slice(at..at + len).ok().filter(|_| padded(len as usize) <= free).map(Route::Window)
+    }
+
+    /// Accounts for a frame that is being sent, and returns the credit that goes with it.
+    #[inline]
+    pub fn send(&mut self, frame: &Frame) -> Credit {
+        self.used.slots += u64::from(frame.uses_slot());
+        match *frame {
+            Frame::Placed(_, len) => self.used.window += padded(len),
+            Frame::Offer(total) => self.offered = Some(total),
+            Frame::Answer(target) => {
+                self.owes_answer = false;
+                if let Incoming::Offered(total) = self.incoming {
+                    self.incoming = target.map_or(Incoming::Pieces { total, left: total }, |_| Incoming::Granted);
+                }
+            }
+            _ => {}
+        }
+        self.told = self.freed;
+        Credit { slots: self.told.slots as u16, window: self.told.window as u32 }
+    }
+
+    /// The answer to this side's last offer; `None` until it has come.
+    pub fn answer(&self) -> Option<Option<RemoteSlice>> {
+        self.offered.is_none().then_some(self.answer)
+    }
+
+    /// Data frames sent, and data frames that have arrived.
+    pub fn frames(&self) -> (u64, u64) {
+        (self.used.slots, self.taken.slots)
+    }
+
+    /// Whether the peer closed after everything from this side had reached it.
+    pub fn peer_closed_with_everything(&self) -> bool {
+        self.phase == Phase::Closed && self.had_at_close == self.used.slots
+    }
+
+    /// The oldest data frame has been read, and its receive posted again.
+    #[inline]
+    pub fn free(&mut self, frame: &Frame) {
+        self.freed.slots += 1;
+        if let Frame::Placed(_, len) = *frame {
+            self.freed.window += padded(len);
+        }
+    }
+
+    /// Where in the window the oldest unread piece is.
+    pub fn read_offset(&self) -> usize {
+        self.freed.window.checked_rem(self.ours.window_len() as u64).unwrap_or(0) as usize
+    }
+
+    #[inline]
+    pub fn owes_credit(&self) -> bool {
+        self.freed.since(self.told).is_half_of(&self.ours)
+    }
+
+    /// Checks a SEND from the peer against every rule, and accounts for it. After an error the state is of no use.
+    #[inline]
+    pub fn receive(&mut self, bytes: &[u8]) -> Result<Frame> {
+        let (frame, credit) = Frame::parse(bytes)?;
+        let in_turn = match (self.phase, frame) {
+            (Phase::Silent, frame) => frame == Frame::Ready,
+            (_, Frame::Ready) | (Phase::Closed, _) => false,
+            (Phase::ShutDown, frame) => !frame.uses_slot() && frame != Frame::Shutdown,
+            (Phase::Open, _) => true,
+        };
+        if !in_turn {
+            return Err(failure!(Protocol, "it sent {frame:?} out of turn, in the phase {:?}", self.phase));
+        }
+        let returned = self.take_credit(credit)?;
+        if frame.uses_slot() {
+            if self.taken.since(self.told).slots >= self.ours.slots.into() {
+                return Err(failure!(Protocol, "it sent more than its credit of {} frames", self.ours.slots));
+            }
+            self.taken.slots += 1;
+        }
+        match frame {
+            Frame::Carried(part, len) => self.piece(part, len)?,
+            Frame::Placed(part, len) => self.place(len).and_then(|()| self.piece(part, len))?,
+            Frame::Offer(_) if self.owes_answer => {
+                return Err(failure!(Protocol, "it made an offer before its last one was answered"));
+            }
+            Frame::Offer(total) => (self.incoming, self.owes_answer) = (Incoming::Offered(self.allowed(total)?), true),
+            Frame::Written if self.incoming == Incoming::Granted => self.incoming = Incoming::None,
+            Frame::Written => return Err(failure!(Protocol, "it claims to have written where it was given no place")),
+            Frame::Answer(target) => match self.offered.take() {
+                Some(total) if target.is_none_or(|target| target.len() == total) => self.answer = target,
+                Some(total) => return Err(failure!(Protocol, "it answered an offer of {total} bytes with {target:?}")),
+                None => return Err(failure!(Protocol, "it answered an offer that was not made")),
+            },
+            Frame::Credit if returned.is_half_of(&self.peer) => {}
+            Frame::Credit => return Err(failure!(Protocol, "it sent a credit frame for too little: {returned:?}")),
+            Frame::Ready => self.phase = Phase::Open,
+            Frame::Shutdown => self.phase = Phase::ShutDown,
+            Frame::Close(had) if had <= self.used.slots => (self.phase, self.had_at_close) = (Phase::Closed, had),
+            Frame::Close(had) => {
+                return Err(failure!(Protocol, "it claims to have {had} frames, of {} sent", self.used.slots));
+            }
+        }
+        Ok(frame)
+    }
+
+    #[inline]
+    fn take_credit(&mut self, credit: Credit) -> Result<Count> {
+        let new = Count {
+            slots: credit.slots.wrapping_sub(self.returned.slots as u16).into(),
+            window: credit.window.wrapping_sub(self.returned.window as u32).into(),
+        };
+        let out = self.used.since(self.returned);
+        if new.slots > out.slots || new.window > out.window {
+            return Err(failure!(
+                Protocol,
+                "it returned credit for {} frames and {} bytes, when only {} and {} were out",
+                new.slots,
+                new.window,
+                out.slots,
+                out.window
+            ));
+        }
+        self.returned = Count { slots: self.returned.slots + new.slots, window: self.returned.window + new.window };
+        Ok(new)
+    }
+
+    #[inline]
+    fn allowed(&self, total: u64) -> Result<u64> {
+        let limit = self.ours.max_message;
+        if total > limit {
+            return Err(failure!(Protocol, "it began a message of {total} bytes, over the limit of {limit}"));
+        }
+        Ok(total)
+    }
+
+    fn place(&mut self, len: usize) -> Result<()> {
+        let size = self.ours.window_len() as u64;
+        let (at, free) = (self.taken.window.checked_rem(size).unwrap_or(0), size - self.taken.since(self.told).window);
+        if len == 0 || padded(len) > free.min(size - at) {
+            return Err(failure!(Protocol, "it placed {len} bytes at {at} in a window of {size}, with {free} free"));
+        }
+        self.taken.window += padded(len);
+        Ok(())
+    }
+
+    /// A first piece abandons whatever was under way.
+    #[inline]
+    fn piece(&mut self, Part { first, last, total }: Part, len: usize) -> Result<()> {
+        let left = match self.incoming {
+            _ if first => self.allowed(total)?,
+            Incoming::Pieces { total: begun, left } if begun == total => left,
+            _ => return Err(failure!(Protocol, "it went on with a message of {total} bytes that it had not begun")),
+        };
+        self.incoming = match left.checked_sub(len as u64) {
+            Some(0) if last => Incoming::None,
+            Some(left) if !last && len > 0 => Incoming::Pieces { total, left },
+            _ => {
+                let piece = if last { "a last piece" } else { "a piece" };
+                return Err(failure!(Protocol, "it sent {piece} of {len} bytes, with {left} of its message to come"));
+            }
+        };
+        Ok(())
+    }
+}

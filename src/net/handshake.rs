@@ -1,0 +1,215 @@
+//! Opening connections, from both ends. Only `Dial::start` can block.
+
+use std::collections::VecDeque;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags};
+
+use super::engine::{Engine, Resources};
+use super::link::{Link, Operation, Side};
+use super::signals::{Bell, Set, sleep};
+use super::wire::{Hello, Refusal};
+use super::{ConnectionOptions, failure, lock, system};
+use crate::{CmEventKind, CmId, Error, ErrorKind, Pd, Protocol, Result};
+
+/// How many handshakes a listener has under way. With that many, a new one takes the place of the oldest.
+const MAX_PENDING: usize = 128;
+
+/// Waits for the end of the handshake.
+pub struct Open;
+
+impl Operation for Open {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "connect to";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        match &engine.failure {
+            _ if engine.has_opened() => Ok(Some(())),
+            Some(error) => Err(error.clone()),
+            None => Ok(None),
+        }
+    }
+}
+
+/// A connection that is ready to send its request.
+pub struct Dial(Engine);
+
+impl Dial {
+    /// `id` is resolved, which took `spent` of the time allowed.
+    pub fn new(id: CmId, options: &ConnectionOptions, spent: Duration) -> Result<Self> {
+        let resources = Resources::new(&id, options)?;
+        let engine = Engine::new(id, resources, options, None);
+        engine.signals.set_timer(Some(options.connect_timeout.saturating_sub(spent)));
+        Ok(Self(engine))
+    }
+
+    /// Whether [`start`](Self::start) may block: siw makes its TCP connection in there.
+    pub fn blocks(&self) -> bool {
+        self.0.queue.qp.pd().context().capabilities().protocol == Protocol::IWARP
+    }
+
+    pub fn start(self) -> Result<Link> {
+        let engine = self.0;
+        engine.id.start_connect(&engine.queue.qp, &engine.flow.ours.to_bytes())?;
+        Ok(Link::new(engine))
+    }
+
+    /// The kernel takes minutes to give up on a host that drops packets, and cannot be told otherwise. So a thread
+    /// makes the call, and is left behind to clean up if the time passes.
+    pub fn start_within(self, timeout: Duration) -> Result<Link> {
+        if !self.blocks() {
+            return self.start();
+        }
+        let (peer, (sender, receiver)) = (self.0.peer, mpsc::channel());
+        let thread =
+            std::thread::Builder::new().name("rdma-connect".into()).spawn(move || drop(sender.send(self.start())));
+        let thread = thread.map_err(|error| system(error, "start a thread to connect"))?;
+        let started = receiver.recv_timeout(timeout).map_err(|_| no_answer(peer))?;
+        drop(thread.join());
+        started
+    }
+}
+
+pub fn no_answer(peer: SocketAddr) -> Error {
+    failure!(TimedOut, "cannot connect to {peer}: no answer in time (see ConnectionOptions::connect_timeout)")
+}
+
+/// The error for a name whose lookup failed, or gave no address.
+pub fn unknown_name(cause: Option<std::io::Error>) -> Error {
+    let cause = cause.map_or_else(|| "it stands for none".to_owned(), |cause| cause.to_string());
+    failure!(InvalidInput, "cannot look up the address: {cause} (write it as HOST:PORT)")
+}
+
+#[derive(Default)]
+struct Lobby {
+    /// Oldest first.
+    pending: VecDeque<Link>,
+    opened: VecDeque<Link>,
+    turned_away: Option<Error>,
+}
+
+/// A listening identifier, and the handshakes that it has begun.
+pub struct Acceptor {
+    lobby: Mutex<Lobby>,
+    id: CmId,
+    pub options: ConnectionOptions,
+    pub local: SocketAddr,
+    /// Rings until a call has found nothing left to do.
+    bell: Bell,
+    all: Set,
+}
+
+impl Acceptor {
+    pub fn new(addresses: &[SocketAddr], options: &ConnectionOptions) -> Result<Self> {
+        let (options, id) = (options.checked()?, CmId::listening(addresses)?);
+        let (bell, all) = (Bell::new()?, Set::new()?);
+        all.add(&id).and_then(|()| all.add(&bell))?;
+        let local = id.local_addr().ok_or_else(|| unknown_name(None))?;
+        Ok(Self { lobby: Mutex::default(), id, options, local, bell, all })
+    }
+
+    pub fn pd(&self) -> Result<Pd> {
+        if self.options.domains.is_none() || self.local.ip().is_unspecified() {
+            return Err(failure!(
+                InvalidInput,
+                "a listener has a domain only with ConnectionOptions::shared_pd and the address of one device; \
+                 otherwise use Connection::pd"
+            ));
+        }
+        self.options.pd(&self.id.context()?)
+    }
+
+    pub fn take_error(&self) -> Option<Error> {
+        lock(&self.lobby).turned_away.take()
+    }
+
+    /// Moves every handshake on, and returns a connection if one is open.
+    pub fn accept(&self) -> Result<Option<Link>> {
+        let mut lobby = lock(&self.lobby);
+        // A flood of requests must not keep this from the handshakes that are under way.
+        for _ in 0..MAX_PENDING {
+            self.advance(&mut lobby)?;
+            if !lobby.opened.is_empty() {
+                break;
+            }
+            match self.id.channel().wait(Duration::ZERO)?.map(|event| event.kind) {
+                Some(CmEventKind::Request(id)) => self.admit(&mut lobby, id)?,
+                Some(CmEventKind::Failed(error)) => return Err(error),
+                Some(_) => {}
+                None => {
+                    self.bell.silence();
+                    return Ok(None);
+                }
+            }
+        }
+        // Requests or open connections may be left, and an edge-triggered loop must hear of them anew.
+        self.bell.ring();
+        Ok(lobby.opened.pop_front().inspect(Link::opened))
+    }
+
+    fn advance(&self, lobby: &mut Lobby) -> Result<()> {
+        if lobby.pending.is_empty() {
+            return Ok(());
+        }
+        let mut fds: Vec<_> = lobby.pending.iter().map(|link| PollFd::new(link, PollFlags::IN)).collect();
+        sleep(&mut fds, Some(Duration::ZERO))?;
+        let readable: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+        for (link, readable) in std::mem::take(&mut lobby.pending).into_iter().zip(readable) {
+            let raised = readable.then(|| link.raised().ok()).flatten();
+            let Some(outcome) = raised.and_then(|raised| link.step(&mut Open, Some(raised), None)) else {
+                lobby.pending.push_back(link);
+                continue;
+            };
+            self.all.remove(&link);
+            match outcome {
+                Ok(()) => lobby.opened.push_back(link),
+                Err(error) => lobby.turned_away = Some(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails only for what is this side's fault.
+    fn admit(&self, lobby: &mut Lobby, mut id: CmId) -> Result<()> {
+        let hello = match Hello::parse(id.private_data()) {
+            Ok(hello) => hello,
+            Err(cause) => {
+                let peer = id.peer_addr().map_or_else(|| "a peer".to_owned(), |peer| peer.to_string());
+                lobby.turned_away = Some(failure!(Protocol, "turned {peer} away: {cause}"));
+                // It fails only if the peer has gone.
+                let _ = id.reject(&Refusal::Hello.to_bytes());
+                return Ok(());
+            }
+        };
+        if lobby.pending.len() == MAX_PENDING
+            && let Some(oldest) = lobby.pending.pop_front()
+        {
+            self.all.remove(&oldest);
+            let peer = oldest.peer;
+            lobby.turned_away = Some(failure!(TimedOut, "turned {peer} away: {MAX_PENDING} handshakes are under way"));
+        }
+        let made = id.migrate(None).and_then(|()| Resources::new(&id, &self.options));
+        let resources = made.inspect_err(|_| drop(id.reject(&Refusal::Resources.to_bytes())))?;
+        let engine = Engine::new(id, resources, &self.options, Some(hello));
+        match engine.id.start_accept(&engine.queue.qp, &engine.flow.ours.to_bytes()) {
+            Ok(()) => {
+                let link = Link::new(engine);
+                self.all.add(&link)?;
+                lobby.pending.push_back(link);
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::DeviceFailed) => return Err(error),
+            Err(error) => lobby.turned_away = Some(error),
+        }
+        Ok(())
+    }
+}
+
+impl AsFd for Acceptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.all.as_fd()
+    }
+}

@@ -1,0 +1,284 @@
+//! An engine that many threads and tasks can use at once, and the operations that they run on it.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::task::Waker;
+use std::time::Duration;
+
+use super::blocking::Sleepers;
+use super::close::{Close, Flush, Shutdown};
+use super::engine::Engine;
+use super::signals::{Raised, Signals};
+use super::waiters::Waiters;
+use super::{failure, lock};
+use crate::{ErrorKind, Pd, Result};
+
+/// The direction that an operation belongs to, for its timeout and for an event loop's wake-ups.
+#[derive(Clone, Copy, Debug)]
+pub enum Side {
+    Recv,
+    Send,
+}
+
+/// One call of the program's, as a state machine.
+pub trait Operation {
+    type Output;
+    const SIDE: Side;
+    /// Goes between "cannot" and the peer's address.
+    const ACTION: &'static str;
+
+    /// Goes as far as it can. `None` asks to be called again when the engine has changed.
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>>;
+
+    /// Lets go of what it holds in the engine, after an error, a timeout or a cancellation.
+    fn abandon(&mut self, _: &mut Engine) {}
+}
+
+/// What a program's event loop knows of one side.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Interest {
+    None,
+    /// It was told that a call would block, and sleeps until the descriptor is readable.
+    Waiting,
+    /// Another call has since used up the event for that, so the bell stands in.
+    Owed,
+    /// The bell was ringing when the other side last blocked, so the loop has had its chance to see it.
+    Told,
+}
+
+pub(super) struct State {
+    pub engine: Engine,
+    /// For each side.
+    pub timeouts: [Option<Duration>; 2],
+    interest: [Interest; 2],
+    ringing: bool,
+}
+
+pub struct Link {
+    state: Mutex<State>,
+    pub(super) signals: Arc<Signals>,
+    pub(crate) waiters: Arc<Waiters>,
+    pub(super) sleepers: Sleepers,
+    pub(crate) pd: Pd,
+    pub(crate) local: SocketAddr,
+    pub(crate) peer: SocketAddr,
+    pub(super) spin: Duration,
+    pub(crate) linger: Duration,
+    /// Whether a drop has something left to do.
+    open: AtomicBool,
+    process: u32,
+}
+
+impl Link {
+    pub fn new(engine: Engine) -> Self {
+        Self {
+            signals: engine.signals.clone(),
+            waiters: Arc::default(),
+            sleepers: Sleepers::default(),
+            pd: engine.queue.qp.pd().clone(),
+            local: engine.id.local_addr().unwrap_or(engine.peer),
+            peer: engine.peer,
+            spin: engine.options.spin,
+            linger: engine.options.linger,
+            open: AtomicBool::new(false),
+            process: std::process::id(),
+            state: Mutex::new(State { engine, timeouts: [None; 2], interest: [Interest::None; 2], ringing: false }),
+        }
+    }
+
+    /// Notes that the program gets the connection. Messages may have come with the handshake, so an event loop should
+    /// look once.
+    pub fn opened(&self) {
+        self.open.store(true, Ordering::Relaxed);
+        let mut state = self.lock();
+        state.interest[Side::Recv as usize] = Interest::Owed;
+        self.unlock(state);
+    }
+
+    /// Whether it has yet to be closed, and by this process: a forked child must leave its parent's connection alone.
+    pub fn needs_closing(&self) -> bool {
+        self.open.load(Ordering::Relaxed) && self.process == std::process::id()
+    }
+
+    /// Leaves nothing for a drop to do.
+    pub fn closed(&self) {
+        self.open.store(false, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, State> {
+        lock(&self.state)
+    }
+
+    /// Wakes whoever waits, if the engine has changed.
+    #[inline]
+    fn unlock(&self, state: MutexGuard<'_, State>) {
+        if self.release(state) {
+            self.waiters.wake_all();
+        }
+    }
+
+    /// Says whether the engine has changed.
+    #[inline]
+    fn release(&self, mut state: MutexGuard<'_, State>) -> bool {
+        let changed = std::mem::take(&mut state.engine.changed);
+        if state.interest != [Interest::None; 2] {
+            self.tell_event_loop(&mut state, changed);
+        }
+        changed
+    }
+
+    fn tell_event_loop(&self, state: &mut State, changed: bool) {
+        for interest in &mut state.interest {
+            if changed && *interest != Interest::None {
+                *interest = Interest::Owed;
+            }
+        }
+        if state.interest.contains(&Interest::Owed) && !std::mem::replace(&mut state.ringing, true) {
+            self.signals.bell.ring();
+        }
+    }
+
+    /// Makes an operation that needs to look at the engine first.
+    pub fn prepare<O>(&self, make: impl FnOnce(&Engine) -> Result<O>) -> Result<O> {
+        make(&self.lock().engine)
+    }
+
+    /// Steps `operation` once, after acting on `raised`. If it cannot finish, `waker` is woken at the next change.
+    #[inline]
+    pub(crate) fn step<O: Operation>(
+        &self,
+        operation: &mut O,
+        raised: Option<Raised>,
+        waker: Option<&Waker>,
+    ) -> Option<Result<O::Output>> {
+        let mut state = self.lock();
+        let outcome = step(&mut state.engine, operation, raised);
+        if let (None, Some(waker)) = (&outcome, waker) {
+            // The others are woken for what this step changed, and this one only for what comes later.
+            let changed = state.engine.changed;
+            let others = changed.then(|| self.waiters.take());
+            self.waiters.add(waker);
+            self.release(state);
+            others.into_iter().for_each(|others| self.waiters.wake_these(others));
+        } else {
+            self.unlock(state);
+        }
+        outcome
+    }
+
+    pub fn abandon<O: Operation>(&self, operation: &mut O) {
+        let mut state = self.lock();
+        operation.abandon(&mut state.engine);
+        self.unlock(state);
+    }
+
+    /// The descriptors that are readable now.
+    pub(crate) fn raised(&self) -> Result<Raised> {
+        self.signals.wait(None, Some(Duration::ZERO))
+    }
+
+    /// Runs `operation` if it need not wait. Otherwise the descriptor becomes readable when it is worth trying again.
+    pub fn attempt<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
+        let (this, other) = (O::SIDE as usize, 1 - O::SIDE as usize);
+        let mut state = self.lock();
+        let mut outcome = step(&mut state.engine, &mut operation, None);
+        let mut interest = if state.interest[this] == Interest::None { Interest::None } else { Interest::Owed };
+        if outcome.is_none() {
+            match self.raised() {
+                Ok(raised) => outcome = step(&mut state.engine, &mut operation, Some(raised)),
+                Err(error) => outcome = Some(Err(error)),
+            }
+            // After a success there may be more, whose event has just been used up.
+            interest = Interest::Owed;
+        }
+        if outcome.is_none() {
+            operation.abandon(&mut state.engine);
+            // The bell rings on for the other side, but only once: a loop that holds back from it must not spin.
+            state.interest[other] = match state.interest[other] {
+                Interest::None => Interest::None,
+                _ if state.engine.changed => Interest::Told,
+                Interest::Owed => Interest::Told,
+                Interest::Told | Interest::Waiting => Interest::Waiting,
+            };
+            let ring = state.interest[other] == Interest::Told;
+            match (std::mem::replace(&mut state.ringing, ring), ring) {
+                (_, true) => self.signals.bell.ring(),
+                (true, false) => self.signals.bell.silence(),
+                (false, false) => {}
+            }
+            state.interest[this] = Interest::Waiting;
+            let changed = std::mem::take(&mut state.engine.changed);
+            drop(state);
+            if changed {
+                self.waiters.wake_all();
+            }
+            return Err(ErrorKind::WouldBlock.into());
+        }
+        // Only a receiver is owed a wake-up for what it has left; a sender goes on until it would block.
+        state.interest[this] = if matches!(O::SIDE, Side::Recv) { interest } else { Interest::None };
+        self.unlock(state);
+        outcome.unwrap_or_else(|| Err(ErrorKind::WouldBlock.into()))
+    }
+
+    /// Delivers what was sent within the linger time, blocking. A thread that panics sends no end, so that the peer
+    /// does not take what it got for everything.
+    pub fn linger(&self) {
+        if self.needs_closing() {
+            self.closed();
+            // Nobody is left to hear of an error.
+            let _ = match std::thread::panicking() {
+                true => self.run_for(Flush::default(), Some(self.linger)),
+                false => self.run_for(Close::default(), Some(self.linger)),
+            };
+        }
+    }
+
+    /// Shuts sending down without waiting; if the frame finds no room, it goes out during a later call.
+    pub fn writer_gone(&self) {
+        if !self.needs_closing() {
+            return;
+        }
+        if std::thread::panicking() {
+            let mut state = self.lock();
+            state.engine.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer));
+            self.unlock(state);
+        } else {
+            self.step(&mut Shutdown, None, None);
+        }
+    }
+
+    /// For the `Debug` of a type called `name`.
+    pub fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let device = self.pd.context().name();
+        f.debug_struct(name).field("device", &device).field("local", &self.local).field("peer", &self.peer).finish()
+    }
+}
+
+#[inline]
+fn step<O: Operation>(engine: &mut Engine, operation: &mut O, raised: Option<Raised>) -> Option<Result<O::Output>> {
+    match raised {
+        Some(raised) => engine.serve(raised),
+        None => engine.pump(),
+    }
+    let outcome = operation.step(engine).map_err(|error| {
+        operation.abandon(engine);
+        engine.blame(error)
+    });
+    outcome.transpose()
+}
+
+impl AsFd for Link {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.signals.all.as_fd()
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        self.linger();
+    }
+}

@@ -1,0 +1,89 @@
+//! Connections that are as easy as sockets, on the crate's public safe API alone.
+//!
+//! `wire` and `flow` are the protocol, with no device in them. The `engine` runs it on a queue pair and never waits.
+//! Each call of the program's is an `Operation`, which is stepped on the engine until it is done: by a thread in
+//! `blocking`, or by a task in the `tokio` module.
+
+#![forbid(unsafe_code)]
+
+mod arena;
+mod blocking;
+pub(crate) mod close;
+mod connection;
+mod engine;
+mod flow;
+pub(crate) mod handshake;
+pub(crate) mod link;
+mod listener;
+mod message;
+mod options;
+mod queue;
+pub(crate) mod receive;
+pub(crate) mod remote;
+pub(crate) mod send;
+mod signals;
+mod stream;
+pub(crate) mod waiters;
+mod wire;
+
+pub use connection::Connection;
+pub use listener::Listener;
+pub use message::Message;
+pub use options::ConnectionOptions;
+pub use stream::{ReadHalf, Stream, WriteHalf};
+
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::{Error, ErrorKind, Result};
+
+/// Makes an [`Error`] of a kind from a format string.
+macro_rules! failure {
+    ($kind:ident, $($text:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+)) };
+}
+pub(crate) use failure;
+
+/// Gives `None` from a step that cannot go on yet.
+macro_rules! ready {
+    ($option:expr) => {
+        match $option {
+            Some(value) => value,
+            None => return Ok(None),
+        }
+    };
+}
+use ready;
+
+/// No code of the program's runs under these locks, so a poisoned one is only passed on by a panic elsewhere.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The error of a system call that was made in order to do `action`.
+#[cold]
+pub(crate) fn system(cause: impl Into<std::io::Error>, action: &str) -> Error {
+    let cause = Error::from(cause.into());
+    let advice = if cause.kind() == ErrorKind::Exhausted { "; see the limit on open files, `ulimit -n`" } else { "" };
+    Error::new(cause.kind(), format!("cannot {action}: {cause}{advice}"))
+}
+
+/// `range` as offsets into a region of `size` bytes.
+pub(crate) fn within(range: impl RangeBounds<usize>, size: usize) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&at) => Some(at),
+        Bound::Excluded(&at) => at.checked_add(1),
+        Bound::Unbounded => Some(0),
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&at) => at.checked_add(1),
+        Bound::Excluded(&at) => Some(at),
+        Bound::Unbounded => Some(size),
+    };
+    match (start, end) {
+        (Some(start), Some(end)) if start <= end && end <= size => Ok(start..end),
+        _ => {
+            let (start, end) = (start.unwrap_or(usize::MAX), end.unwrap_or(usize::MAX));
+            Err(failure!(OutOfBounds, "the range {start}..{end} does not lie within the region's {size} bytes"))
+        }
+    }
+}

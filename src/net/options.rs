@@ -1,0 +1,121 @@
+//! A connection's settings.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use super::wire::{ALIGN, WINDOWS};
+use super::{failure, lock};
+use crate::{Context, Pd, Result};
+
+const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
+
+/// Settings for [`Connection::connect_with`](crate::Connection::connect_with) and
+/// [`Listener::bind_with`](crate::Listener::bind_with). The two sides need not agree on any.
+///
+/// ```
+/// # use std::time::Duration;
+/// let options = rdma_verbs::ConnectionOptions::new().max_message(1 << 20).peer_timeout(Duration::from_secs(3));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct ConnectionOptions {
+    pub(crate) max_message: usize,
+    pub(crate) window: usize,
+    pub(crate) spin: Duration,
+    pub(crate) connect_timeout: Duration,
+    pub(crate) peer_timeout: Option<Duration>,
+    pub(crate) linger: Duration,
+    /// If domains are shared: one for each device that has been used.
+    pub(crate) domains: Option<Arc<Mutex<Vec<Pd>>>>,
+}
+
+impl Default for ConnectionOptions {
+    fn default() -> Self {
+        Self {
+            max_message: 64 << 20,
+            window: 128 << 10,
+            spin: Duration::from_micros(50),
+            connect_timeout: Duration::from_secs(10),
+            peer_timeout: Some(Duration::from_secs(10)),
+            linger: Duration::from_secs(5),
+            domains: None,
+        }
+    }
+}
+
+impl ConnectionOptions {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The longest message that the peer may send; 64 MiB by default. It also bounds the messages that are put aside
+    /// while a [`send`](crate::Connection::send) waits.
+    pub fn max_message(mut self, bytes: usize) -> Self {
+        self.max_message = bytes;
+        self
+    }
+
+    /// How many bytes the peer can send before this side reads any, from 4 KiB to 1 GiB; 128 KiB by default. A larger
+    /// window, on both sides, speeds up large plain slices. Up to 1.625 times as much memory is registered for it.
+    pub fn window(mut self, bytes: usize) -> Self {
+        self.window = bytes;
+        self
+    }
+
+    /// How long a blocking call polls the device before it sleeps; 50 µs by default. `Duration::MAX` never sleeps.
+    pub fn spin(mut self, spin: Duration) -> Self {
+        self.spin = spin;
+        self
+    }
+
+    /// How long the handshake with one address may take, on either side; 10 s by default.
+    pub fn connect_timeout(mut self, timeout: Duration) -> Self {
+        self.connect_timeout = timeout;
+        self
+    }
+
+    /// The time within which a waiting call reports a dead machine or link; 10 s by default, and at least 100 ms.
+    ///
+    /// A silent peer's device is probed twice in that time, so a peer that is merely busy or slow passes. With `None`
+    /// nothing is probed and an idle connection never wakes. A process that ends is reported at once in any case.
+    pub fn peer_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
+        self.peer_timeout = timeout.into();
+        self
+    }
+
+    /// How long a dropped connection may take to deliver what was sent; 5 s by default. It usually takes a round trip.
+    pub fn linger(mut self, linger: Duration) -> Self {
+        self.linger = linger;
+        self
+    }
+
+    /// Puts all connections that are made with this value, or its clones, in one protection domain for each device. A
+    /// region that is registered once then serves them all. By default each connection has a domain of its own.
+    ///
+    /// Keys can be guessed, so whatever one of these peers may do to a region, all may. For that reason such a
+    /// connection opens no window, and takes large plain messages in SENDs, which is slower.
+    pub fn shared_pd(mut self) -> Self {
+        self.domains.get_or_insert_default();
+        self
+    }
+
+    pub(crate) fn checked(&self) -> Result<Self> {
+        if !WINDOWS.contains(&self.window) {
+            return Err(failure!(InvalidInput, "a connection's window cannot be {}: use {WINDOWS:?}", self.window));
+        }
+        if let Some(timeout) = self.peer_timeout.filter(|&timeout| timeout < MIN_PEER_TIMEOUT) {
+            return Err(failure!(InvalidInput, "peer_timeout cannot be {timeout:?}: use {MIN_PEER_TIMEOUT:?} or more"));
+        }
+        Ok(self.clone().window(self.window.next_multiple_of(2 * ALIGN)))
+    }
+
+    /// The domain for a new connection on `context`.
+    pub(crate) fn pd(&self, context: &Context) -> Result<Pd> {
+        let Some(mut domains) = self.domains.as_deref().map(lock) else { return context.alloc_pd() };
+        if let Some(pd) = domains.iter().find(|pd| pd.context().as_raw() == context.as_raw()) {
+            return Ok(pd.clone());
+        }
+        context.alloc_pd().inspect(|pd| domains.push(pd.clone()))
+    }
+}

@@ -1,0 +1,98 @@
+//! A send queue whose requests are numbered, so that one count says how far it has come.
+
+use crate::{Carries, Gather, Qp, Reliable, RemoteSlice, Request, Result, op};
+
+/// Marks, in a token, a request whose completion shows that the peer is there.
+const SIGN_OF_LIFE: u64 = 1 << 63;
+
+pub struct Queue {
+    pub qp: Qp,
+    posted: u64,
+    /// Every request before this one has succeeded.
+    retired: u64,
+    /// A bit for each later one that has: on siw a WRITE can overtake a READ.
+    early: u64,
+    /// What cancelled operations have left in flight, and until how many requests have retired.
+    parked: Vec<(u64, Box<dyn Send>)>,
+}
+
+impl Queue {
+    /// rxe rounds one more than this up to a power of two.
+    pub const DEPTH: u32 = 31;
+    /// Left to the frames and probes that the engine sends by itself.
+    const RESERVED: u64 = 4;
+
+    pub fn new(qp: Qp) -> Self {
+        Self { qp, posted: 0, retired: 0, early: 0, parked: Vec::new() }
+    }
+
+    /// How many requests have been posted.
+    #[inline]
+    pub fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    /// Whether the first `count` requests have succeeded.
+    #[inline]
+    pub fn has_retired(&self, count: u64) -> bool {
+        self.retired >= count
+    }
+
+    #[inline]
+    pub fn has_control_room(&self, requests: u64) -> bool {
+        self.posted - self.retired + requests <= Self::DEPTH.into()
+    }
+
+    /// Whether an operation may post two more requests.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.has_control_room(2 + Self::RESERVED)
+    }
+
+    #[inline]
+    pub fn post<O, S: Gather>(&mut self, request: Request<O, S>, sign_of_life: bool) -> Result<()>
+    where
+        Reliable: Carries<O>,
+    {
+        self.qp.post(request.token(self.posted | if sign_of_life { SIGN_OF_LIFE } else { 0 }))?;
+        self.posted += 1;
+        Ok(())
+    }
+
+    /// Posts a WRITE, and the frame that tells of it, with one doorbell.
+    pub fn write_and_send(&mut self, data: impl Gather, to: RemoteSlice, frame: impl Gather) -> Result<()> {
+        let token = self.posted;
+        let write: Request<op::Write, _> = Request::write(data, to).token(token).signalled(false);
+        self.qp.batch(|batch| batch.push(write).and_then(|()| batch.push(Request::send(frame).token(token + 1))))?;
+        self.posted += 2;
+        Ok(())
+    }
+
+    /// Posts a READ of no bytes. The peer's device answers it once everything before it has arrived, whatever the
+    /// peer's program is doing.
+    pub fn confirm(&mut self) -> Result<()> {
+        // The key is not looked up, but some iWARP cards reserve 0.
+        self.post(Request::read((), RemoteSlice::new(0, 0, 1)?), true)
+    }
+
+    /// Notes the success of `requests` requests, of which the last had `token`, and says whether it is a sign of life.
+    #[inline]
+    pub fn complete(&mut self, token: u64, requests: u32) -> bool {
+        let first = (token & !SIGN_OF_LIFE) + 1 - u64::from(requests);
+        self.early |= ((1 << requests) - 1) << (first - self.retired);
+        let run = self.early.trailing_ones();
+        (self.retired, self.early) = (self.retired + u64::from(run), self.early >> run);
+        if !self.parked.is_empty() {
+            self.parked.retain(|&(until, _)| until > self.retired);
+        }
+        token & SIGN_OF_LIFE != 0
+    }
+
+    /// Keeps an attachment until `until` requests have retired, and no longer: a peer keeps its access to a region for
+    /// as long as that lives.
+    pub fn park(&mut self, attachment: impl Send + 'static, until: u64) {
+        if !self.has_retired(until) {
+            self.parked.push((until, Box::new(attachment)));
+        }
+    }
+}

@@ -1,0 +1,401 @@
+//! Sending frames, messages and bytes.
+
+use std::io::IoSlice;
+use std::ops::{Range, RangeBounds};
+
+use super::arena::Arena;
+use super::engine::{Engine, INLINE};
+use super::flow::Route;
+use super::link::{Operation, Side};
+use super::remote::Registered;
+use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
+use super::{failure, ready};
+use crate::{Attachable, RemoteSlice, Request, Result};
+
+/// A registered message longer than this is offered, which costs a round trip and saves the receiver a copy.
+const OFFER_ABOVE: usize = 16 << 10;
+
+pub(super) struct Outbox {
+    /// Plain slices are copied here for the device to read.
+    pub staging: Arena,
+    /// Whether a message is partly sent, so that others must wait their turn.
+    pub busy: bool,
+    /// What `try_send` could not post, and how far it has come.
+    backlog: Option<(Vec<u8>, Progress)>,
+}
+
+impl Outbox {
+    pub fn new(staging: Arena) -> Self {
+        Self { staging, busy: false, backlog: None }
+    }
+
+    #[inline]
+    pub fn has_backlog(&self) -> bool {
+        self.backlog.is_some()
+    }
+}
+
+/// Bytes that the device cannot read where they are.
+pub trait Plain {
+    fn size(&self) -> usize;
+
+    /// Visits the first `len` bytes in order, each run with its offset.
+    fn runs(&self, len: usize, visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()>;
+}
+
+impl Plain for [u8] {
+    #[inline]
+    fn size(&self) -> usize {
+        self.len()
+    }
+
+    #[inline]
+    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        visit(0, &self[..len])
+    }
+}
+
+impl Plain for [IoSlice<'_>] {
+    fn size(&self) -> usize {
+        self.iter().fold(0, |sum, slice| sum.saturating_add(slice.len()))
+    }
+
+    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        let mut at = 0;
+        for slice in self {
+            let run = &slice[..slice.len().min(len - at)];
+            visit(at, run)?;
+            at += run.len();
+        }
+        Ok(())
+    }
+}
+
+/// How much of a message has been posted.
+#[derive(Clone, Copy)]
+struct Progress {
+    total: usize,
+    left: usize,
+    begun: bool,
+}
+
+impl Progress {
+    fn new(total: usize) -> Self {
+        Self { total, left: total, begun: false }
+    }
+
+    fn part(&self, last: bool) -> Part {
+        Part { first: !self.begun, last, total: self.total as u64 }
+    }
+}
+
+impl Engine {
+    /// Posts `frame` and, if it carries a piece, the start of `data`. Says whether there was room to stage it.
+    #[inline]
+    fn send_frame(&mut self, frame: Frame, data: &(impl Plain + ?Sized)) -> Result<bool> {
+        let (head, carried) = (frame.head_len(), if let Frame::Carried(_, len) = frame { len } else { 0 });
+        let mut bytes = [0; INLINE];
+        if head + carried <= self.queue.qp.max_inline().min(INLINE) {
+            frame.write(self.flow.send(&frame), &mut bytes);
+            data.runs(carried, |at, run| {
+                bytes[head + at..][..run.len()].copy_from_slice(run);
+                Ok(())
+            })?;
+            self.queue.post(Request::send(&bytes[..head + carried]).signalled(false), false)?;
+            return Ok(true);
+        }
+        let staging = &mut self.outbox.staging;
+        let Some(start) = staging.take(&self.queue, head + carried, self.queue.posted() + 1)? else { return Ok(false) };
+        frame.write(self.flow.send(&frame), &mut bytes);
+        staging.region().write_at(start, &bytes[..head])?;
+        data.runs(carried, |at, run| staging.region().write_at(start + head + at, run))?;
+        self.queue.post(Request::send(staging.span(start, head + carried)?), false).map(|()| true)
+    }
+
+    /// Posts a frame that carries no piece, and says whether there was room.
+    pub(super) fn send_control(&mut self, frame: Frame) -> Result<bool> {
+        Ok(self.queue.has_control_room(1) && self.send_frame(frame, &[0u8; 0][..])?)
+    }
+
+    /// Posts as much of the start of `data` as goes in one piece, and returns its length. `part` says where a piece of
+    /// a given length lies in its message.
+    #[inline]
+    fn send_piece(
+        &mut self,
+        data: &(impl Plain + ?Sized),
+        most: usize,
+        part: impl Fn(usize) -> Part,
+    ) -> Result<Option<usize>> {
+        let left = data.size().min(most);
+        let route = self.flow.route(left, self.outbox.staging.largest());
+        match ready!(route.filter(|_| self.queue.has_room())) {
+            Route::Slot(len) => Ok(self.send_frame(Frame::Carried(part(len), len), data)?.then_some(len)),
+            Route::Window(to) => {
+                let (len, staging) = (to.len() as usize, &mut self.outbox.staging);
+                let (frame, mut bytes) = (Frame::Placed(part(len), len), [0; CONTROL_LEN]);
+                let (head, inline) = (frame.head_len(), frame.head_len() <= self.queue.qp.max_inline());
+                let staged = if inline { len } else { len + head };
+                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + 2)?);
+                data.runs(len, |at, run| staging.region().write_at(start + at, run))?;
+                frame.write(self.flow.send(&frame), &mut bytes);
+                if inline {
+                    self.queue.write_and_send(staging.span(start, len)?, to, &bytes[..head])?;
+                } else {
+                    staging.region().write_at(start + len, &bytes[..head])?;
+                    self.queue.write_and_send(staging.span(start, len)?, to, staging.span(start + len, head)?)?;
+                }
+                Ok(Some(len))
+            }
+        }
+    }
+
+    /// Posts what it can of the message that ends as `data` does, and says whether that was all.
+    #[inline]
+    fn send_rest(&mut self, data: &[u8], progress: &mut Progress) -> Result<bool> {
+        loop {
+            let rest = &data[data.len() - progress.left..];
+            let Some(len) = self.send_piece(rest, usize::MAX, |len| progress.part(len == rest.len()))? else {
+                return Ok(false);
+            };
+            (progress.left, progress.begun) = (progress.left - len, true);
+            if progress.left == 0 {
+                return Ok(true);
+            }
+        }
+    }
+
+    pub(super) fn send_backlog(&mut self) -> Result<()> {
+        if let Some((data, mut progress)) = self.outbox.backlog.take() {
+            if self.send_rest(&data, &mut progress)? {
+                self.end_turn();
+            } else {
+                self.outbox.backlog = Some((data, progress));
+            }
+        }
+        Ok(())
+    }
+
+    fn end_turn(&mut self) {
+        (self.outbox.busy, self.changed) = (false, true);
+    }
+
+    /// Fails unless a message of `len` bytes may be sent.
+    #[inline]
+    fn may_send(&self, len: usize) -> Result<()> {
+        self.check()?;
+        let (peer, limit) = (&self.peer, self.flow.peer.max_message);
+        if self.ending.has_begun() {
+            Err(failure!(Disconnected, "cannot send to {peer}: this side has shut down sending"))
+        } else if len as u64 > limit {
+            Err(failure!(
+                MessageTooLarge,
+                "cannot send a message of {len} bytes: {peer} takes at most {limit} (split it, or raise \
+                 ConnectionOptions::max_message there)"
+            ))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Sends a plain slice as one message. It is sent if, and only if, the operation succeeds.
+pub struct Send<'a> {
+    data: &'a [u8],
+    progress: Progress,
+    /// Whether to copy what cannot be posted at once, rather than wait.
+    hasty: bool,
+}
+
+impl<'a> Send<'a> {
+    #[inline]
+    pub fn new(data: &'a [u8]) -> Self {
+        Self { data, progress: Progress::new(data.len()), hasty: false }
+    }
+
+    pub fn hasty(data: &'a [u8]) -> Self {
+        Self { hasty: true, ..Self::new(data) }
+    }
+}
+
+impl Operation for Send<'_> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    #[inline]
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        engine.may_send(self.data.len())?;
+        let had_turn = self.progress.begun;
+        if had_turn || !engine.outbox.busy {
+            if engine.send_rest(self.data, &mut self.progress)? {
+                if had_turn {
+                    engine.end_turn();
+                }
+                return Ok(Some(()));
+            }
+            engine.outbox.busy = self.progress.begun;
+        }
+        if !self.hasty {
+            engine.put_aside()?;
+        } else if self.progress.begun {
+            engine.outbox.backlog = Some((self.data[self.data.len() - self.progress.left..].to_vec(), self.progress));
+            return Ok(Some(()));
+        }
+        Ok(None)
+    }
+
+    /// The peer drops what it has of the message when the next begins.
+    fn abandon(&mut self, engine: &mut Engine) {
+        if self.progress.begun {
+            engine.end_turn();
+        }
+    }
+}
+
+/// Sends as many bytes as can go at once, each piece as a message.
+pub struct SendBytes<'a, P: ?Sized>(pub &'a P);
+
+#[inline]
+fn send_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Option<usize>> {
+    engine.may_send(data.size().min(1))?;
+    match data.size() {
+        0 => Ok(Some(0)),
+        _ if engine.outbox.busy => Ok(None),
+        _ => {
+            let most = engine.flow.peer.max_message.try_into().unwrap_or(usize::MAX);
+            engine.send_piece(data, most, |len| Progress::new(len).part(true))
+        }
+    }
+}
+
+impl Operation for SendBytes<'_, [u8]> {
+    type Output = usize;
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "write to";
+
+    #[inline]
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
+        let mut sent = ready!(send_bytes(engine, self.0)?);
+        // Bytes have been taken, so an error must wait for the next call.
+        while sent < self.0.len()
+            && let Ok(Some(len)) = send_bytes(engine, &self.0[sent..])
+        {
+            sent += len;
+        }
+        Ok(Some(sent))
+    }
+}
+
+impl Operation for SendBytes<'_, [IoSlice<'_>]> {
+    type Output = usize;
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "write to";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
+        send_bytes(engine, self.0)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Start,
+    Offered,
+    Pieces,
+    Direct(RemoteSlice),
+    /// All bytes are posted. The frame that ends the message waits for them to be done, so that the
+    /// message is sent just when the region is free again.
+    Ending(Frame),
+}
+
+/// Sends a range of a region as one message, without copying it. It is sent if, and only if, the operation succeeds.
+pub struct SendFrom<R: Attachable> {
+    source: Registered<R>,
+    progress: Progress,
+    stage: Stage,
+}
+
+impl<R: Attachable> SendFrom<R> {
+    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
+        let source = Registered::new(engine, region, range)?;
+        Ok(Self { progress: Progress::new(source.range.len()), source, stage: Stage::Start })
+    }
+
+    fn next(&self, len: usize) -> Range<usize> {
+        let start = self.source.range.end - self.progress.left;
+        start..start + len
+    }
+
+    /// Posts one piece from where it is.
+    fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        let (part, mut bytes) = (self.progress.part(false), [0; CONTROL_LEN]);
+        let route = ready!(engine.flow.route(self.progress.left, usize::MAX));
+        let staging = &mut engine.outbox.staging;
+        let (frame, len, requests) = match route {
+            Route::Slot(len) => (Frame::Carried(part, len), len, 1),
+            Route::Window(to) => (Frame::Placed(part, to.len() as usize), to.len() as usize, 2),
+        };
+        let start = ready!(staging.take(&engine.queue, CONTROL_LEN, engine.queue.posted() + requests)?);
+        frame.write(engine.flow.send(&frame), &mut bytes);
+        staging.region().write_at(start, &bytes)?;
+        let data = self.source.span(self.next(len))?;
+        match route {
+            Route::Slot(_) => engine.queue.post(Request::send((staging.span(start, HEADER_LEN)?, data)), false)?,
+            Route::Window(to) => engine.queue.write_and_send(data, to, staging.span(start, frame.head_len())?)?,
+        }
+        (self.progress.left, self.progress.begun) = (self.progress.left - len, true);
+        self.source.until = engine.queue.posted();
+        Ok(Some(()))
+    }
+
+    fn advance(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        while engine.queue.has_room() {
+            let Progress { total, left, .. } = self.progress;
+            match self.stage {
+                Stage::Start if engine.outbox.busy => break,
+                Stage::Start if total > OFFER_ABOVE => {
+                    // An abandoned offer may still be unanswered.
+                    let may_offer = engine.flow.answer().is_some() && engine.flow.has_slot();
+                    ready!((may_offer && engine.send_control(Frame::Offer(total as u64))?).then_some(()));
+                    (engine.outbox.busy, self.progress.begun, self.stage) = (true, true, Stage::Offered);
+                }
+                Stage::Start => (engine.outbox.busy, self.stage) = (true, Stage::Pieces),
+                Stage::Offered => self.stage = ready!(engine.flow.answer()).map_or(Stage::Pieces, Stage::Direct),
+                Stage::Pieces if left > 0 => ready!(self.piece(engine)?),
+                Stage::Pieces => self.stage = Stage::Ending(Frame::Carried(self.progress.part(true), 0)),
+                Stage::Direct(to) if left > 0 => {
+                    let to = to.slice((total - left) as u64..)?;
+                    self.progress.left -= self.source.write(engine, self.next(left), to)?;
+                }
+                Stage::Direct(_) => self.stage = Stage::Ending(Frame::Written),
+                Stage::Ending(frame) => {
+                    let may_end = engine.queue.has_retired(self.source.until) && engine.flow.has_slot();
+                    return Ok((may_end && engine.send_control(frame)?).then(|| engine.end_turn()));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<R: Attachable> Operation for SendFrom<R> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        engine.may_send(self.progress.total)?;
+        let sent = self.advance(engine)?;
+        // Waiting for the device alone cannot deadlock, and is no reason to turn down the peer's offer.
+        if sent.is_none() && !(matches!(self.stage, Stage::Ending(..)) && engine.flow.has_slot()) {
+            engine.put_aside()?;
+        }
+        Ok(sent)
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        if !matches!(self.stage, Stage::Start) {
+            engine.end_turn();
+            self.source.park(engine);
+        }
+    }
+}

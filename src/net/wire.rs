@@ -1,0 +1,236 @@
+//! The protocol's bytes, as `docs/protocol.md` specifies them. All numbers are big-endian.
+
+use super::failure;
+use crate::{Error, RemoteSlice, Result};
+
+const MAGIC: [u8; 4] = *b"RDMV";
+const VERSION: u8 = 1;
+
+pub const HELLO_LEN: usize = 36;
+pub const HEADER_LEN: usize = 16;
+/// The longest frame that has no part of a message in it.
+pub const CONTROL_LEN: usize = HEADER_LEN + RemoteSlice::ENCODED_LEN;
+/// Pieces start at multiples of this in a window.
+pub const ALIGN: usize = 64;
+pub const SLOTS: std::ops::RangeInclusive<u16> = 2..=4096;
+pub const SLOT_SIZES: std::ops::RangeInclusive<usize> = 64..=1 << 20;
+pub const WINDOWS: std::ops::RangeInclusive<usize> = 4096..=1 << 30;
+
+/// What each side says of itself in the handshake's private data.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hello {
+    /// How many data frames may be on their way to it, or unread.
+    pub slots: u16,
+    /// The longest frame that it takes.
+    pub slot_size: usize,
+    pub max_message: u64,
+    /// Where to WRITE pieces that fit no slot.
+    pub window: Option<RemoteSlice>,
+}
+
+/// Why a listener turns a peer away.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Hello = 1,
+    Resources = 2,
+}
+
+/// Takes `N` bytes off the front. The caller has checked the length.
+fn take<const N: usize>(bytes: &mut &[u8]) -> [u8; N] {
+    let (head, rest) = bytes.split_first_chunk().map_or(([0; N], *bytes), |(head, rest)| (*head, rest));
+    *bytes = rest;
+    head
+}
+
+/// What follows the magic number and the version.
+fn after_version(bytes: &[u8]) -> Result<&[u8]> {
+    match bytes.strip_prefix(&MAGIC) {
+        Some([VERSION, rest @ ..]) => Ok(rest),
+        Some([version, ..]) => {
+            Err(failure!(Protocol, "it speaks version {version} of the protocol, and this side version {VERSION}"))
+        }
+        _ => Err(failure!(
+            Protocol,
+            "it is not a Connection or Listener of rdma-verbs, as its private data starts with {:02x?} (to talk to a \
+             plain verbs program, use CmId)",
+            &bytes[..bytes.len().min(MAGIC.len())]
+        )),
+    }
+}
+
+impl Hello {
+    pub fn window_len(&self) -> usize {
+        self.window.map_or(0, |window| window.len() as usize)
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        let (rkey, addr) = self.window.map_or((0, 0), |window| (window.rkey(), window.addr()));
+        let fields: [&[u8]; 8] = [
+            &MAGIC,
+            &[VERSION, 0],
+            &self.slots.to_be_bytes(),
+            &(self.slot_size as u32).to_be_bytes(),
+            &self.max_message.to_be_bytes(),
+            &(self.window_len() as u32).to_be_bytes(),
+            &rkey.to_be_bytes(),
+            &addr.to_be_bytes(),
+        ];
+        fields.concat()
+    }
+
+    /// What follows the hello, such as RoCE's padding, is ignored.
+    pub fn parse(bytes: &[u8]) -> Result<Self> {
+        let rest = &mut after_version(bytes)?;
+        if bytes.len() < HELLO_LEN {
+            return Err(failure!(Protocol, "its hello has {} bytes, and needs {HELLO_LEN}", bytes.len()));
+        }
+        let ([reserved], slots) = (take(rest), u16::from_be_bytes(take(rest)));
+        let (slot_size, max_message) = (u32::from_be_bytes(take(rest)) as usize, u64::from_be_bytes(take(rest)));
+        let (len, rkey) = (u32::from_be_bytes(take(rest)) as usize, u32::from_be_bytes(take(rest)));
+        let addr = u64::from_be_bytes(take(rest));
+        if reserved != 0 {
+            return Err(failure!(Protocol, "its hello has {reserved} in the reserved byte"));
+        }
+        if !SLOTS.contains(&slots) || !SLOT_SIZES.contains(&slot_size) {
+            return Err(failure!(
+                Protocol,
+                "it announces {slots} slots of {slot_size} bytes, where {SLOTS:?} of {SLOT_SIZES:?} are allowed"
+            ));
+        }
+        let window = RemoteSlice::new(addr, len as u64, rkey).ok();
+        if len > 0 && !(WINDOWS.contains(&len) && len % (2 * ALIGN) == 0 && window.is_some()) {
+            return Err(failure!(Protocol, "it announces an impossible window of {len} bytes at {addr:#x}"));
+        }
+        Ok(Self { slots, slot_size, max_message, window: window.filter(|_| len > 0) })
+    }
+}
+
+impl Refusal {
+    pub fn to_bytes(self) -> Vec<u8> {
+        [&MAGIC[..], &[VERSION, self as u8]].concat()
+    }
+
+    /// What the private data of a rejection says, if it is a listener's.
+    pub fn explain(bytes: &[u8]) -> Option<Error> {
+        bytes.starts_with(&MAGIC).then(|| match after_version(bytes) {
+            Ok([2, ..]) => failure!(Rejected, "it has run out of memory or descriptors; try again later"),
+            Ok(_) => failure!(Protocol, "it does not accept this side's hello"),
+            Err(error) => error,
+        })
+    }
+}
+
+/// Where a piece lies in its message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Part {
+    pub first: bool,
+    pub last: bool,
+    /// The length of the whole message.
+    pub total: u64,
+}
+
+/// What one SEND means. The first four are data frames, which use up a slot.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Frame {
+    /// A piece of this length follows the header.
+    Carried(Part, usize),
+    /// A piece of this length is in the window.
+    Placed(Part, usize),
+    /// A message of this length could go straight to where the program wants it.
+    Offer(u64),
+    /// It has.
+    Written,
+    /// Where an offered message should go; with `None`, in pieces.
+    Answer(Option<RemoteSlice>),
+    Ready,
+    Credit,
+    Shutdown,
+    /// With the number of data frames that have arrived.
+    Close(u64),
+}
+
+/// What a side has given back since the start, modulo the fields' sizes. Every frame carries it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Credit {
+    pub slots: u16,
+    pub window: u32,
+}
+
+impl Frame {
+    pub fn uses_slot(&self) -> bool {
+        matches!(self, Self::Carried(..) | Self::Placed(..) | Self::Offer(_) | Self::Written)
+    }
+
+    /// Its length, without a carried piece.
+    #[inline]
+    pub fn head_len(&self) -> usize {
+        match self {
+            Self::Placed(..) => HEADER_LEN + 4,
+            Self::Answer(Some(_)) => CONTROL_LEN,
+            _ => HEADER_LEN,
+        }
+    }
+
+    /// Writes [`head_len`](Self::head_len) bytes.
+    #[inline]
+    pub fn write(&self, credit: Credit, into: &mut [u8]) {
+        let flags = |part: Part| u8::from(part.first) | u8::from(part.last) << 1;
+        let (kind, flags, number) = match *self {
+            Self::Carried(part, _) => (1, flags(part), part.total),
+            Self::Placed(part, len) => {
+                into[HEADER_LEN..HEADER_LEN + 4].copy_from_slice(&(len as u32).to_be_bytes());
+                (2, flags(part), part.total)
+            }
+            Self::Offer(total) => (3, 0, total),
+            Self::Written => (4, 0, 0),
+            Self::Answer(target) => {
+                if let Some(target) = target {
+                    into[HEADER_LEN..CONTROL_LEN].copy_from_slice(&target.to_bytes());
+                }
+                (5, 0, 0)
+            }
+            Self::Ready => (6, 0, 0),
+            Self::Credit => (7, 0, 0),
+            Self::Shutdown => (8, 0, 0),
+            Self::Close(arrived) => (9, 0, arrived),
+        };
+        into[..2].copy_from_slice(&[kind, flags]);
+        into[2..4].copy_from_slice(&credit.slots.to_be_bytes());
+        into[4..8].copy_from_slice(&credit.window.to_be_bytes());
+        into[8..HEADER_LEN].copy_from_slice(&number.to_be_bytes());
+    }
+
+    #[inline]
+    pub fn parse(mut bytes: &[u8]) -> Result<(Self, Credit)> {
+        if bytes.len() < HEADER_LEN {
+            return Err(failure!(Protocol, "a frame of {} bytes is shorter than a header", bytes.len()));
+        }
+        let body = &mut bytes;
+        let [kind, flags] = take(body);
+        let credit = Credit { slots: u16::from_be_bytes(take(body)), window: u32::from_be_bytes(take(body)) };
+        let number = u64::from_be_bytes(take(body));
+        let part = Part { first: flags & 1 != 0, last: flags & 2 != 0, total: number };
+        let frame = match (kind, flags, number, body.len()) {
+            (1, 0..4, _, len) => Self::Carried(part, len),
+            (2, 0..4, _, 4) => Self::Placed(part, u32::from_be_bytes(take(body)) as usize),
+            (3, 0, _, 0) => Self::Offer(number),
+            (4, 0, 0, 0) => Self::Written,
+            (5, 0, 0, 0) => Self::Answer(None),
+            (5, 0, 0, RemoteSlice::ENCODED_LEN) => match RemoteSlice::from_bytes(body) {
+                Ok(target) => Self::Answer(Some(target)),
+                Err(error) => return Err(failure!(Protocol, "an answer names no memory: {error}")),
+            },
+            (6, 0, 0, 0) => Self::Ready,
+            (7, 0, 0, 0) => Self::Credit,
+            (8, 0, 0, 0) => Self::Shutdown,
+            (9, 0, _, 0) => Self::Close(number),
+            (.., len) => {
+                return Err(failure!(
+                    Protocol,
+                    "there is no frame of kind {kind} with flags {flags:#x}, number {number} and a body of {len} bytes"
+                ));
+            }
+        };
+        Ok((frame, credit))
+    }
+}

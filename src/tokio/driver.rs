@@ -1,0 +1,82 @@
+//! Running an operation in a task.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use super::watched::Watched;
+use crate::Result;
+use crate::net::close::{Close, Flush};
+use crate::net::link::{Link, Operation};
+
+/// A connection that is registered with the runtime.
+pub struct Driver {
+    watched: Watched,
+    pub link: Link,
+}
+
+/// Abandons an operation whose future is dropped.
+struct Running<'a, O: Operation> {
+    link: &'a Link,
+    operation: O,
+    done: bool,
+}
+
+impl<O: Operation> Drop for Running<'_, O> {
+    fn drop(&mut self) {
+        if !self.done {
+            self.link.abandon(&mut self.operation);
+        }
+    }
+}
+
+impl Driver {
+    pub fn new(link: Link) -> Result<Self> {
+        Ok(Self { watched: Watched::new(&link, link.waiters.clone())?, link })
+    }
+
+    pub fn poll<O: Operation>(&self, cx: &mut Context<'_>, operation: &mut O) -> Poll<Result<O::Output>> {
+        let budget = ready!(tokio::task::coop::poll_proceed(cx));
+        // Looking before the step, too, spares the task from waking itself.
+        let mut edge = self.watched.poll_edge();
+        loop {
+            let raised = edge?.is_ready().then(|| self.link.raised()).transpose()?;
+            if let Some(outcome) = self.link.step(operation, raised, Some(cx.waker())) {
+                budget.made_progress();
+                return Poll::Ready(outcome);
+            }
+            edge = Poll::Ready(ready!(self.watched.poll_edge()));
+        }
+    }
+
+    pub async fn run<O: Operation>(&self, operation: O) -> Result<O::Output> {
+        let mut running = Running { link: &self.link, operation, done: false };
+        let outcome = std::future::poll_fn(|cx| self.poll(cx, &mut running.operation)).await;
+        // An operation that failed in a step has been abandoned, and only a dying runtime fails outside of one.
+        running.done = true;
+        outcome
+    }
+}
+
+/// Closes its connection in a task when it is dropped.
+pub struct Owner(pub Arc<Driver>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        // Without a runtime, or if that drops the task as it shuts down, the link's own drop does this and blocks.
+        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.0.link.needs_closing()) else {
+            return;
+        };
+        let (driver, panicking) = (self.0.clone(), std::thread::panicking());
+        if panicking {
+            driver.link.closed();
+        }
+        runtime.spawn(async move {
+            let finish = async {
+                if panicking { driver.run(Flush::default()).await } else { driver.run(Close::default()).await }
+            };
+            // Nobody is left to hear of an error.
+            let _ = tokio::time::timeout(driver.link.linger, finish).await;
+            driver.link.closed();
+        });
+    }
+}

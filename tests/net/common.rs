@@ -1,0 +1,79 @@
+//! Connected pairs, and what else the tests of this binary share.
+
+use std::fmt::Debug;
+use std::time::Duration;
+
+use rdma_verbs::{Access, Connection, ConnectionOptions, ErrorKind, Frozen, Listener, Pd, Shared};
+
+use crate::support::TestDevice;
+pub use crate::support::pair::{PATIENCE, eventually, pattern};
+
+/// For a wait that is meant to time out.
+pub const BRIEF: Duration = Duration::from_millis(30);
+
+/// The defaults, with time limits that a loaded machine meets.
+pub fn options() -> ConnectionOptions {
+    ConnectionOptions::new().connect_timeout(PATIENCE).peer_timeout(2 * PATIENCE).linger(PATIENCE)
+}
+
+pub fn listen(device: &TestDevice, options: &ConnectionOptions) -> Listener {
+    Listener::bind_with(device.fresh_address(), options).unwrap()
+}
+
+/// A client and a server whose calls fail rather than hang.
+pub fn connect(listener: &Listener, options: &ConnectionOptions) -> (Connection, Connection) {
+    let ends = both(
+        || Connection::connect_with(listener.local_addr(), options).unwrap(),
+        || listener.accept_timeout(PATIENCE).unwrap(),
+    );
+    for end in [&ends.0, &ends.1] {
+        end.set_recv_timeout(PATIENCE);
+        end.set_send_timeout(PATIENCE);
+    }
+    ends
+}
+
+pub fn pair_with(device: &TestDevice, options: &ConnectionOptions) -> (Connection, Connection) {
+    connect(&listen(device, options), options)
+}
+
+pub fn pair(device: &TestDevice) -> (Connection, Connection) {
+    pair_with(device, &options())
+}
+
+/// Runs `here` on this thread, and `there` on another.
+pub fn both<A, B: Send>(here: impl FnOnce() -> A, there: impl FnOnce() -> B + Send) -> (A, B) {
+    std::thread::scope(|scope| {
+        let there = scope.spawn(there);
+        (here(), there.join().unwrap())
+    })
+}
+
+/// Receives a message, which must be `expected`.
+#[track_caller]
+pub fn expect(connection: &Connection, expected: &[u8]) {
+    let message = connection.recv().unwrap().expect("the peer closed");
+    assert!(*message == *expected, "{connection:?} got {message:?}, for one of {} bytes", expected.len());
+}
+
+/// Checks an error's kind, and that its text has `words`.
+#[track_caller]
+pub fn fails<T: Debug>(result: rdma_verbs::Result<T>, kind: ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?} is not {kind:?} with {words:?}");
+}
+
+pub fn frozen(pd: &Pd, bytes: &[u8]) -> Frozen {
+    pd.register(bytes.to_vec()).unwrap().freeze(Access::empty()).unwrap()
+}
+
+/// A region that the peer can read and write.
+pub fn shared(pd: &Pd, len: usize) -> Shared {
+    pd.alloc_shared(len, Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap()
+}
+
+pub fn contents(region: &Shared, range: std::ops::Range<usize>) -> Vec<u8> {
+    let mut bytes = vec![0; range.len()];
+    region.read_at(range.start, &mut bytes).unwrap();
+    bytes
+}
