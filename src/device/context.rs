@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::event::Hub;
+use super::plug::Plug;
 use super::quirks::Quirks;
 use super::{Capabilities, Clock, Device, Features, Protocol};
 use crate::error::error;
@@ -17,6 +18,8 @@ use crate::{Error, ErrorKind, Ownership, Result, sys};
 pub struct Context(Arc<Inner>);
 
 struct Inner {
+    /// Before `handle`, so that it is dropped first.
+    _plug: Option<Plug>,
     handle: Handle,
     name: String,
     capabilities: Capabilities,
@@ -117,11 +120,14 @@ impl Context {
             .map(|port| port.max_msg_sz)
             .filter(|&size| size > 0)
             .fold(1 << 31, u32::min);
+        let quirks = Quirks::of(attr.orig_attr.vendor_id, transport);
         Ok(Self(Arc::new(Inner {
+            // SAFETY: `handle` keeps the context open, and is dropped later.
+            _plug: quirks.needs_plug.then(|| unsafe { Plug::insert(raw) }).flatten(),
             handle,
             name,
             capabilities: Capabilities::new(&attr, Protocol(transport), max_message, vectors),
-            quirks: Quirks::of(attr.orig_attr.vendor_id, transport),
+            quirks,
             clock: Clock { mask: attr.completion_timestamp_mask, kilohertz: attr.hca_core_clock },
             hub: Hub::default(),
             max_inline: OnceLock::new(),

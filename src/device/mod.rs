@@ -6,6 +6,7 @@ mod context;
 mod event;
 mod gid;
 mod list;
+mod plug;
 mod port;
 mod quirks;
 

@@ -20,6 +20,8 @@ pub(crate) struct Quirks {
     /// Longer requests are always signalled. siw hands the pages of an unsignalled one of a page or more to TCP, which
     /// reads them after later requests have completed.
     pub(crate) max_unsignalled: u32,
+    /// See `plug.rs`.
+    pub(super) needs_plug: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -34,6 +36,7 @@ impl Quirks {
             broken_next_poll: matches!(vendor_id, RXE | 0),
             stops_without_flushing: vendor_id == SIW,
             max_unsignalled: if vendor_id == SIW { 4095 } else { u32::MAX },
+            needs_plug: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }
