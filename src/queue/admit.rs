@@ -37,7 +37,19 @@ pub(super) struct List {
     pub(super) must_signal: bool,
 }
 
+/// Whether there is room, the queue is open, and `buf` is of its domain and not so large that its length matters.
+#[inline(always)]
+pub(super) fn is_ordinary(place: Place, buf: &Buf) -> bool {
+    place.has_room() && place.ledger().gate() == buf.key()
+}
+
 impl List {
+    /// The segment of one buffer, for its `whole` capacity or its length.
+    #[inline(always)]
+    pub(super) fn of(buf: &Buf, whole: bool) -> Self {
+        Self { count: 1, len: buf.sge(whole).length, lone: true, ..Self::at(buf.sge_ptr(whole)) }
+    }
+
     /// An empty list, to be gathered into `sges`.
     #[inline(always)]
     pub(super) fn at(sges: *mut sys::ibv_sge) -> Self {
@@ -161,7 +173,8 @@ impl Rules {
     ) -> Result<(), Fault> {
         if let Some(buf) = data.lone().filter(|_| op != Op::Read) {
             let whole = op == Op::Recv;
-            if !(place.has_room() && place.ledger().gate() == buf.key()) {
+            *list = List::of(buf, whole);
+            if !is_ordinary(place, buf) {
                 // SAFETY: the copy is not dropped, and does not outlive the call.
                 self.admit_slowly(
                     place.ledger(),
@@ -171,7 +184,6 @@ impl Rules {
                 )?;
                 list.must_signal = buf.len() > self.max_unsignalled as usize;
             }
-            (list.sges, list.count, list.len, list.lone) = (buf.sge_ptr(whole), 1, buf.sge(whole).length, true);
             return Ok(());
         }
         // SAFETY: the caller's promise.

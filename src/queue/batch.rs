@@ -7,7 +7,8 @@ use std::ptr::null_mut;
 use super::admit::{List, merge_pins};
 use super::completion::Op;
 use super::ledger::{NO_PIN, Pin, Place, Slot, class};
-use super::send::{describe, emit, fits_wr_api, signalled_class};
+use super::request::Header;
+use super::send::{describe, emit, fits_wr_api, rarely, signalled_class};
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
 use crate::{Bufs, Refused, sys};
@@ -169,41 +170,59 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     where
         T: Carries<O>,
     {
-        let (place, queue, group) = (self.start.at(self.slot), &*self.queue, &mut self.group);
-        // SAFETY: the batch has the poster's `&mut`, and the group's slot has had room. At most `depth` steps have
-        // room, and the scratch arrays have space for one request more than that.
+        let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges));
+        let place = self.start.at(self.slot);
+        // SAFETY: the batch has the poster's `&mut`. At most `depth` steps have room, and the scratch arrays have space
+        // for one request more than that.
         unsafe {
-            let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges));
-            if let Err(fault) = queue.admit(place, &mut header, &data, &mut list) {
-                return Err(Refused { error: queue.explain(header.op, fault), value: data.into_bufs() });
+            // The body of most batches gets a straight path of its own.
+            if header.may_go_unsignalled(&list) && data.lone().is_some() {
+                if self.group.left > 0 && self.queue.admit_quickly(place, &header, &data, &mut list) {
+                    self.add(place, &mut header, data.into_bufs(), &list, true);
+                    return Ok(());
+                }
+                rarely();
             }
-            let mut bufs = data.into_bufs();
+            if let Err(fault) = self.queue.admit(place, &mut header, &data, &mut list) {
+                return Err(Refused { error: self.queue.explain(header.op, fault), value: data.into_bufs() });
+            }
+            let unsignalled = header.may_go_unsignalled(&list) && self.group.left > 0;
+            self.add(place, &mut header, data.into_bufs(), &list, unsignalled);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// The request has been admitted at `place`, where the batch stands.
+    #[inline(always)]
+    unsafe fn add(&mut self, place: Place, header: &mut Header, mut bufs: Bufs, list: &List, unsignalled: bool) {
+        let (queue, group) = (&*self.queue, &mut self.group);
+        // SAFETY: the caller's promise; the group's slot has had room.
+        unsafe {
             let end = bufs.end(list.lone).unwrap_or(group.end);
             std::mem::replace(&mut group.end, end).write(bufs);
             (group.pin, self.slot) = (merge_pins(group.pin, list.pin), place.next);
-            let wr_id = if header.may_go_unsignalled(&list) && group.left > 0 {
+            let wr_id = if unsignalled {
                 (group.left, group.op, group.token) = (group.left - 1, header.op, header.token);
                 queue.markers[header.op as usize & 1]
             } else {
                 header.flags |= sys::IBV_SEND_SIGNALED;
                 let (run, members) = (queue.max_run - group.left_before, group.left_before - group.left);
-                let class = signalled_class(group.slot, &list, run, members);
+                let class = signalled_class(group.slot, list, run, members);
                 group.slot.seal(class, header.op, group.pin, header.token);
                 std::mem::replace(group, Group::at(place.next, queue.max_run)).slot.wr_id()
             };
             if !self.ex.is_null() {
-                if fits_wr_api(&header, &list) {
-                    emit::<T>(self.ex, wr_id, &header, list.sges);
-                    return Ok(());
+                if fits_wr_api(header, list) {
+                    return emit::<T>(self.ex, wr_id, header, list.sges);
                 }
                 self.ex = null_mut();
                 queue.end_emitting(place.slot != self.start.slot);
             }
-            describe::<T>(self.wr, wr_id, &header, &list);
+            describe::<T>(self.wr, wr_id, header, list);
             self.wr = self.wr.add(1);
             self.sges = self.sges.add(if list.lone { 0 } else { list.count as usize });
         }
-        Ok(())
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::admit::{Fault, List, Rules, Scene, merge_pins};
+use super::admit::{Fault, List, Rules, Scene, is_ordinary, merge_pins};
 use super::completion::Op;
 use super::ledger::{Ledger, NO_PIN, Place, Slot, class};
 use super::request::Header;
@@ -152,6 +152,14 @@ impl<T: Transport> SendQueue<T> {
         self.check(header, list)
     }
 
+    /// Whether `data` is one ordinary buffer that [`admit`](Self::admit) would take, which it then has done.
+    #[inline(always)]
+    pub(super) fn admit_quickly<S: Segments>(&self, place: Place, header: &Header, data: &S, list: &mut List) -> bool {
+        let Some(buf) = data.lone().filter(|buf| is_ordinary(place, buf)) else { return false };
+        let lone = List { pin: header.route.pin, ..List::of(buf, false) };
+        self.check(header, &lone).map(|()| *list = lone).is_ok()
+    }
+
     /// The checks that depend on the operation.
     #[inline(always)]
     fn check(&self, header: &Header, list: &List) -> Result<(), Fault> {
@@ -258,7 +266,7 @@ pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -
 /// Marks a branch as unlikely.
 #[cold]
 #[inline(always)]
-fn rarely() {}
+pub(super) fn rarely() {}
 
 /// The rest goes through `ibv_post_send`, which may be mixed with `ibv_wr_*`.
 #[inline(always)]
