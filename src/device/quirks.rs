@@ -22,6 +22,9 @@ pub(crate) struct Quirks {
     pub(crate) max_unsignalled: u32,
     /// See `plug.rs`.
     pub(super) needs_plug: bool,
+    /// A READ of no bytes needs a segment of no bytes. siw takes the length and the sink from the first segment
+    /// whatever their count, and so would use those of an earlier request.
+    pub(crate) read_needs_segment: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -37,6 +40,7 @@ impl Quirks {
             stops_without_flushing: vendor_id == SIW,
             max_unsignalled: if vendor_id == SIW { 4095 } else { u32::MAX },
             needs_plug: vendor_id == SIW,
+            read_needs_segment: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }
