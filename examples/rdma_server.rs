@@ -50,8 +50,10 @@ fn run(address: SocketAddr) -> Result<()> {
         buf.set(ANSWER)?;
         qp.send(buf, 0)?;
     }
-    drop(completion(&mut cq)?);
-    id.disconnect()?;
+    // The client leaves once it has the answer, perhaps before its device has acknowledged that.
+    if !id.wait_disconnected(PATIENCE)? {
+        return Err(silence());
+    }
     println!("rdma_server: end 0");
     Ok(())
 }

@@ -20,8 +20,9 @@ use std::thread;
 use std::time::Duration;
 
 use common::args::{invalid, lookup, parse_flags};
-use common::{PATIENCE, completion, printable, silence, violation};
-use rdma_verbs::{Access, CmId, Completion, Cq, ErrorKind, Op, PortSpace, Qp, RemoteSlice, Result};
+use common::{PATIENCE, printable, silence, violation};
+use rdma_verbs::ErrorKind::{Disconnected, QpFailed, RequestFailed};
+use rdma_verbs::{Access, CmId, Completion, Cq, Error, Op, PortSpace, Qp, RemoteSlice, Result};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 const USAGE: &str = "\
@@ -154,7 +155,7 @@ fn serve(id: CmId, options: &Options) -> Result<()> {
     let go_ahead = RemoteSlice::new(0, 0, 0)?;
     loop {
         let source = match link.receive() {
-            Err(error) if error.kind() == ErrorKind::QpFailed && link.id.wait_disconnected(PATIENCE)? => return Ok(()),
+            Err(error) if error.kind() == Disconnected => return Ok(()),
             offer => offer?,
         };
         if source.len() > options.size as u64 {
@@ -211,6 +212,12 @@ impl Link {
     fn wait_for(&mut self, op: Op) -> Result<Completion> {
         loop {
             let done = self.next_completion()?;
+            if let Err(error) = done.status() {
+                // siw reports an error of its own for the SEND that it was finishing when the peer left.
+                let cut_off = matches!((done.op(), error.kind()), (_, QpFailed) | (Op::Send, RequestFailed));
+                let left = cut_off && self.id.wait_disconnected(PATIENCE)?;
+                return Err(if left { Error::new(Disconnected, "the peer has disconnected") } else { error });
+            }
             if self.debug {
                 println!("completed: {}", done.op());
             }
@@ -227,11 +234,11 @@ impl Link {
         let patience = Timespec { tv_sec: PATIENCE.as_secs() as _, tv_nsec: 0 };
         loop {
             if let Some(done) = self.cq.wait(Duration::ZERO)?.next() {
-                return done.status().map(|()| done);
+                return Ok(done);
             }
             if self.id.wait_disconnected(Duration::ZERO)? {
                 // The queue pair has failed, so its requests are coming back.
-                return completion(&mut self.cq);
+                return self.cq.wait(PATIENCE)?.next().ok_or_else(silence);
             }
             let mut fds = vec![PollFd::new(&self.id, PollFlags::IN)];
             fds.extend(self.cq.fd().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));

@@ -59,7 +59,7 @@ fn a_persistent_rping_server_outlives_its_clients() {
         let host = device.ipv6().map_or(device.ip, Into::into);
         let address = format!("-a {host} -p {}", fresh_port());
         let mut server = Rust.serve("rping", &format!("-sPq -S 65534 {address}"));
-        assert_fails(Rust.run("rping", &format!("-c -C 1 -S 65535 {address}")), &[]);
+        assert_fails(Rust.run("rping", &format!("-c -C 1 -S 65535 {address}")), &["the peer has disconnected"]);
         server.wait_for_output("a ping has 65535 bytes, but -S is 65534", LIMIT);
         for client in [C, Rust] {
             assert_says(client.run("rping", &format!("-c -C 2 -S 65534 -vVd {address}")), "rdma-ping-1: BCD");
