@@ -108,7 +108,7 @@ fn holdings(server: &mut Server) -> (usize, u64, usize) {
     let pid = server.process.id();
     let count = |folder: &str| fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap().count();
     server.process.wait_until("its clients' threads to end", PATIENCE, |_| count("task") == 1);
-    let list = format!("for kind in pd mr cq qp cm_id; do echo resource show $kind pid {pid}; done | rdma -batch -");
+    let list = format!("for kind in pd mr cq qp cm_id; do echo resource show $kind pid {pid}; done | rdma -b -");
     let objects = support::run(Command::new("sh").args(["-c", &list]), PATIENCE).success().stdout;
     (count("fd"), status(server, "VmPin:"), objects.lines().count())
 }

@@ -42,6 +42,11 @@ impl Rig {
         // Stamps time whole rounds, so checking the bytes would count, and a WRITE's arrival has no completion.
         let stamps = plan.role == Role::Client && spec.test == Kind::Latency && spec.op != Op::Write && !spec.verify;
         let depth = spec.qps * (plan.sends() + plan.receives().max(1));
+        let (name, most) = (pd.context().name(), pd.context().capabilities().max_cq_depth);
+        ensure!(
+            depth <= most,
+            "the test needs room for {depth} completions and {name} has {most}: lower --qps or --depth"
+        );
         let events = Events::new(pd.context(), depth, spec.sleep, stamps)?;
         Ok(Self { plan, pairs: Vec::new(), attached: Vec::new(), events, memory: Memory::new(pd, plan)? })
     }
