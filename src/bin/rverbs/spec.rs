@@ -12,7 +12,7 @@ use crate::units;
 const MAX_SIZE: u64 = 1 << 30;
 const MAX_SEGMENTS: u64 = 32;
 const MAX_DEPTH: u64 = 4096;
-const MAX_QPS: u64 = 256;
+pub const MAX_QPS: u64 = 256;
 /// Bounds the memory of the queues themselves.
 const MAX_IN_FLIGHT: u64 = 32_768;
 

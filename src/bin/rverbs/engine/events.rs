@@ -5,6 +5,8 @@ use std::time::Duration;
 use anyhow::Result;
 use rdma_verbs::{Completion, Context, Cq, ErrorKind, Features, Fields, Op, Timestamp};
 
+use crate::spec::MAX_QPS;
+
 /// How long a sleeping end goes without a look at the control connection.
 const NAP: Duration = Duration::from_millis(5);
 
@@ -21,17 +23,31 @@ pub enum Purpose {
     Flush,
 }
 
+/// A token is the purpose, above that the lane, and above that a count of messages.
+const LANE_SHIFT: u32 = 2;
+const COUNT_SHIFT: u32 = LANE_SHIFT + MAX_QPS.ilog2();
+const _: () = assert!(MAX_QPS.is_power_of_two());
+
 impl Purpose {
+    /// `messages` is how many the lane has posted, this one included. A completion ends the unsignalled requests before
+    /// it, of whatever purpose, so it is this count that says how far the lane has got.
     #[inline]
-    pub fn token(self, lane: usize) -> u64 {
-        (lane as u64) << 2 | self as u64
+    pub fn token(self, lane: usize, messages: u64) -> u64 {
+        messages << COUNT_SHIFT | (lane as u64) << LANE_SHIFT | self as u64
     }
 }
 
 #[derive(Clone, Copy, Debug)]
 pub enum What {
-    Completed(Purpose),
-    Received { len: usize, immediate: Option<u32> },
+    /// With it the lane's first `messages` have completed.
+    Completed {
+        purpose: Purpose,
+        messages: u64,
+    },
+    Received {
+        len: usize,
+        immediate: Option<u32>,
+    },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -81,11 +97,12 @@ fn poll<F: Fields>(
         done.status()?;
         let what = match done.op() {
             Op::Recv => What::Received { len: done.written().unwrap_or(done.received()), immediate: done.immediate() },
-            _ => What::Completed(
-                [Purpose::Data, Purpose::Credit, Purpose::Notice, Purpose::Flush][done.token() as usize & 3],
-            ),
+            _ => What::Completed {
+                purpose: [Purpose::Data, Purpose::Credit, Purpose::Notice, Purpose::Flush][done.token() as usize & 3],
+                messages: done.token() >> COUNT_SHIFT,
+            },
         };
-        handle(Event { lane: (done.token() >> 2) as usize, what, stamp: stamp(&done) })?;
+        handle(Event { lane: ((done.token() >> LANE_SHIFT) % MAX_QPS) as usize, what, stamp: stamp(&done) })?;
         any = true;
     }
     Ok(any)

@@ -46,9 +46,9 @@ macro_rules! with_data {
 
 /// Adds the options of a SEND or WRITE, whose types share no trait.
 macro_rules! with_options {
-    ($request:expr, $shape:expr, $serial:expr, $signalled:expr) => {{
-        let request = $request.token(Purpose::Data.token($shape.index)).signalled($signalled);
-        if $shape.numbered { request.immediate($serial as u32) } else { request }
+    ($request:expr, $shape:expr, $message:expr) => {{
+        let request = $request.token(Purpose::Data.token($shape.index, $message.count)).signalled($message.signalled);
+        if $shape.numbered { request.immediate($message.serial as u32) } else { request }
     }};
 }
 
@@ -56,6 +56,15 @@ impl Pair {
     pub fn attach(&self, region: &Shared) -> Result<Attached<Shared>> {
         Ok(on_any!(self, qp => qp.attach(region))?)
     }
+}
+
+#[derive(Clone, Copy)]
+struct Message {
+    /// Picks its slots and its pattern. A latency test numbers the messages of all lanes together.
+    serial: u64,
+    /// How many its lane has posted with it.
+    count: u64,
+    signalled: bool,
 }
 
 /// Everything about a lane's requests that does not change, worked out before the clock starts.
@@ -133,29 +142,29 @@ impl<'a> Lane<'a> {
             std::slice::from_ref(&shape.spare)
         };
         self.receives_posted += 1;
-        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index)))?)
+        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index, 0)))?)
     }
 
     /// Posts the messages with these serial numbers, with one doorbell. `ends` signals the last whatever the interval.
     #[inline]
     pub fn post(&mut self, serials: Range<u64>, ends: bool, memory: &Memory) -> Result<()> {
-        let Self { pair, shape, unsignalled, .. } = self;
+        let Self { pair, shape, posted, unsignalled, .. } = self;
         let (end, op) = (serials.end, shape.spec.op);
-        self.posted += end - serials.start;
         let messages = serials.map(|serial| {
+            *posted += 1;
             *unsignalled += 1;
             let signalled = shape.signals(*unsignalled, serial + 1 == end, ends);
             *unsignalled *= u32::from(!signalled);
-            (serial, signalled)
+            Message { serial, count: *posted, signalled }
         });
         match pair {
             Pair::Rc(qp) if op.fetches() => qp.batch(|batch| shape.fetch(batch, messages, memory)),
             Pair::Rc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
             Pair::Uc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
             Pair::Ud(qp, to) => qp.batch(|batch| {
-                for (serial, signalled) in messages {
-                    with_data!(shape, memory, serial, data => {
-                        batch.push(with_options!(Request::send_to(data, to), shape, serial, signalled))?;
+                for message in messages {
+                    with_data!(shape, memory, message.serial, data => {
+                        batch.push(with_options!(Request::send_to(data, to), shape, message))?;
                     });
                 }
                 Ok(())
@@ -173,7 +182,7 @@ impl<'a> Lane<'a> {
     }
 
     pub fn send_credit(&mut self) -> Result<()> {
-        let token = Purpose::Credit.token(self.shape.index);
+        let token = Purpose::Credit.token(self.shape.index, self.posted);
         match self.pair {
             Pair::Rc(qp) => qp.send((), token),
             Pair::Uc(qp) => qp.send((), token),
@@ -184,7 +193,7 @@ impl<'a> Lane<'a> {
 
     pub fn flush(&mut self) -> Result<()> {
         let Pair::Rc(qp) = self.pair else { bail!("only a reliable connection can be flushed") };
-        Ok(qp.read(self.shape.spare, self.shape.remote, Purpose::Flush.token(self.shape.index))?)
+        Ok(qp.read(self.shape.spare, self.shape.remote, Purpose::Flush.token(self.shape.index, self.posted))?)
     }
 }
 
@@ -207,13 +216,14 @@ impl<'a> Shape<'a> {
     fn deliver<'d, T: Transport + Carries<op::Send> + Carries<op::Write>>(
         &'d self,
         batch: &mut Batch<'_, 'd, T>,
-        messages: impl Iterator<Item = (u64, bool)>,
+        messages: impl Iterator<Item = Message>,
         memory: &'d Memory,
     ) -> Result<(), PostError> {
-        for (serial, signalled) in messages {
-            with_data!(self, memory, serial, data => self.deliver_one(batch, data, serial, signalled, memory))?;
+        for message in messages {
+            with_data!(self, memory, message.serial, data => self.deliver_one(batch, data, message, memory))?;
             if self.noticed {
-                batch.push(Request::send(self.spare).token(Purpose::Notice.token(self.index)).signalled(false))?;
+                let token = Purpose::Notice.token(self.index, message.count);
+                batch.push(Request::send(self.spare).token(token).signalled(false))?;
             }
         }
         Ok(())
@@ -224,26 +234,25 @@ impl<'a> Shape<'a> {
         &self,
         batch: &mut Batch<'_, 'd, T>,
         data: impl Gather + 'd,
-        serial: u64,
-        signalled: bool,
+        message: Message,
         memory: &Memory,
     ) -> Result<(), PostError> {
         if self.spec.op == Op::Send {
-            return batch.push(with_options!(Request::send(data), self, serial, signalled));
+            return batch.push(with_options!(Request::send(data), self, message));
         }
-        let to = self.remote.slice(memory.in_slots.offset(self.index, serial) as u64..)?;
-        batch.push(with_options!(Request::write(data, to), self, serial, signalled))
+        let to = self.remote.slice(memory.in_slots.offset(self.index, message.serial) as u64..)?;
+        batch.push(with_options!(Request::write(data, to), self, message))
     }
 
     #[inline]
     fn fetch<'d>(
         &'d self,
         batch: &mut Batch<'_, 'd, Reliable>,
-        messages: impl Iterator<Item = (u64, bool)>,
+        messages: impl Iterator<Item = Message>,
         memory: &Memory,
     ) -> Result<(), PostError> {
-        let token = Purpose::Data.token(self.index);
-        for (serial, _) in messages {
+        for Message { serial, count, .. } in messages {
+            let token = Purpose::Data.token(self.index, count);
             let into = self.segments(&self.into, memory.in_slots.index(serial));
             let from = self.remote.slice(memory.out_slots.offset(self.index, serial) as u64..)?;
             match self.spec.op {

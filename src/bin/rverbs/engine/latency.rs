@@ -6,7 +6,7 @@ use anyhow::{Result, bail, ensure};
 use rdma_verbs::Timestamp;
 
 use super::Parts;
-use super::events::{Purpose, What};
+use super::events::What;
 use super::plan::Role;
 use super::watch::Watch;
 use crate::spec::{Op, Spec, Transport};
@@ -145,8 +145,7 @@ impl<'a> Rounds<'a> {
         let Spec { op, size, sleep, .. } = self.parts.plan.spec;
         self.parts.events.poll(sleep, |event| {
             match event.what {
-                What::Completed(Purpose::Data) => self.parts.lanes[event.lane].completed += 1,
-                What::Completed(_) => return Ok(()),
+                What::Completed { messages, .. } => self.parts.lanes[event.lane].completed = messages,
                 What::Received { len, .. } => {
                     ensure!(len as u64 == size, "a message of {len} bytes came in a test of {size}")
                 }

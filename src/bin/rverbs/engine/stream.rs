@@ -173,19 +173,20 @@ impl<'a> Stream<'a> {
         events.poll(sleep, |event| {
             let (lane, flow) = (&mut lanes[event.lane], &mut self.flows[event.lane]);
             match event.what {
-                What::Completed(Purpose::Data) => {
-                    if let Some((_, posted)) = flow.probe.take_if(|probe| probe.0 == lane.completed) {
+                What::Completed { purpose, messages } => {
+                    if let Some((_, posted)) = flow.probe.take_if(|probe| probe.0 < messages) {
                         times.saturating_record(posted.elapsed().as_nanos() as u64);
                     }
                     if verify && op.fetches() {
-                        memory.check(event.lane, lane.completed, lane.completed)?;
+                        (lane.completed..messages).try_for_each(|serial| memory.check(event.lane, serial, serial))?;
                     }
-                    lane.completed += 1;
-                    return Ok(());
+                    lane.completed = lane.completed.max(messages);
+                    match purpose {
+                        Purpose::Data | Purpose::Notice => return Ok(()),
+                        Purpose::Credit => flow.credits_in_flight -= 1,
+                        Purpose::Flush => *flushing -= 1,
+                    }
                 }
-                What::Completed(Purpose::Credit) => flow.credits_in_flight -= 1,
-                What::Completed(Purpose::Flush) => *flushing -= 1,
-                What::Completed(Purpose::Notice) => {}
                 What::Received { len, immediate } => {
                     if len == 0 {
                         flow.window = (flow.window + plan.credit()).min(plan.window());
