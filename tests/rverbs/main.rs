@@ -91,14 +91,12 @@ impl Server {
         document["results"].as_array().unwrap().clone()
     }
 
-    /// Starts a client, and returns once its traffic flows.
+    /// Starts a client, and returns once its first run has begun.
+    #[track_caller]
     fn start_client(&mut self, words: &str) -> Child {
-        let mut client = Child::spawn(&mut self.client(&format!("{words} --warmup 0")));
-        // Setting up takes far less processor time than this, so the rest went on polling.
-        client.wait_until("traffic", PATIENCE, |client| {
-            let stat = std::fs::read_to_string(format!("/proc/{}/stat", client.id())).unwrap_or_default();
-            stat.split(' ').skip(13).take(2).filter_map(|ticks| ticks.parse::<u64>().ok()).sum::<u64>() >= 70
-        });
+        let runs = || self.process.stderr().matches(": running ").count();
+        let (before, mut client) = (runs(), Child::spawn(&mut self.client(&format!("{words} --warmup 0"))));
+        client.wait_until("its first run", PATIENCE, |_| runs() > before);
         client
     }
 

@@ -120,6 +120,12 @@ impl Spec {
         Ok(())
     }
 
+    /// Such as "WRITE bandwidth over RC".
+    pub fn title(&self) -> String {
+        let test = if self.test == Kind::Latency { "latency" } else { "bandwidth" };
+        format!("{} {test} over {}", self.op, self.transport)
+    }
+
     /// Whether a message and its answer make one round of a latency test, of which half is reported.
     pub fn is_ping_pong(&self) -> bool {
         self.test == Kind::Latency && !self.op.fetches()

@@ -97,7 +97,7 @@ pub struct ServerSettings {
     /// Drop a client that is silent for this long
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = timeout)]
     pub timeout: Duration,
-    /// Log no clients
+    /// Log no clients and no tests
     #[arg(short, long)]
     pub quiet: bool,
 }
@@ -120,10 +120,11 @@ pub struct Measure {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Messages")]
 pub struct Message {
-    /// The operation [default: send for lat, write for bw]
+    /// The operation [default: send for lat and on UD, write for bw]
     #[arg(short, long, ignore_case = true)]
     op: Option<Op>,
-    /// One size, a list, or a range that doubles: 64, 4k,1M or 2..64k [default: 64 for lat, 64k for bw]
+    /// One size, a list, or a range that doubles: 64, 4k,1M or 2..64k [default: 64 for lat, 64k for bw, 1k
+    /// for bw on UD]
     #[arg(short, long, value_name = "SIZES", value_parser = quantity::sizes)]
     size: Option<Sizes>,
     /// The kind of queue pair
@@ -250,8 +251,9 @@ impl Repeat {
 impl Message {
     /// The tests asked for, one a size: of bandwidth when there is a `flow`. Each has passed [`Spec::check`].
     pub fn specs(&self, flow: Option<Flow>) -> anyhow::Result<Vec<Spec>> {
-        let (test, op) = if flow.is_some() { (Kind::Bandwidth, Op::Write) } else { (Kind::Latency, Op::Send) };
-        let op = self.op.unwrap_or(op);
+        let test = if flow.is_some() { Kind::Bandwidth } else { Kind::Latency };
+        let writes = test == Kind::Bandwidth && self.transport != Transport::Ud;
+        let op = self.op.unwrap_or(if writes { Op::Write } else { Op::Send });
         // A ping-pong has one message on the wire, but its unsignalled sends keep their places in the queue.
         let depth = if op.fetches() { 1 } else { self.signal.unwrap_or(16).clamp(1, 2048) * 2 };
         let Flow { depth, batch, both } = flow.unwrap_or(Flow { depth, batch: 1, both: false });
@@ -337,7 +339,7 @@ mod tests {
             ("rverbs lat host --op atomic", Op::Atomic, 8, 1),
             ("rverbs bw host", Op::Write, 65536, 16),
             ("rverbs bw host --depth 1", Op::Write, 65536, 1),
-            ("rverbs bw host --op send --transport UD", Op::Send, 1024, 16),
+            ("rverbs bw host --transport UD", Op::Send, 1024, 16),
         ] {
             let spec = specs(line)[0];
             assert_eq!((spec.op, spec.size, spec.signal), (op, size, signal), "{line}");

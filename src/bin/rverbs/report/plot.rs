@@ -61,7 +61,7 @@ pub fn svg(path: &Path, rows: &[Row]) -> Result<String> {
     {
         let page = SVGBackend::with_string(&mut svg, (860, 640)).into_drawing_area();
         page.fill(&WHITE)?;
-        let title = format!("{}, {} to {}", table::title(spec), path.device, path.remote_device);
+        let title = format!("{}, {} to {}", spec.title(), path.device, path.remote_device);
         let bars = figures.confidence_percent.map(|level| format!("; bars are {level}% confidence intervals"));
         page.draw_text(&title, &(FONT, 24).into_font().color(&BLACK), (20, 14))?;
         page.draw_text(

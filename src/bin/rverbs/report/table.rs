@@ -59,12 +59,6 @@ fn line(row: &Row, text: impl Fn(&Column) -> &str) -> String {
     cells.join("  ")
 }
 
-/// Such as "WRITE bandwidth over RC".
-pub fn title(spec: &Spec) -> String {
-    let test = if spec.test == Kind::Latency { "latency" } else { "bandwidth" };
-    format!("{} {test} over {}", spec.op, spec.transport)
-}
-
 /// The settings that every size of a sweep shares.
 pub fn settings(spec: &Spec) -> String {
     let parts = [
@@ -87,7 +81,7 @@ pub fn heading(path: &Path, first: &Row) -> String {
     let interval = first.figures.confidence_percent.map(|level| format!(" ± is the {level}% confidence interval."));
     format!(
         "{}: {}\n{device} to {remote_device} at {server}, through {connection}, MTU {mtu}\nLatency is {}, by {clock}.{}\n\n{}\n{}",
-        title(&first.spec),
+        first.spec.title(),
         settings(&first.spec),
         first.figures.latency.meaning(),
         interval.unwrap_or_default(),

@@ -137,7 +137,7 @@ impl Server {
             return Ok(());
         };
         thread::Builder::new().name("client".into()).spawn_scoped(scope, move || {
-            let served = session::serve(self, visitor);
+            let served = session::serve(self, visitor, peer);
             drop(place);
             match served {
                 Ok(tests) => {

@@ -1,6 +1,7 @@
 //! One client, from its greeting to its last test.
 
 use std::hash::{BuildHasher, RandomState};
+use std::net::{IpAddr, SocketAddr};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
@@ -13,10 +14,10 @@ use crate::cpu::Pinned;
 use crate::engine::{Observer, Plan, Rig, Role};
 use crate::site::{GidChoice, Site};
 use crate::spec::{Spec, Transport};
-use crate::{tally, wiring};
+use crate::{tally, units, wiring};
 
 /// Returns the number of tests that it ran.
-pub fn serve(server: &Server, visitor: Visitor) -> Result<u64> {
+pub fn serve(server: &Server, visitor: Visitor, peer: SocketAddr) -> Result<u64> {
     let timeout = server.settings.timeout;
     let (mut control, local, port) = match visitor {
         Visitor::Tcp(stream) => {
@@ -29,11 +30,17 @@ pub fn serve(server: &Server, visitor: Visitor) -> Result<u64> {
             (Control::new(RdmaWire::accept(id, &pd, timeout)?, timeout), local, Some((pd, port)))
         }
     };
-    converse(server, &mut control, local.ip(), port).map_err(|error| control.fail(error))
+    converse(server, &mut control, peer, local.ip(), port).map_err(|error| control.fail(error))
 }
 
 /// `port` is the one that rdma_cm chose, if it did.
-fn converse(server: &Server, control: &mut Control, near: std::net::IpAddr, port: Option<(Pd, u8)>) -> Result<u64> {
+fn converse(
+    server: &Server,
+    control: &mut Control,
+    peer: SocketAddr,
+    near: IpAddr,
+    port: Option<(Pd, u8)>,
+) -> Result<u64> {
     let wishes = match control.recv()? {
         Message::Hello(wishes) => wishes,
         other => return Err(other.instead_of("Hello")),
@@ -50,7 +57,7 @@ fn converse(server: &Server, control: &mut Control, near: std::net::IpAddr, port
     let mut tests = 0;
     loop {
         match control.recv_patiently()? {
-            Message::Setup { spec, by_hand } => test(server, &site, control, spec, by_hand)?,
+            Message::Setup { spec, by_hand } => test(server, &site, control, peer, spec, by_hand)?,
             Message::Bye => return Ok(tests),
             other => return Err(other.instead_of("Setup")),
         }
@@ -59,7 +66,14 @@ fn converse(server: &Server, control: &mut Control, near: std::net::IpAddr, port
     }
 }
 
-fn test(server: &Server, site: &Site, control: &mut Control, spec: Spec, by_hand: Option<u32>) -> Result<()> {
+fn test(
+    server: &Server,
+    site: &Site,
+    control: &mut Control,
+    peer: SocketAddr,
+    spec: Spec,
+    by_hand: Option<u32>,
+) -> Result<()> {
     spec.check()?;
     ensure!(by_hand.is_some() || spec.transport == Transport::Rc, "rdma_cm connects only RC");
     let plan = Plan::new(spec, Role::Server);
@@ -86,9 +100,11 @@ fn test(server: &Server, site: &Site, control: &mut Control, spec: Spec, by_hand
 
     let mut engine = rig.start(control)?;
     let (nobody, mut times) = (Observer::default(), tally::times());
+    let mut news = Some(format!("{peer}: running {} at {}", spec.title(), units::size(spec.size)));
     loop {
         match control.recv_patiently()? {
             Message::Start(length) => {
+                news.take().into_iter().for_each(|line| server.log(line));
                 control.send(&Message::Started)?;
                 let (outcome, _) = engine.run(control, length, &nobody, &mut times)?;
                 control.send(&Message::Outcome(outcome))?;
