@@ -82,6 +82,11 @@ pub fn in_lab() -> bool {
     env::var_os("RDMA_VERBS_LAB").is_some_and(|value| value == "1")
 }
 
+/// A number from the environment.
+pub fn setting(name: &str) -> Option<u64> {
+    env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
+}
+
 /// A port that this process has not been given before, and that is free for TCP, which iWARP shares ports with.
 pub fn fresh_port() -> u16 {
     // Below the ports that the kernel picks, and from a place that differs between processes.

@@ -59,3 +59,21 @@ pub fn status_kib(field: &str) -> u64 {
     let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }
+
+/// Runs `round` until it returns false, and checks that memory does not grow after the first `warm_up` rounds.
+/// Whatever a round makes must be gone at its end.
+#[track_caller]
+pub fn assert_flat(what: &str, warm_up: usize, mut round: impl FnMut() -> bool) {
+    // In KiB: what Rust and the C libraries have allocated, and what is resident, mappings included.
+    let measure = || {
+        // SAFETY: the call has no requirements.
+        let heap = unsafe { libc::mallinfo2() };
+        [(heap.uordblks + heap.hblkhd) as u64 / 1024, status_kib("VmRSS")]
+    };
+    assert!((0..warm_up).all(|_| round()), "{what} ended before it had warmed up");
+    let before = measure();
+    while round() {}
+    let after = measure();
+    println!("{what}: heap {} -> {} KiB, resident {} -> {} KiB", before[0], after[0], before[1], after[1]);
+    assert!(after[0] <= before[0] + 64 && after[1] <= before[1] + 8192, "memory grew during {what}");
+}
