@@ -215,7 +215,10 @@ impl QpShared {
     #[cold]
     #[inline(never)]
     pub(super) fn flush_again(&self) {
-        self.flush(&lock(&self.state));
+        // A batch finds the gate closed before the connection too.
+        if let state @ State { failure: Some(_), .. } = &*lock(&self.state) {
+            self.flush(state);
+        }
     }
 
     /// The provider failed a post without saying that it had not taken the request.
