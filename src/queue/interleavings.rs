@@ -1,6 +1,7 @@
 //! The ledger, its retiring and its salvage under loom, which tries the orders and the stale reads that the memory
 //! model allows. Only the device and the posting call are stand-ins. Run with `scripts/loom`.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -14,7 +15,7 @@ use super::cq_shared::{Fate, Notice};
 use super::ledger::{Ledger, NO_PIN, Pin, Slot, class};
 use super::retire::{BATCH, Polled};
 use super::salvage::Salvage;
-use crate::{Bufs, sys};
+use crate::{Bufs, Completion, sys};
 
 const SUCCESS: u32 = sys::IBV_WC_SUCCESS;
 const FLUSHED: u32 = sys::IBV_WC_WR_FLUSH_ERR;
@@ -39,35 +40,64 @@ impl Queue {
         Arc::new(Self { ledger, entries: Default::default(), memory: Default::default() })
     }
 
-    /// Fills `slot` once it has room, unless the gate closes first. `AFTER_RUN` follows a run of one.
-    fn fill(&self, slot: Slot, class: u8, pin: Pin, token: usize) -> bool {
+    /// Waits until a request may take the step at `slot`, unless the gate closes first.
+    fn admits(&self, slot: Slot) -> bool {
         loop {
             match vacancy(&self.ledger, slot) {
-                Ok(()) => break,
                 Err(Fault::Full) => yield_now(),
-                Err(_) => return false,
+                other => return other.is_ok(),
             }
+        }
+    }
+
+    /// Posts as `SendQueue::post` does. `device` gets the `wr_id`, inside the provider's call and so before the commit.
+    /// `AFTER_RUN` follows a run of one.
+    fn post(&self, class: u8, pin: Pin, token: usize, device: impl FnOnce(u64)) -> bool {
+        let slot = self.ledger.head();
+        if !self.admits(slot) {
+            return false;
+        }
+        if class != class::SIGNALLED {
+            slot.tally((class == class::AFTER_RUN).into(), 1);
         }
         // SAFETY: one thread posts, and the slot has room.
-        unsafe {
-            if class == class::AFTER_RUN {
-                slot.prepare(1, None);
-            }
-            slot.fill(class, Op::Send, pin, Bufs::default(), token as u64);
-        }
+        unsafe { slot.fill(class, Op::Send, pin, Bufs::default(), token as u64) };
+        self.touch(token);
+        device(if class == class::UNSIGNALLED { self.ledger.markers()[0] } else { slot.wr_id() });
+        // SAFETY: the slot has been filled.
+        unsafe { self.ledger.commit(slot.next()) };
         true
     }
 
-    /// Posts as `SendQueue::post` does. `device` runs inside the provider's call, so before the commit.
-    fn post(&self, class: u8, pin: Pin, token: usize, device: impl FnOnce(Slot)) -> bool {
-        let slot = self.ledger.head();
-        let taken = self.fill(slot, class, pin, token);
-        if taken {
-            self.touch(token);
-            device(slot);
-            // SAFETY: one thread posts, and it has filled the slot.
-            unsafe { self.ledger.commit(slot.next()) };
+    /// Posts as `SendQueue::batch` does: for each of `groups`, requests of which only the last is signalled. `device`
+    /// gets the groups' slots. Returns how many requests were taken before the gate closed.
+    fn batch(&self, groups: &[Range<usize>], device: impl FnOnce(&[Slot])) -> usize {
+        self.ledger.set_batching(true);
+        let (mut step, mut slots, mut taken) = (self.ledger.head(), Vec::new(), 0);
+        for tokens in groups {
+            let slot = step;
+            // SAFETY: one thread posts, and the slot at which it stands is free.
+            unsafe { slot.put_bufs(Bufs::default()) };
+            let count = tokens.clone().take_while(|_| self.admits(step).then(|| step = step.next()).is_some()).count();
+            if count == 0 {
+                break;
+            }
+            let class = match count {
+                _ if count < tokens.len() => class::UNSIGNALLED,
+                1 => class::SIGNALLED,
+                _ => class::AFTER_RUN,
+            };
+            slot.tally(0, count as u32);
+            // SAFETY: the slot has had room.
+            unsafe { slot.seal(class, Op::Send, NO_PIN, (tokens.start + count - 1) as u64) };
+            slots.push(slot);
+            taken += count;
         }
+        groups.iter().cloned().flatten().take(taken).for_each(|token| self.touch(token));
+        device(&slots);
+        // SAFETY: the slots have been filled.
+        unsafe { self.ledger.commit(step) };
+        self.ledger.set_batching(false);
         taken
     }
 
@@ -75,11 +105,11 @@ impl Queue {
         self.memory[token].with_mut(|_| ());
     }
 
-    fn report(&self, entry: usize, slot: Slot, status: u32) {
-        self.entries[entry].store(slot.wr_id() | u64::from(status), Release);
+    fn report(&self, entry: usize, wr_id: u64, status: u32) {
+        self.entries[entry].store(wr_id | u64::from(status), Release);
     }
 
-    /// Hands out `wcs` as a `Cq` does, and returns the tokens.
+    /// Hands out `wcs` as a `Cq` does, and returns the tokens of the requests that they end.
     fn retire(&self, wcs: &[sys::ibv_wc]) -> Vec<usize> {
         let mut polled = Polled::<()>::new();
         // SAFETY: the entries fit, and name slots of the ledger, which outlives the batch.
@@ -87,7 +117,8 @@ impl Queue {
             polled.wcs.start().copy_from(wcs.as_ptr(), wcs.len());
             polled.refilled(wcs.len());
         }
-        polled.iter().map(|done| done.token() as usize).inspect(|&token| self.touch(token)).collect()
+        let ended = |done: Completion| done.token() as usize + 1 - done.requests() as usize..=done.token() as usize;
+        polled.iter(true).flat_map(ended).inspect(|&token| self.touch(token)).collect()
     }
 
     /// Waits for an entry of the completion queue, and retires it.
@@ -125,7 +156,7 @@ fn slots_change_hands_as_the_ring_wraps() {
         let queue = Queue::new(1);
         let poster = beside(&queue, |queue| {
             for token in 0..4 {
-                assert!(queue.post(class::SIGNALLED, NO_PIN, token, |slot| queue.report(token, slot, SUCCESS)));
+                assert!(queue.post(class::SIGNALLED, NO_PIN, token, |id| queue.report(token, id, SUCCESS)));
             }
         });
         (0..4).for_each(|token| assert_eq!(queue.poll(token), [token]));
@@ -141,7 +172,7 @@ fn a_run_retires_with_its_signalled_request_across_the_wrap() {
         let poster = beside(&queue, |queue| {
             for run in 0..2 {
                 assert!(queue.post(class::UNSIGNALLED, NO_PIN, 2 * run, drop));
-                assert!(queue.post(class::AFTER_RUN, NO_PIN, 2 * run + 1, |slot| queue.report(run, slot, SUCCESS)));
+                assert!(queue.post(class::AFTER_RUN, NO_PIN, 2 * run + 1, |id| queue.report(run, id, SUCCESS)));
             }
         });
         assert_eq!([queue.poll(0), queue.poll(1)], [[0, 1], [2, 3]]);
@@ -150,18 +181,18 @@ fn a_run_retires_with_its_signalled_request_across_the_wrap() {
     });
 }
 
-/// The search for the run's start must not go on into the slots that the poster is filling anew.
+/// The entry of the unsignalled request names a marker, and retires nothing.
 #[test]
 fn a_broken_run_takes_nothing_newer_with_it() {
     loom::model(|| {
         let queue = Queue::new(2);
         let poster = beside(&queue, |queue| {
-            assert!(queue.post(class::UNSIGNALLED, NO_PIN, 0, |slot| queue.report(0, slot, FLUSHED)));
-            assert!(queue.post(class::AFTER_RUN, NO_PIN, 1, |slot| queue.report(1, slot, FLUSHED)));
+            assert!(queue.post(class::UNSIGNALLED, NO_PIN, 0, |id| queue.report(0, id, FLUSHED)));
+            assert!(queue.post(class::AFTER_RUN, NO_PIN, 1, |id| queue.report(1, id, FLUSHED)));
             assert!(queue.post(class::UNSIGNALLED, NO_PIN, 2, drop));
-            assert!(queue.post(class::AFTER_RUN, NO_PIN, 3, |slot| queue.report(2, slot, FLUSHED)));
+            assert!(queue.post(class::AFTER_RUN, NO_PIN, 3, |id| queue.report(2, id, FLUSHED)));
         });
-        assert_eq!([queue.poll(0), queue.poll(1), queue.poll(2)], [&[0][..], &[1], &[2, 3]]);
+        assert_eq!([queue.poll(0), queue.poll(1), queue.poll(2)], [&[][..], &[0, 1], &[2, 3]]);
         poster.join().unwrap();
     });
 }
@@ -170,11 +201,11 @@ fn a_broken_run_takes_nothing_newer_with_it() {
 fn a_completion_that_overtakes_retires_only_its_own_slot() {
     loom::model(|| {
         let queue = Queue::new(2);
-        let read = queue.ledger.head();
+        let read = queue.ledger.head().wr_id();
         let poster = beside(&queue, |queue| {
             assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |slot| queue.report(0, slot, SUCCESS)));
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 2, |slot| queue.report(2, slot, SUCCESS)));
+            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |id| queue.report(0, id, SUCCESS)));
+            assert!(queue.post(class::SIGNALLED, NO_PIN, 2, |id| queue.report(2, id, SUCCESS)));
         });
         assert_eq!(queue.poll(0), [1]);
         queue.report(1, read, SUCCESS);
@@ -199,28 +230,90 @@ fn salvage_takes_no_request_that_is_still_being_posted() {
     });
 }
 
-/// The provider takes the first request of a batch, and refuses the second.
+/// The provider refuses a request while the poller salvages.
 #[test]
 fn a_request_is_either_withdrawn_or_salvaged() {
     loom::model(|| {
         let queue = Queue::new(3);
         assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
         let poster = beside(&queue, |queue| {
-            let (first, second) = (queue.ledger.head(), queue.ledger.head().next());
-            assert!(queue.fill(first, class::UNSIGNALLED, NO_PIN, 1));
-            assert!(queue.fill(second, class::AFTER_RUN, NO_PIN, 2));
-            queue.touch(1);
-            // SAFETY: one thread posts, and it has filled both slots and committed neither.
+            let slot = queue.ledger.head();
+            assert!(queue.admits(slot));
+            // SAFETY: one thread posts, the slot has room, and it is not committed.
             unsafe {
-                assert_eq!(second.withdraw(0).1, 1);
-                queue.ledger.commit(second);
+                slot.fill(class::SIGNALLED, Op::Send, NO_PIN, Bufs::default(), 3);
+                drop(slot.withdraw());
             }
-            queue.touch(2);
+            queue.touch(3);
+            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, drop));
         });
         let mut back = queue.salvage();
         poster.join().unwrap();
         back.extend(queue.salvage());
         assert_eq!(back, [0, 1]);
+    });
+}
+
+/// The second batch begins at the first one's last step, and wraps into the slot that the poller is emptying.
+#[test]
+fn requests_that_share_a_slot_retire_together_across_the_wrap() {
+    loom::model(|| {
+        let queue = Queue::new(2);
+        let poster = beside(&queue, |queue| {
+            for (entry, tokens) in [0..2, 2..4].into_iter().enumerate() {
+                assert_eq!(queue.batch(&[tokens], |slots| queue.report(entry, slots[0].wr_id(), SUCCESS)), 2);
+            }
+        });
+        assert_eq!([queue.poll(0), queue.poll(1)], [[0, 1], [2, 3]]);
+        poster.join().unwrap();
+        assert_eq!(queue.ledger.busy(), 0);
+    });
+}
+
+/// A batch fills slots past `head`, which look like committed ones.
+#[test]
+fn salvage_takes_nothing_from_a_batch_under_way() {
+    loom::model(|| {
+        let queue = Queue::new(3);
+        let poster = beside(&queue, |queue| queue.batch(&[0..1, 1..3], |_| ()));
+        queue.ledger.set_gate(0);
+        let mut back = queue.salvage();
+        let posted = poster.join().unwrap();
+        back.extend(queue.salvage());
+        assert_eq!(back, Vec::from_iter(0..posted));
+    });
+}
+
+/// The provider takes the first request of a batch and refuses the others, which then have no completion to wait for.
+#[test]
+fn what_a_provider_refuses_of_a_batch_is_salvaged_once() {
+    loom::model(|| {
+        let queue = Queue::new(3);
+        let poster = beside(&queue, |queue| {
+            queue.batch(&[0..1, 1..3], |slots| {
+                queue.report(0, slots[0].wr_id(), SUCCESS);
+                // SAFETY: the batch has filled the slot, and has not ended.
+                unsafe { slots[1].demote() };
+            })
+        });
+        let mut back = queue.poll(0);
+        back.extend(queue.salvage());
+        assert_eq!(poster.join().unwrap(), 3);
+        back.extend(queue.salvage());
+        assert_eq!(back, [0, 1, 2]);
+    });
+}
+
+/// Salvage makes room in a full ring. The poster must see the closed gate before it sees that room.
+#[test]
+fn a_salvaged_slot_is_not_filled_again() {
+    loom::model(|| {
+        let queue = Queue::new(1);
+        assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
+        let poster = beside(&queue, |queue| queue.post(class::SIGNALLED, NO_PIN, 1, drop));
+        queue.ledger.set_gate(0);
+        assert_eq!(queue.salvage(), [0]);
+        assert!(!poster.join().unwrap());
     });
 }
 
@@ -234,9 +327,9 @@ fn an_attachment_is_in_use_until_the_device_has_finished() {
         let worker = beside(&queue, move |queue| {
             // Memory 3 stands for the attached region.
             queue.touch(3);
-            queue.report(0, slot, SUCCESS);
+            queue.report(0, slot.wr_id(), SUCCESS);
             assert_eq!(queue.poll(0), [0]);
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |slot| queue.report(1, slot, SUCCESS)));
+            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |id| queue.report(1, id, SUCCESS)));
             assert_eq!(queue.poll(1), [1]);
             assert!(queue.post(class::SIGNALLED, 8, 2, drop));
         });

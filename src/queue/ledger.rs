@@ -523,14 +523,20 @@ impl Ledger {
     /// the poster can be anywhere.
     pub(super) fn stranded(&self) -> Option<Vec<Slot>> {
         let _no_withdrawal = self.withdrawing.lock().unwrap_or_else(PoisonError::into_inner);
-        // No slot becomes free from here on. One that is busy now and not committed by the time of the two loads is
-        // part of a batch, or is the one at `head`.
-        let was_busy: Vec<bool> = self.slots().map(|slot| !slot.state().is_free()).collect();
-        if self.batching.load(Acquire) {
-            return None;
-        }
+        // No slot becomes free from here on, so `head` comes to rest. While it stands still, a busy slot that is not
+        // committed is part of a batch, or is the one at `head`.
+        let mut head = self.head.load(Acquire);
+        let was_busy = loop {
+            let was_busy: Vec<bool> = self.slots().map(|slot| !slot.state().is_free()).collect();
+            if self.batching.load(Acquire) {
+                return None;
+            }
+            if std::mem::replace(&mut head, self.head.load(Acquire)) == head {
+                break was_busy;
+            }
+        };
         // SAFETY: `head` always points to a slot.
-        let head = Slot(unsafe { NonNull::new_unchecked(self.head.load(Acquire)) });
+        let head = Slot(unsafe { NonNull::new_unchecked(head) });
         let others = std::iter::successors(Some(head.next()), |slot| Some(slot.next())).take(self.ring - 1);
         Some(others.filter(|&slot| was_busy[self.index_of(slot)]).collect())
     }
