@@ -80,7 +80,7 @@ pub(super) fn unavailable(errno: i32, call: &str) -> Error {
         return Error::os(errno, call, "use rdma_cm");
     }
     if let Err(error) = Device::list() {
-        return if error.kind() == ErrorKind::NoDevice { error } else { no_rdma(errno) };
+        return if matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::Exhausted) { error } else { no_rdma(errno) };
     }
     let error = Error::os(errno, call, "use rdma_cm");
     let message = format!("{error}; it needs /dev/infiniband/rdma_cm, from `modprobe rdma_ucm`, and a free descriptor");

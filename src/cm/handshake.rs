@@ -28,6 +28,11 @@ pub(super) fn refused(peer: &str) -> Error {
 
 #[cold]
 pub(super) fn unresolved(peer: &str, errno: i32) -> Error {
+    if errno == libc::ENODEV
+        && let Err(error) = crate::device::spare_descriptors(0, format_args!("resolve {peer}"))
+    {
+        return error;
+    }
     let (kind, cause) = match errno {
         libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENETUNREACH => (
             ErrorKind::NoDevice,

@@ -150,6 +150,9 @@ impl CmId {
                 self.locked(|id, _| check(unsafe { sys::rdma_bind_addr(id.get(), CAddr::new(address).as_ptr()) }));
             bound.map_err(|errno| match errno {
                 libc::ENODEV | libc::EADDRNOTAVAIL => {
+                    if let Err(error) = crate::device::spare_descriptors(0, format_args!("bind to {address}")) {
+                        return error;
+                    }
                     let message = format!("cannot bind to {address}: no RDMA device has that address (`rdma link` and `ip address` show which do)");
                     Error::explained(ErrorKind::NoDevice, errno, message)
                 }

@@ -44,9 +44,11 @@ impl Device {
     /// The devices that the machine has now; at least one.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice) if there is none.
+    /// [`NoDevice`](ErrorKind::NoDevice) if there is none; [`Exhausted`](ErrorKind::Exhausted) without three free file
+    /// descriptors.
     #[doc(alias("ibv_get_device_list", "ibv_free_device_list"))]
     pub fn list() -> Result<Vec<Self>> {
+        spare_descriptors(0, "list the RDMA devices")?;
         let mut count = 0;
         // SAFETY: `count` is writable.
         let list = match Object::created(unsafe { sys::ibv_get_device_list(&mut count) }) {
@@ -105,6 +107,14 @@ impl Device {
 }
 
 debug_as!([] Device, "Device", |this| name: this.name);
+
+/// Fails unless there are descriptors enough to list the devices and to open so many of them. Without those rdma-core
+/// reports devices as missing, and librdmacm gives one that it could not open up for good.
+pub(crate) fn spare_descriptors(devices: usize, action: impl std::fmt::Display) -> Result<()> {
+    let open = |_| rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC);
+    let opened: Result<Vec<_>, _> = (0..3 + 2 * devices).map(open).collect();
+    opened.map(drop).map_err(|errno| Error::os(errno.raw_os_error(), "eventfd", action))
+}
 
 /// The error for a machine that has no RDMA at all.
 #[cold]
