@@ -42,21 +42,27 @@ impl TestDevice {
 
 /// The devices in `RDMA_VERBS_DEVICES`, of which there is at least one. Panics if any is missing.
 pub fn devices() -> Vec<TestDevice> {
+    let (named, present) = (named_devices(), present_devices());
+    for TestDevice { name, .. } in &named {
+        assert!(present.contains(name), "RDMA_VERBS_DEVICES names {name:?}, but there are {present:?}");
+    }
+    named
+}
+
+/// As [`devices`], without a call into rdma-core.
+pub fn named_devices() -> Vec<TestDevice> {
     let list = env::var("RDMA_VERBS_DEVICES").unwrap_or_default();
     assert!(
         !list.is_empty(),
         "this test needs RDMA devices: run it with scripts/test, \
          or name this machine's own in RDMA_VERBS_DEVICES=NAME=ADDRESS,..."
     );
-    let present = present_devices();
     list.split(',')
         .map(|entry| {
-            let device = entry
+            entry
                 .split_once('=')
                 .and_then(|(name, ip)| Some(TestDevice { name: name.to_owned(), ip: ip.parse().ok()? }))
-                .unwrap_or_else(|| panic!("RDMA_VERBS_DEVICES holds {entry:?}, which is not NAME=ADDRESS"));
-            assert!(present.contains(&device.name), "RDMA_VERBS_DEVICES names {entry:?}, but there are {present:?}");
-            device
+                .unwrap_or_else(|| panic!("RDMA_VERBS_DEVICES holds {entry:?}, which is not NAME=ADDRESS"))
         })
         .collect()
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rdma_verbs::CmId;
 
 use super::pair::PATIENCE;
-use super::{devices, in_lab, run};
+use super::{TestDevice, devices, in_lab, run};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Resources {
@@ -19,9 +19,14 @@ pub struct Resources {
 
 impl Resources {
     pub fn now() -> Self {
+        Self::with(&[])
+    }
+
+    /// For a test that has added the devices `more`.
+    fn with(more: &[TestDevice]) -> Self {
         // librdmacm keeps a device open once it has used it, and frees its own domain there only along with an
         // identifier.
-        devices().iter().for_each(|device| drop(CmId::listening(device.fresh_address()).unwrap()));
+        devices().iter().chain(more).for_each(|device| drop(CmId::listening(device.fresh_address()).unwrap()));
         let show = || run(Command::new("rdma").args(["resource", "show"]), PATIENCE).success().stdout;
         Self {
             objects: if in_lab() { show() } else { String::new() },
@@ -33,9 +38,14 @@ impl Resources {
     /// Waits until everything is as it was in `self`. The kernel frees some objects a little later.
     #[track_caller]
     pub fn assert_restored(&self) {
+        self.assert_restored_with(&[]);
+    }
+
+    #[track_caller]
+    fn assert_restored_with(&self, more: &[TestDevice]) {
         let start = Instant::now();
         loop {
-            let now = Self::now();
+            let now = Self::with(more);
             if now == *self {
                 return;
             }
@@ -48,9 +58,15 @@ impl Resources {
 /// Runs `work`, and checks that it leaves nothing behind.
 #[track_caller]
 pub fn assert_restored(work: impl FnOnce()) {
-    let before = Resources::now();
+    assert_restored_with(&[], work);
+}
+
+/// As [`assert_restored`], for a test that has added the devices `more`.
+#[track_caller]
+pub fn assert_restored_with(more: &[TestDevice], work: impl FnOnce()) {
+    let before = Resources::with(more);
     work();
-    before.assert_restored();
+    before.assert_restored_with(more);
 }
 
 /// A size in `/proc/self/status`, such as `VmRSS`.

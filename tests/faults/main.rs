@@ -1,0 +1,21 @@
+//! Faults of the network, the peer and the process, for every layer on every device. `docs/testing.md` lists them.
+
+// scripts/test: threads=1
+// scripts/test: timeout=900
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod death;
+mod exhaustion;
+mod isolation;
+mod layer;
+mod network;
+mod panics;
+mod peer;
+mod script;
+mod signals;
+mod soak;
+mod sockets;
+mod verbs;
+mod wire;

@@ -1,0 +1,126 @@
+//! Links that lose, delay and reorder packets, die, and come back.
+
+use std::time::{Duration, Instant};
+
+use rdma_verbs::{ErrorKind, Result};
+
+use crate::isolation::on_wires;
+use crate::layer::{Case, Layer, Limits, SHORT, Talker, at_once, cases, each};
+use crate::script::{answer, ask, assert_lost, both, connected, converse, finish, script};
+use crate::wire::Wires;
+
+/// Gives up on a silent device soon, but not so soon that a loaded machine looks like one.
+const WATCHFUL: Limits = Limits { silence: Duration::from_secs(6), ..Limits::TOLERANT };
+
+/// A connection for each case, on which some messages have gone both ways.
+fn in_conversation(wires: &Wires, limits: Limits) -> Vec<(Case, (Talker, Talker))> {
+    let messages = script(1);
+    each(cases(&wires.far_ends()), |case| {
+        let (mut client, mut server) = connected(case, limits).unwrap();
+        let (asked, answered) = both(|| ask(&mut client, &messages), || answer(&mut server, &messages));
+        asked.and(answered).map(|()| (client, server)).unwrap()
+    })
+}
+
+/// Finishes the conversations, which start while the link is out. `mend` runs a second later.
+fn finish_across_outage(
+    pairs: Vec<(Case, (Talker, Talker))>,
+    mend: impl FnOnce() + Send,
+) -> Vec<(Case, [Result<()>; 2])> {
+    let messages = script(4);
+    let mend_later = || {
+        std::thread::sleep(Duration::from_secs(1));
+        mend();
+    };
+    both(|| at_once(pairs, |_, pair| finish(pair, &messages)), mend_later).0
+}
+
+#[test]
+fn loss_delay_and_reordering_change_no_byte() {
+    on_wires(|wires| {
+        wires.netem("loss 5% delay 10ms 2ms reorder 10%");
+        let messages = script(4);
+        // Until every wire has shown that its packets go through netem.
+        while wires.dropped().contains(&0) {
+            each(cases(&wires.far_ends()), |case| converse(case, &messages));
+        }
+    });
+}
+
+/// A send that has completed may still be queued below the device. Its buffer is then overwritten.
+#[test]
+fn delay_alone_changes_no_byte() {
+    on_wires(|wires| {
+        wires.netem("delay 30ms");
+        let messages = script(8);
+        each(cases(&wires.far_ends()), |case| converse(case, &messages));
+    });
+}
+
+#[test]
+fn a_dead_link_is_reported_on_both_sides() {
+    on_wires(|wires| {
+        let (pairs, messages) = (in_conversation(wires, WATCHFUL), script(4));
+        wires.netem("loss 100%");
+        let since = Instant::now();
+        at_once(pairs, |case, pair| {
+            for error in finish(pair, &messages).map(Result::unwrap_err) {
+                assert_lost(case, &error, since.elapsed(), WATCHFUL.silence);
+                assert!(case.layer == Layer::Verbs || error.kind() == ErrorKind::Unreachable, "{case}: {error:?}");
+            }
+        });
+        // So that the kernel can end its side of the connections.
+        wires.netem("loss 0%");
+    });
+}
+
+#[test]
+fn connecting_over_a_dead_link_fails_in_time() {
+    on_wires(|wires| {
+        // First make the addresses known, so that it is the handshake that meets the silence.
+        let messages = script(1);
+        each(cases(&wires.far_ends()), |case| converse(case, &messages));
+        wires.netem("loss 100%");
+        let since = Instant::now();
+        each(cases(&wires.far_ends()), |case| {
+            let limits = Limits { handshake: SHORT, ..Limits::TOLERANT };
+            let _listener = case.listen(limits).unwrap();
+            assert_lost(case, &case.connect(limits).err().unwrap(), since.elapsed(), 2 * SHORT);
+        });
+        wires.netem("loss 0%");
+    });
+}
+
+#[test]
+fn a_short_outage_loses_nothing() {
+    on_wires(|wires| {
+        let pairs = in_conversation(wires, Limits::TOLERANT);
+        wires.netem("loss 100%");
+        let since = Instant::now();
+        let mut outage = Duration::ZERO;
+        let mend = || {
+            wires.netem("loss 0%");
+            outage = since.elapsed();
+        };
+        for (case, ends) in finish_across_outage(pairs, mend) {
+            // On a slow machine the outage can outlast RoCE's retries.
+            assert!(ends.iter().all(Result::is_ok) || outage > Duration::from_secs(3), "{case}: {ends:?}");
+        }
+    });
+}
+
+#[test]
+fn a_link_that_goes_down_and_comes_back_can_be_used_again() {
+    on_wires(|wires| {
+        let pairs = in_conversation(wires, WATCHFUL);
+        wires.take_down();
+        let since = Instant::now();
+        for (case, ends) in finish_across_outage(pairs, || wires.bring_up()) {
+            for error in ends.iter().filter_map(|end| end.as_ref().err()) {
+                assert_lost(&case, error, since.elapsed(), 2 * WATCHFUL.silence);
+            }
+        }
+        let messages = script(4);
+        each(cases(&wires.far_ends()), |case| converse(case, &messages));
+    });
+}
