@@ -69,7 +69,7 @@ pub fn svg(path: &Path, rows: &[Row]) -> Result<String> {
             &(FONT, 16).into_font().color(&INK),
             (20, 42),
         )?;
-        let (top, bottom) = page.margin(66, 4, 10, 30).split_vertically(350);
+        let (top, bottom) = page.margin(66, 4, 10, 30).split_vertically(335);
         main.draw(&top, &rows)?;
         cost.draw(&bottom, &rows)?;
         page.present()?;
@@ -95,8 +95,9 @@ impl Panel<'_> {
         // Logarithmic axes are drawn as their exponents, and only whole ones get a label.
         let whole = |at: f64, label: String| if (at - at.round()).abs() < 1e-6 { label } else { String::new() };
         let (across, up) = ((widths.end - widths.start) as usize + 1, (heights.end - heights.start) as usize + 1);
+        let (legend, area) = area.split_vertically(if self.lines.len() > 1 { 22 } else { 6 });
         let mut chart =
-            ChartBuilder::on(area).x_label_area_size(44).y_label_area_size(96).build_cartesian_2d(widths, heights)?;
+            ChartBuilder::on(&area).x_label_area_size(44).y_label_area_size(96).build_cartesian_2d(widths, heights)?;
         chart
             .configure_mesh()
             .max_light_lines(0)
@@ -112,20 +113,19 @@ impl Panel<'_> {
             .x_desc(if self.margins { "" } else { "message size" })
             .y_desc(self.name)
             .draw()?;
-        for (&(name, value), colour) in self.lines.iter().zip(COLOURS) {
+        for ((&(name, value), colour), left) in self.lines.iter().zip(COLOURS).zip((110..).step_by(110)) {
             let points = rows.iter().map(|row| (x(row), scale(value(&row.figures))));
             let pen = colour.filled().stroke_width(2);
-            let line = chart.draw_series(LineSeries::new(points, pen).point_size(3))?;
-            line.label(name).legend(move |(x, y)| PathElement::new([(x, y), (x + 20, y)], pen));
+            chart.draw_series(LineSeries::new(points, pen).point_size(3))?;
+            // The legend stands above the chart, where it can hide no point.
+            if self.lines.len() > 1 {
+                legend.draw(&PathElement::new([(left, 10), (left + 20, 10)], pen))?;
+                legend.draw_text(name, &(FONT, 15).into_font().color(&INK), (left + 26, 4))?;
+            }
         }
         chart.draw_series(rows.iter().filter_map(|row| {
             bar(row).map(|[low, middle, high]| ErrorBar::new_vertical(x(row), low, middle, high, COLOURS[0], 7))
         }))?;
-        if self.lines.len() > 1 {
-            let mut legend = chart.configure_series_labels();
-            legend.position(SeriesLabelPosition::UpperLeft).background_style(WHITE.mix(0.8));
-            legend.label_font((FONT, 15).into_font().color(&INK)).draw()?;
-        }
         Ok(())
     }
 }
