@@ -17,7 +17,7 @@ use std::time::Duration;
 use common::PATIENCE;
 use common::args::{invalid, lookup, parse_flags};
 use common::datagram::{self, Node};
-use rdma_verbs::{CmId, DatagramPeer, Gid, Membership, MulticastGroup, Op, Result};
+use rdma_verbs::{DatagramPeer, Gid, Membership, MulticastGroup, Op, Result};
 
 const USAGE: &str = "\
 Usage: mckey -m GROUP [FLAG...]
@@ -87,7 +87,7 @@ fn run(options: &Options) -> Result<()> {
 }
 
 fn join(options: &Options) -> Result<(Node, DatagramPeer)> {
-    let id = CmId::new(options.shared.space)?;
+    let id = options.shared.id()?;
     match (&options.shared.source, options.group) {
         (Some(source), _) => id.bind(lookup(source, 0)?)?,
         (None, MulticastGroup::Ip(ip)) => id.resolve(SocketAddr::new(ip, 0), PATIENCE)?,

@@ -15,7 +15,7 @@ use std::process::ExitCode;
 use common::args::{invalid, lookup, parse_flags};
 use common::datagram::{self, Node};
 use common::{PATIENCE, silence, violation};
-use rdma_verbs::{CmId, Error, ErrorKind, Op, PortSpace, Result};
+use rdma_verbs::{Error, ErrorKind, Op, PortSpace, Result};
 
 const USAGE: &str = "\
 Usage: udaddy [FLAG...]
@@ -83,7 +83,7 @@ fn ask(server: SocketAddr, options: &Options) -> Result<()> {
     println!("udaddy: starting client");
     let mut nodes = Vec::new();
     for _ in 0..options.shared.connections {
-        let id = CmId::new(options.shared.space)?;
+        let id = options.shared.id()?;
         if let Some(tos) = options.tos {
             id.set_tos(tos)?;
         }
@@ -107,7 +107,7 @@ fn ask(server: SocketAddr, options: &Options) -> Result<()> {
 
 fn answer(options: &Options) -> Result<()> {
     println!("udaddy: starting server");
-    let listener = CmId::new(options.shared.space)?;
+    let listener = options.shared.id()?;
     listener.bind(options.address(options.shared.source.as_deref().unwrap_or("0.0.0.0"), PORT)?)?;
     listener.listen(options.shared.connections.into())?;
     let mut nodes = Vec::new();

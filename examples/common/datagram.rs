@@ -5,8 +5,8 @@
 use std::time::Duration;
 
 use rdma_verbs::{
-    CmId, Completion, Context, Cq, Datagram, DatagramPeer, Destination, Error, ErrorKind, Op, PortSpace, Qp, QpBuilder,
-    Request, Result,
+    CmId, Completion, Context, Cq, Datagram, DatagramPeer, Destination, Device, Error, ErrorKind, LinkLayer, Op,
+    PortSpace, Qp, QpBuilder, Request, Result,
 };
 
 use super::args::{Args, invalid};
@@ -47,10 +47,24 @@ impl Options {
         if self.connections == 0 { Err(invalid("-c must be at least 1")) } else { Ok(()) }
     }
 
+    /// A new identifier in the chosen port space.
+    pub fn id(&self) -> Result<CmId> {
+        if self.space == PortSpace::IPOIB && !has_infiniband()? {
+            let message = "the IPoIB port space needs an InfiniBand port, and this machine has none";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        CmId::new(self.space)
+    }
+
     /// How many datagrams make a burst. With a size of 0 the programs only connect.
     pub fn burst(&self) -> u32 {
         if self.size == 0 { 0 } else { self.count }
     }
+}
+
+fn has_infiniband() -> Result<bool> {
+    let ports = Device::list()?.iter().map(|device| device.open()?.ports()).collect::<Result<Vec<_>>>()?;
+    Ok(ports.iter().flatten().any(|port| port.link_layer == LinkLayer::INFINIBAND))
 }
 
 /// An identifier with its datagram queue pair.

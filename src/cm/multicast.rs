@@ -12,7 +12,7 @@ use crate::error::error;
 use crate::ffi::check;
 use crate::memory::tick;
 use crate::queue::{Link, QpShared};
-use crate::{Context, Datagram, Error, ErrorKind, Features, Gid, LinkLayer, QpControl, Result, sys};
+use crate::{Datagram, Error, ErrorKind, Features, Gid, LinkLayer, QpControl, Result, sys};
 
 /// The name of a group. An [`IpAddr`] and a [`Gid`] convert into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -107,23 +107,26 @@ impl Group {
 }
 
 impl Raw {
+    pub(super) fn is_ipoib(self) -> bool {
+        // SAFETY: the identifier is alive and locked.
+        unsafe { (*self.get()).ps == PortSpace::IPOIB.0 }
+    }
+
     /// The key of its datagrams, or an error number.
     fn qkey(self) -> Result<u32, i32> {
-        // SAFETY: the identifier is alive and locked.
-        if unsafe { (*self.get()).ps } != PortSpace::IPOIB.0 {
+        if !self.is_ipoib() {
             return Ok(sys::RDMA_UDP_QKEY);
         }
         let (mut attr, mut mask) = (sys::ibv_qp_attr { qp_state: sys::IBV_QPS_INIT, ..Default::default() }, 0);
-        // SAFETY: as above, and both results are writable.
+        // SAFETY: the identifier is alive and locked, and both results are writable.
         check(unsafe { sys::rdma_init_qp_attr(self.get(), &mut attr, &mut mask) }).map(|()| attr.qkey)
     }
 }
 
-fn no_ipoib(errno: i32, context: &Context, port: u8) -> Error {
-    let name = context.name();
+pub(super) fn no_ipoib(errno: i32, device: impl fmt::Display) -> Error {
     let message = format!(
-        "port {port} of {name} does not support PortSpace::IPOIB, which needs InfiniBand and an IPoIB interface that \
-         is up (use PortSpace::UDP)"
+        "{device} does not support PortSpace::IPOIB, which needs InfiniBand and an IPoIB interface that is up \
+         (use PortSpace::UDP)"
     );
     Error::explained(ErrorKind::Unsupported, errno, message)
 }
@@ -131,7 +134,7 @@ fn no_ipoib(errno: i32, context: &Context, port: u8) -> Error {
 /// A datagram queue pair is ready before it meets its identifier, so it must have been built to match.
 pub(super) fn check_datagram_qp(id: Raw, qp: &QpShared) -> Result<()> {
     let (port, qkey) = (qp.settings.port, qp.settings.qkey);
-    let wanted = id.qkey().map_err(|errno| no_ipoib(errno, qp.context(), id.port()))?;
+    let wanted = id.qkey().map_err(|errno| no_ipoib(errno, qp.context().name()))?;
     if port != id.port() || qkey != wanted {
         return Err(error!(
             InvalidInput,
@@ -168,7 +171,7 @@ impl CmId {
     pub fn qkey(&self) -> Result<u32> {
         self.locked(|id, entry| {
             let context = id.context(entry)?;
-            id.qkey().map_err(|errno| no_ipoib(errno, &context, id.port()))
+            id.qkey().map_err(|errno| no_ipoib(errno, context.name()))
         })
     }
 

@@ -18,7 +18,7 @@ fn scatter_gather_moves_three_buffers_into_two() {
 #[test]
 fn rdma_server_and_rdma_client_talk_to_c() {
     for device in devices() {
-        for (server, client) in PAIRINGS {
+        for (server, client) in PAIRINGS.into_iter().chain([(Rust, Rust)]) {
             let flags = format!("-s {} -p {}", device.ip, fresh_port());
             let listening = server.serve("rdma_server", &flags);
             let asked = assert_says(client.run("rdma_client", &flags), "rdma_client: end 0");

@@ -109,8 +109,8 @@ fn multicast(sender: Language, sending: &str, group: &str, [near, far]: [&str; 2
 fn what_needs_infiniband_or_hardware_is_refused_by_name() {
     for device in devices_by(Features::MULTICAST).0.into_iter().filter(|_| in_lab()) {
         let (name, ip) = (&*device.name, device.ip);
-        assert_fails(Rust.run("udaddy", &format!("-P ipoib -b {ip} -s {ip}")), &[name, "PortSpace::IPOIB"]);
-        assert_fails(Rust.run("mckey", &format!("-p 0x2 -m 233.252.0.3 -b {ip}")), &[name, "PortSpace::IPOIB"]);
+        assert_fails(Rust.run("udaddy", &format!("-P ipoib -b {ip} -s {ip}")), &["IPoIB", "an InfiniBand port"]);
+        assert_fails(Rust.run("mckey", &format!("-p 0x2 -m 233.252.0.3 -b {ip}")), &["IPoIB", "an InfiniBand port"]);
         assert_fails(Rust.run("mckey", &format!("-l -m 233.252.0.3 -b {ip}")), &[name, "block_own_multicast"]);
         assert_fails(Rust.run("mckey", &format!("-m 0.0.0.0 -b {ip}")), &["0.0.0.0", "a multicast address"]);
     }

@@ -7,7 +7,7 @@ use rdma_verbs::Features;
 
 use crate::programs::Language::{self, C, Rust};
 use crate::programs::{LIMIT, PAIRINGS, assert_fails, assert_says, devices_by};
-use crate::support::{Child, Finished, TestDevice, fresh_port};
+use crate::support::{Child, Finished, TestDevice, devices, fresh_port};
 
 const ITERS: usize = 40;
 
@@ -104,7 +104,7 @@ fn hardware_flags_work_or_name_the_missing_feature() {
         ("srq_pingpong", "-o", Features::ON_DEMAND_PAGING, "on-demand paging"),
     ];
     for (name, flag, feature, words) in cases {
-        let (able, unable) = devices_by(feature);
+        let (able, unable): (Vec<_>, Vec<_>) = devices().into_iter().partition(|device| device.has(feature));
         for device in able {
             for end in play(&device, (Rust, Rust), name, &format!("-c {flag}")) {
                 assert_says(end, "the data is valid");

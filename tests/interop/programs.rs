@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rdma_verbs::Features;
 
-use crate::support::{Child, Finished, TestDevice, devices, example, run};
+use crate::support::pair::{devices_with, devices_without};
+use crate::support::{Child, Finished, TestDevice, example, in_lab, run};
 
 /// For a whole program, on a loaded machine under emulation.
 pub const LIMIT: Duration = Duration::from_secs(60);
@@ -17,19 +18,26 @@ pub enum Language {
 }
 
 /// The server's language, and the client's.
-pub const PAIRINGS: [(Language, Language); 3] =
-    [(Language::C, Language::Rust), (Language::Rust, Language::C), (Language::Rust, Language::Rust)];
+pub const PAIRINGS: [(Language, Language); 2] = [(Language::C, Language::Rust), (Language::Rust, Language::C)];
 
 impl Language {
     /// The example `name`, or rdma-core's original. `flags` is split at spaces.
     pub fn command(self, name: &str, flags: &str) -> Command {
+        if in_lab() {
+            // The emulator translates a library anew for each address that it is loaded at.
+            // SAFETY: the call takes no pointer, and changes only where this thread's children are loaded.
+            unsafe { libc::personality(libc::ADDR_NO_RANDOMIZE as _) };
+        }
         let mut command = match self {
             Self::Rust => example(name),
-            Self::C => {
+            Self::C if name.ends_with("pingpong") => Command::new(format!("ibv_{name}")),
+            // Its output is read while it runs.
+            Self::C if name == "mckey" => {
                 let mut command = Command::new("stdbuf");
-                command.arg("-oL").arg(if name.ends_with("pingpong") { format!("ibv_{name}") } else { name.into() });
+                command.args(["-oL", name]);
                 command
             }
+            Self::C => Command::new(name),
         };
         command.args(flags.split_whitespace());
         command
@@ -70,7 +78,7 @@ impl Language {
 
 /// The devices that have all of `features`, and the others.
 pub fn devices_by(features: Features) -> (Vec<TestDevice>, Vec<TestDevice>) {
-    devices().into_iter().partition(|device| device.open().capabilities().has(features))
+    (devices_with(features), devices_without(features))
 }
 
 /// Asserts that a program ended well, having printed `text`.
