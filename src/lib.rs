@@ -6,6 +6,8 @@ pub mod sys;
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
+#[cfg(doctest)]
+mod compile_fail;
 mod error;
 mod ffi;
 mod wait;

@@ -12,6 +12,8 @@ use crate::{AhAttr, Error, ErrorKind, Ownership, Result, sys};
 /// The InfiniBand reasons for a rejection: no such service, and the program's own choice.
 const NOBODY_LISTENS: i32 = 8;
 const BY_THE_PROGRAM: i32 = 28;
+/// The peer's kernel has this queue pair's number in a connection that is open, or has only just ended.
+const STALE_CONNECTION: i32 = 10;
 /// The reason of `rdma_reject_ece`.
 const OVER_ECE: i32 = 35;
 /// The same two for datagram services.
@@ -204,6 +206,15 @@ impl Copied {
         match (self.kind, self.status) {
             (sys::RDMA_CM_EVENT_DEVICE_REMOVAL, _) => error!(DeviceFailed, "the RDMA device has been removed"),
             (sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => handshake::unresolved(&peer, errno),
+            (sys::RDMA_CM_EVENT_REJECTED, STALE_CONNECTION) => {
+                let qp = entry.qp.as_ref().and_then(|link| link.upgrade());
+                let qp = qp.map_or_else(|| "the queue pair".to_owned(), |qp| format!("queue pair {}", qp.number));
+                error!(
+                    Rejected,
+                    "{peer} rejected a stale connection: its kernel still knows {qp} from an earlier one (use a new \
+                     queue pair, or drop the earlier CmId and try again after some seconds)"
+                )
+            }
             (sys::RDMA_CM_EVENT_REJECTED, _) if entry.stage == Stage::Accepting => {
                 error!(Disconnected, "{peer} gave up before the connection was established")
             }

@@ -109,6 +109,10 @@ impl<T: Transport> Qp<T> {
     /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, its
     /// windows close, and its attachments stay.
     ///
+    /// It keeps its number, which rdma_cm on the peer's machine remembers while the earlier connection is open and for
+    /// some seconds after. Until then a [`CmId`](crate::CmId) that connects it to that machine is
+    /// [`Rejected`](crate::ErrorKind::Rejected) as stale, unseen by the listener. So with rdma_cm, build a new one.
+    ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, where nothing changes;
     /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if the completion queue has no room for the flushed requests on

@@ -120,6 +120,18 @@ pub fn next<F: Fields>(cq: &mut Cq<F>) -> Completion<F> {
     cq.wait(PATIENCE).unwrap().next().expect("no completion came")
 }
 
+/// The completions that end the next `requests` requests, signalled or not.
+#[track_caller]
+pub fn ended(cq: &mut Cq, mut requests: u32) -> Vec<Completion> {
+    let mut all = Vec::new();
+    while requests > 0 {
+        let done = next(cq);
+        requests = requests.checked_sub(done.requests()).expect("more requests ended than were posted");
+        all.push(done);
+    }
+    all
+}
+
 /// Bytes in which a shift or a repeat shows.
 pub fn pattern(len: usize, seed: u8) -> Vec<u8> {
     (0..len).map(|at| (at % 251) as u8 ^ (at / 251) as u8 ^ seed).collect()

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use rdma_verbs::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::setup::{apart, child, child_argument};
+use crate::setup::{Change, apart, child, child_argument};
 use crate::support::pair::*;
 use crate::support::{Child, devices};
 
@@ -26,6 +26,20 @@ fn registering_past_the_locked_memory_limit_names_it_and_the_way_out() {
         }
     };
     apart(|| (), test);
+}
+
+#[test]
+fn a_machine_without_rdma_is_told_so_and_pointed_to_the_lab() {
+    let hide = || Change::new("mount -t tmpfs none /dev/infiniband", "umount /dev/infiniband");
+    apart(hide, || {
+        let words = ["this machine has no RDMA device", "rdma link add", "scripts/lab"];
+        fails(Device::list(), ErrorKind::NoDevice, &words);
+        fails(Context::open("rxe0"), ErrorKind::NoDevice, &words);
+        fails(EventChannel::new(), ErrorKind::NoDevice, &words);
+        fails(CmId::listening("192.0.2.1:7471"), ErrorKind::NoDevice, &words);
+        fails(CmId::resolved("192.0.2.1:7471", PATIENCE), ErrorKind::NoDevice, &words);
+        fails(AddrInfo::to_connect("192.0.2.1", "7471", PortSpace::TCP), ErrorKind::NoDevice, &words);
+    });
 }
 
 #[test]

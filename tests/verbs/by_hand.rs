@@ -80,10 +80,9 @@ fn a_peer_that_does_not_answer_is_unreachable() {
         a.qp.connect(&silent.qp.endpoint().unwrap()).unwrap();
         a.qp.post(Request::send(a.buf(b"first")).signalled(false)).unwrap();
         a.qp.send(a.buf(b"second"), 0).unwrap();
-        let (first, second) = (a.next(), a.next());
-        fails(first.status(), ErrorKind::Unreachable, &["did not answer", "ack_timeout"]);
-        fails(second.status(), ErrorKind::QpFailed, &[]);
-        assert_eq!([bytes(&first), bytes(&second)], [&b"first"[..], b"second"]);
+        let both = a.next();
+        fails(both.status(), ErrorKind::Unreachable, &["did not answer", "ack_timeout"]);
+        assert_eq!((both.requests(), bytes(&both)), (2, b"firstsecond".to_vec()));
         assert_eq!(a.qp.failure().unwrap().kind(), ErrorKind::Unreachable);
     }
 }

@@ -141,6 +141,47 @@ fn either_side_can_disconnect_and_both_hear_of_it() {
 }
 
 #[test]
+fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let (mut client, server) = device.pair();
+        let (listener, again) = dial(&device);
+        client.qp.reset().unwrap();
+        let words = [&format!("queue pair {}", client.qp.number())[..], "stale connection", "new queue pair"];
+        fails(again.id.connect(&client.qp, &[], PATIENCE), ErrorKind::Rejected, &words);
+        assert!(listener.next_request(Duration::ZERO).unwrap().is_none());
+
+        drop((client.id, server));
+        let mut server = node(&device.open(), |qp| qp);
+        let mut ids = None;
+        eventually("the peer has forgotten the connection", || {
+            client.qp.reset().unwrap();
+            let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
+            id.start_connect(&client.qp, &[]).unwrap();
+            eventually("there is an answer", || readable(&id, Duration::ZERO) || readable(&listener, Duration::ZERO));
+            ids = listener.next_request(Duration::ZERO).unwrap().map(|request| (id, request));
+            ids.is_some() || readable(&listener, Duration::from_millis(100))
+        });
+        let (id, request) = ids.unwrap();
+        server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+        request.start_accept(&server.qp, &[]).unwrap();
+        assert!(matches!(next_event(id.channel()).kind, CmEventKind::Established(_)));
+        client.qp.send(b"anew", 0).unwrap();
+        assert_eq!(bytes(&server.done()), b"anew");
+    }
+}
+
+#[test]
+fn accepting_with_a_stale_queue_pair_says_so() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let (_client, mut server) = device.pair();
+        let (listener, fresh) = dial(&device);
+        server.qp.reset().unwrap();
+        fresh.id.start_connect(&fresh.qp, &[]).unwrap();
+        fails(request(&listener).accept(&server.qp, &[], PATIENCE), ErrorKind::Rejected, &["stale connection"]);
+    }
+}
+
+#[test]
 fn connections_run_over_ipv4_and_ipv6_and_know_their_addresses() {
     for device in devices() {
         for ip in [device.ip].into_iter().chain(device.ipv6().map(Into::into)) {

@@ -116,12 +116,15 @@ fn a_dropped_or_forgotten_batch_loses_no_completion() {
     for device in devices() {
         let (mut client, server) = device.pair();
         let target = server.sink(1);
-        for token in 0..8 {
-            client.qp.post(Request::write(b"x", target.remote()).token(token).signalled(token % 4 == 3)).unwrap();
+        for token in 0..16 {
+            client.qp.post(Request::write(b"x", target.remote()).token(token).signalled(token % 2 == 1)).unwrap();
         }
-        for token in 0..8 {
-            let mut batch = std::mem::ManuallyDrop::new(client.cq.wait(PATIENCE).unwrap());
-            assert_eq!(batch.next().unwrap().token(), token);
+        for token in (1..16).step_by(2) {
+            let mut batch = client.cq.wait(PATIENCE).unwrap();
+            assert_eq!(batch.next().map(|done| (done.token(), done.requests())), Some((token, 2)));
+            if token % 4 == 1 {
+                let _forgotten = std::mem::ManuallyDrop::new(batch);
+            }
         }
         assert!(client.cq.poll().unwrap().is_empty());
     }

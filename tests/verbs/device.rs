@@ -54,3 +54,11 @@ fn the_soft_devices_report_what_they_can_do() {
         assert!(limits.has(Features::SRQ) && limits.max_read_depth == 128);
     }
 }
+
+#[test]
+fn roce_has_the_default_partition_key_and_iwarp_none() {
+    for device in devices().into_iter().filter(|_| in_lab()) {
+        let expected: &[u16] = if device.has(Features::CONNECT_BY_HAND) { &[0xffff] } else { &[] };
+        assert_eq!(device.open().pkeys(1).unwrap(), expected);
+    }
+}

@@ -50,3 +50,12 @@ fn an_mtu_is_one_of_five_sizes() {
     assert_eq!([256, 1024, 4096].map(|size| Mtu::from_bytes(size).unwrap()), [Mtu::B256, Mtu::B1024, Mtu::B4096]);
     fails(Mtu::from_bytes(1500), ErrorKind::InvalidInput, &["1500", "1024"]);
 }
+
+#[test]
+fn a_rate_is_one_of_infinibands_speeds() {
+    assert_eq!(Rate::from_megabits(40_000).map(|rate| (rate.as_raw(), rate.megabits())), Some((7, Some(40_000))));
+    assert_eq!(
+        (Rate::from_megabits(1234), Rate::from_megabits(u32::MAX), Rate::UNLIMITED.megabits()),
+        (None, None, None)
+    );
+}

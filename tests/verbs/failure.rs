@@ -1,5 +1,7 @@
 //! A queue pair that fails or ends says why, and gives every buffer back once.
 
+use std::time::Duration;
+
 use rdma_verbs::*;
 
 use crate::support::devices;
@@ -77,16 +79,18 @@ fn writes_and_reads_in_flight_come_back_once_each() {
             let (mut client, server) = device.pair();
             let target = server.pd.alloc_shared(1 << 18, Access::REMOTE_READ | Access::REMOTE_WRITE).unwrap();
             let sink = client.sink(1 << 18);
-            for (token, buf) in (0..).zip(client.pd.alloc(12 << 16).unwrap().into_bufs(1 << 16).unwrap()) {
+            for (token, mut buf) in (0..).zip(client.pd.alloc(12 << 16).unwrap().into_bufs(1 << 16).unwrap()) {
+                buf[0] = token as u8;
                 client.qp.post(Request::write(buf, target.remote()).token(token).signalled(token % 5 == 2)).unwrap();
                 if token == 6 {
                     client.qp.read(sink.span(..).unwrap(), target.remote(), 12).unwrap();
                 }
             }
             let kept = (!dropped).then_some(client.qp).inspect(|qp| qp.fail());
-            let mut back = [(); 13].map(|()| next(&mut client.cq)).map(|done| (done.token(), done.into_bufs().count()));
+            let mut back: Vec<_> =
+                ended(&mut client.cq, 13).into_iter().flat_map(Completion::into_bufs).map(|buf| buf[0]).collect();
             back.sort();
-            assert!(back.into_iter().eq((0..13).map(|token| (token, usize::from(token < 12)))), "{back:?}");
+            assert!(back.iter().copied().eq(0..12), "{back:?}");
             drop(kept);
             assert!(client.cq.poll().unwrap().is_empty());
         }
@@ -154,6 +158,34 @@ fn a_peer_has_only_the_rights_that_the_region_gives() {
             expect_denied(client, op, region.remote());
             assert_eq!(contents(&region), b"a secret");
         }
+    }
+}
+
+#[test]
+fn a_peer_has_only_the_rights_that_the_queue_pair_gives() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let (mut client, server) = device.pair_with(|qp| qp.access(Access::REMOTE_READ));
+        let (region, sink) = (server.shared(b"a secret", Access::REMOTE_READ | Access::REMOTE_WRITE), client.sink(8));
+        client.qp.read(sink.span(..).unwrap(), region.remote(), 0).unwrap();
+        client.succeeds();
+        client.qp.write(b"intruder", region.remote(), 0).unwrap();
+        fails(client.next().status(), ErrorKind::RequestFailed, &["does not allow the operation"]);
+        assert_eq!([contents(&region), contents(&sink)], [b"a secret"; 2]);
+    }
+}
+
+#[test]
+fn invalidating_a_region_ends_the_peers_access_and_leaves_its_bytes() {
+    for device in devices_with(Features::SEND_WITH_INVALIDATE) {
+        let (mut client, mut server) = device.pair_with(|qp| qp.ack_timeout(Duration::from_millis(10)));
+        let (region, sink) = (server.shared(b"a secret", Access::REMOTE_READ), client.sink(8));
+        server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+        let read = Request::read(sink.span(..).unwrap(), region.remote()).token(1);
+        let invalidate = Request::send(b"done").invalidate(region.remote().rkey());
+        client.qp.batch(|batch| batch.push(invalidate).and_then(|()| batch.push(read))).unwrap();
+        // siw closes the region, and rxe, which closes only windows, the connection.
+        assert!(ended(&mut client.cq, 2).iter().any(|done| done.token() == 1 && done.status().is_err()));
+        assert_eq!((contents(&region), contents(&sink)), (b"a secret".to_vec(), vec![0; 8]));
     }
 }
 

@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod allocation;
 mod atomic;
 mod by_hand;
 mod cm;
@@ -14,6 +15,7 @@ mod failure;
 mod memory;
 mod raw;
 mod refusal;
+mod signalling;
 mod srq;
 mod threads;
 mod transfer;

@@ -1,5 +1,6 @@
 //! Shared receive queues.
 
+use std::sync::Mutex;
 use std::time::Duration;
 
 use rdma_verbs::*;
@@ -107,6 +108,61 @@ fn unused_receives_outlive_a_failed_queue_pair_and_come_back_on_closing() {
         fan.servers.clear();
         assert!(fan.cq.poll().unwrap().is_empty());
         assert_eq!(srq.close().unwrap().count(), 3);
+    }
+}
+
+#[test]
+fn a_failed_queue_pair_announces_its_last_shared_receive() {
+    // siw has no such event.
+    for device in devices_with(Features::SRQ | Features::CONNECT_BY_HAND) {
+        let fan = Fan::new(&device, 4);
+        let events = fan.cq.context().events().unwrap();
+        fan.servers[1].fail();
+        assert_eq!(event(&events, DeviceEventKind::LAST_REQUEST_REACHED).subject, Subject::Qp(fan.servers[1].number()));
+    }
+}
+
+#[test]
+fn a_shared_receive_scatters_into_a_buffer_and_a_span() {
+    for device in devices_with(Features::SRQ) {
+        let mut end = node(&device.open(), |qp| qp);
+        let (mut cq, mut srq) = (end.pd.context().cq(32).build().unwrap(), end.pd.srq(2).max_sge(2).build().unwrap());
+        let server = end.pd.qp().srq(&srq).build(&cq, &cq).unwrap();
+        let (_ids, body) =
+            (device.link(&end.qp, &server), srq.attach(&end.shared(b"......", Access::empty())).unwrap());
+        srq.recv((end.buf(&[0; 4]), body.span(1..).unwrap()), 0).unwrap();
+        end.qp.send(b"headbody", 0).unwrap();
+        assert_eq!((bytes(&next(&mut cq)), contents(&body)), (b"head".to_vec(), b".body.".to_vec()));
+    }
+}
+
+#[test]
+fn pollers_on_two_threads_share_one_queues_receives() {
+    const EACH: u8 = 100;
+    for device in devices_with(Features::SRQ) {
+        let pd = device.open().alloc_pd().unwrap();
+        let srq = Mutex::new(pd.srq(2).build().unwrap());
+        // One message is under way on each connection, so two receives are enough.
+        (0..2).for_each(|_| srq.lock().unwrap().recv(buf(&pd, &[0; 2]), 0).unwrap());
+        let converse = |side: u8| {
+            let (mut client, mut cq) = (node(pd.context(), |qp| qp), pd.context().cq(32).build().unwrap());
+            let server = pd.qp().srq(&srq.lock().unwrap()).build(&cq, &cq).unwrap();
+            let _ids = device.link(&client.qp, &server);
+            for n in 0..EACH {
+                client.qp.send(&[side, n], 0).unwrap();
+                let done = next(&mut cq);
+                assert_eq!(bytes(&done), [side, n]);
+                srq.lock().unwrap().recv(done.into_bufs(), 0).unwrap();
+                client.succeeds();
+            }
+            drop(server);
+            assert!(cq.poll().unwrap().is_empty());
+        };
+        std::thread::scope(|scope| {
+            scope.spawn(|| converse(0));
+            converse(1);
+        });
+        assert_eq!(srq.into_inner().unwrap().close().unwrap().count(), 2);
     }
 }
 

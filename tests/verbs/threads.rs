@@ -1,6 +1,5 @@
 //! Halves and pollers on different threads.
 
-use std::collections::HashSet;
 use std::sync::{Barrier, mpsc};
 use std::thread;
 
@@ -104,12 +103,39 @@ fn a_failure_that_races_with_posting_returns_every_accepted_request() {
                 let receives = scope.spawn(|| post_until_refused(&mut |token| recv.recv(landing.span(..)?, token)));
                 start.wait();
                 id.disconnect().unwrap();
-                writes.join().unwrap() + receives.join().unwrap()
+                [writes.join().unwrap(), receives.join().unwrap()]
             });
-            let back: HashSet<_> = (0..accepted).map(|_| next(&mut cq)).map(|done| (done.op(), done.token())).collect();
-            assert_eq!(back.len(), accepted);
+            let mut back = [0; 2];
+            for done in ended(&mut cq, accepted.iter().sum::<usize>() as u32) {
+                // Each queue's requests end in the order of their tokens.
+                let count = &mut back[usize::from(done.op() == Op::Recv)];
+                *count += done.requests() as usize;
+                assert_eq!(done.token() + 1, *count as u64, "{}: {done:?}", device.name);
+            }
+            assert_eq!(back, accepted);
             assert!(cq.poll().unwrap().is_empty());
         }
+    }
+}
+
+#[test]
+fn threads_make_and_drop_objects_of_one_domain_and_one_completion_queue() {
+    for device in devices() {
+        let pd = device.open().alloc_pd().unwrap();
+        let mut cq = pd.context().cq(4 * 10 * 2).build().unwrap();
+        let churn = |thread: u64| {
+            for round in 0..10 {
+                let mut qp = pd.qp().send_depth(1).recv_depth(1).build(&cq, &cq).unwrap();
+                qp.recv(buf(&pd, b"x"), thread * 10 + round).unwrap();
+            }
+        };
+        thread::scope(|scope| (0..4).for_each(|thread| drop(scope.spawn(move || churn(thread)))));
+        let mut back: Vec<_> =
+            ended(&mut cq, 40).into_iter().map(|done| (done.token(), done.into_bufs().count())).collect();
+        back.sort();
+        assert!(back.into_iter().eq((0..40).map(|token| (token, 1))));
+        assert!(cq.poll().unwrap().is_empty());
+        pd.qp().send_depth(40).recv_depth(40).build(&cq, &cq).unwrap();
     }
 }
 

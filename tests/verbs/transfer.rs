@@ -187,8 +187,9 @@ fn a_hundred_thousand_unsignalled_sends_pass_a_depth_of_16() {
                     Ok(()) => sent += 1,
                     Err(refused) => {
                         assert_eq!(refused.kind(), ErrorKind::QueueFull);
-                        assert_eq!(client.done().token(), retired);
-                        retired += 1;
+                        let done = client.done();
+                        retired += u64::from(done.requests());
+                        assert_eq!(done.token() + 1, retired);
                     }
                 }
             }
@@ -315,8 +316,8 @@ fn a_batch_mixes_operations_and_segment_counts() {
             batch.push(Request::send(last).fence().token(3))
         });
         filled.unwrap();
-        let done = [(); 4].map(|()| client.done()).map(|done| (done.token(), done.op()));
-        assert_eq!(done, [(0, Op::Write), (1, Op::Write), (2, Op::Read), (3, Op::Send)]);
+        let done = [(); 2].map(|()| client.done()).map(|done| (done.token(), done.op(), done.requests(), bytes(&done)));
+        assert_eq!(done, [(2, Op::Read, 3, b"abcd".to_vec()), (3, Op::Send, 1, b"end".to_vec())]);
         assert_eq!((contents(&sink), bytes(&server.done())), (b"abcdef".to_vec(), b"end".to_vec()));
     }
 }
