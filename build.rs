@@ -9,6 +9,9 @@ const INSTALL: &str = "Install what the build needs. \
     Debian, Ubuntu: `sudo apt-get install gcc pkg-config libclang-dev libibverbs-dev librdmacm-dev`. \
     Fedora, RHEL: `sudo dnf install gcc pkgconf-pkg-config clang-devel rdma-core-devel`.";
 
+/// What the safe layer uses of newer headers than rdma-core 44's, under `cfg(rdma_core_has = "NAME")`.
+const NEWER: [&str; 3] = ["active_speed_ex", "ibv_dm_export_dmabuf_fd", "ibv_query_port_speed"];
+
 fn main() {
     // A logged error fails the build with this line alone; a panic or an exit status would dump all output too.
     if let Err(cause) = build() {
@@ -31,6 +34,8 @@ fn build() -> Result<(), String> {
     // For the tests that hold the crate against the headers.
     let headers = pkg_config::get_variable("libibverbs", "includedir").unwrap_or_default();
     println!("cargo::rustc-env=RDMA_VERBS_INCLUDE_DIR={headers}");
+    // For the test of this program's messages.
+    println!("cargo::rustc-env=RDMA_VERBS_BUILD_SCRIPT={}", env::current_exe().unwrap_or_default().display());
     find_libclang()?;
     generate_bindings(&includes, &suffix, &out)?;
     // docs.rs has rdma-core's headers and libclang, and links nothing.
@@ -95,9 +100,16 @@ fn generate_bindings(includes: &[PathBuf], suffix: &str, out: &Path) -> Result<(
         .parse_callbacks(Box::new(ForeignTypes))
         .parse_callbacks(Box::new(bindgen::CargoCallbacks::new()))
         .generate()
-        .map_err(|error| format!("Cannot read rdma-core's headers: {error}."))?;
+        .map_err(|error| format!("Cannot read rdma-core's headers: {error}."))?
+        .to_string();
+    for name in NEWER {
+        println!("cargo::rustc-check-cfg=cfg(rdma_core_has, values({name:?}))");
+        if bindings.contains(name) {
+            println!("cargo::rustc-cfg=rdma_core_has={name:?}");
+        }
+    }
     let path = out.join("bindings.rs");
-    fs::write(&path, bindings.to_string()).map_err(|error| format!("Cannot write {}: {error}.", path.display()))
+    fs::write(&path, bindings).map_err(|error| format!("Cannot write {}: {error}.", path.display()))
 }
 
 fn compile_shims(includes: &[PathBuf], suffix: &str, out: &Path) -> Result<(), String> {

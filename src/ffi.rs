@@ -41,6 +41,10 @@ impl<T> Object<T> {
         self.ptr.as_ptr()
     }
 
+    pub(crate) fn is_owned(&self) -> bool {
+        self.ownership == Ownership::Owned
+    }
+
     /// Whether this is a forked child's copy. The kernel object is the parent's, and so may be a held lock.
     pub(crate) fn is_inherited(&self) -> bool {
         self.creator != std::process::id()

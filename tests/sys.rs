@@ -4,6 +4,7 @@ mod support;
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, CString};
+use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io, ptr, slice};
 
@@ -71,6 +72,26 @@ fn the_loaded_library_belongs_to_the_headers() {
     assert!(loaded.peek().is_some());
     for line in loaded {
         assert!(line.contains(&format!(" {}/", prefix.display())), "built for {}, but loaded {line}", prefix.display());
+    }
+}
+
+#[test]
+fn a_missing_library_or_libclang_gives_one_message_with_the_packages() {
+    for (variable, cause) in [
+        ("PKG_CONFIG", "Cannot run pkg-config"),
+        ("PKG_CONFIG_LIBDIR", "cannot find librdmacm"),
+        ("LIBCLANG_PATH", "Cannot load libclang"),
+    ] {
+        let mut build = Command::new(env!("RDMA_VERBS_BUILD_SCRIPT"));
+        build.envs([("HOST", "same"), ("TARGET", "same"), ("OUT_DIR", "/nonexistent"), (variable, "/nonexistent")]);
+        if variable == "PKG_CONFIG_LIBDIR" {
+            build.env_remove("PKG_CONFIG_PATH");
+        }
+        let finished = support::run(&mut build, Duration::from_secs(60)).success();
+        let errors: Vec<_> = finished.stdout.lines().filter(|line| line.starts_with("cargo::error=")).collect();
+        let words = [cause, "apt-get install", "libibverbs-dev", "libclang-dev", "dnf install", "rdma-core-devel"];
+        assert!(errors.len() == 1 && words.iter().all(|word| errors[0].contains(word)), "{variable}: {errors:?}");
+        assert_eq!(finished.stderr, "");
     }
 }
 

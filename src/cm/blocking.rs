@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::address::first_that_works;
 use super::channel::Stage;
+use super::handshake::timed_out;
 use super::{CmEventKind, CmId, Established, PortSpace};
 use crate::error::error;
 use crate::wait::Deadline;
@@ -57,6 +58,9 @@ impl CmId {
     /// Connects `qp`, and returns the peer's answer. After any failure but that of an argument, the queue pair has
     /// failed and its receives come back; try again with a new one and a new identifier.
     ///
+    /// siw's kernel call has no timeout, so on iWARP a thread makes it. If the time passes, that thread keeps the C
+    /// objects until TCP has given up or got through.
+    ///
     /// # Errors
     /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
     /// [`Rejected`](crate::ErrorKind::Rejected), with the peer's private data; [`TimedOut`](crate::ErrorKind::TimedOut);
@@ -71,8 +75,10 @@ impl CmId {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Established> {
         self.may_block()?;
-        self.start_connect(qp, private_data)?;
-        self.outcome("connect to", timeout.into(), established)
+        let timeout = timeout.into();
+        let deadline = Deadline::after(timeout);
+        self.start_connect_within(qp.shared(), private_data, timeout)?;
+        self.outcome_by(deadline, "connect to", timeout, established)
     }
 
     /// The next peer that wants to connect, as an identifier with a channel of its own; `None` once `timeout` has
@@ -157,14 +163,24 @@ impl CmId {
         timeout: Option<Duration>,
         pick: impl Fn(CmEventKind) -> Option<R>,
     ) -> Result<R> {
+        self.outcome_by(Deadline::after(timeout), action, timeout, pick)
+    }
+
+    fn outcome_by<R>(
+        &self,
+        deadline: Deadline,
+        action: &str,
+        timeout: Option<Duration>,
+        pick: impl Fn(CmEventKind) -> Option<R>,
+    ) -> Result<R> {
         let ended = |event| if matches!(event, CmEventKind::Disconnected) { Some(None) } else { pick(event).map(Some) };
-        let picked = self.await_event(timeout, ended)?;
+        let picked = self.await_event(deadline.remaining(), ended)?;
         self.locked(|id, entry| {
             let peer = entry.target.map_or_else(|| id.describe_peer(), |address| address.to_string());
             let error = match picked {
                 Some(Some(picked)) => return Ok(picked),
                 Some(None) => error!(Disconnected, "cannot {action} {peer}: it disconnected"),
-                None => error!(TimedOut, "cannot {action} {peer}: no answer within {:?}", timeout.unwrap_or_default()),
+                None => timed_out(action, &peer, timeout),
             };
             entry.end(|| error.clone());
             Err(error)

@@ -46,6 +46,7 @@ pub(super) struct Entry {
     pub(super) groups: Vec<Group>,
     /// The ECE options that this side has named.
     pub(super) ece: Option<crate::Ece>,
+    pub(super) overdue: Option<super::dial::Overdue>,
 }
 
 /// By the address of the C identifier.

@@ -2,16 +2,17 @@
 
 use std::net::SocketAddr;
 use std::ptr::{null, null_mut};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::address::CAddr;
 use super::channel::{Entry, Stage};
 use super::id::Raw;
-use super::{CmEventKind, CmId};
+use super::{CmEventKind, CmId, dial};
 use crate::error::error;
 use crate::ffi::check;
 use crate::queue::{QpShared, settings};
-use crate::{Error, ErrorKind, Features, QpControl, Result, Transport, sys};
+use crate::{Error, ErrorKind, Features, Protocol, QpControl, Result, Transport, sys};
 
 /// What fits in the messages that look up a datagram service: the request, and either answer.
 const MAX_DATAGRAM_REQUEST_DATA: usize = 180;
@@ -44,6 +45,11 @@ pub(super) fn unresolved(peer: &str, errno: i32) -> Error {
         _ => return Error::os(errno, "rdma_resolve_addr", format_args!("resolve {peer}")),
     };
     Error::explained(kind, errno, format!("cannot resolve {peer}: {cause}"))
+}
+
+#[cold]
+pub(super) fn timed_out(action: &str, peer: &str, timeout: Option<Duration>) -> Error {
+    error!(TimedOut, "cannot {action} {peer}: no answer within {:?}", timeout.unwrap_or_default())
 }
 
 fn expect(entry: &Entry, stage: Stage, action: &str, advice: &str) -> Result<()> {
@@ -198,30 +204,48 @@ impl CmId {
     /// Starts to connect `qp`. [`Established`](CmEventKind::Established) or [`Failed`](CmEventKind::Failed) follows.
     ///
     /// siw opens its TCP connection inside this call, so there it blocks for a round trip, or for TCP's own timeout if
-    /// the peer drops packets in silence.
+    /// the peer drops packets in silence. [`connect`](Self::connect) keeps its timeout even then.
     ///
     /// # Errors
     /// As [`connect`](Self::connect), for what is known at once.
     #[doc(alias("rdma_connect", "rdma_init_qp_attr", "rdma_establish"))]
     pub fn start_connect<T: Transport>(&self, qp: &QpControl<T>, private_data: &[u8]) -> Result<()> {
+        self.start_connect_within(qp.shared(), private_data, None)
+    }
+
+    pub(super) fn start_connect_within(
+        &self,
+        qp: &Arc<QpShared>,
+        private_data: &[u8],
+        limit: Option<Duration>,
+    ) -> Result<()> {
         self.locked(|id, entry| {
             expect(entry, Stage::Resolved, "connect", "resolve a new one first")?;
-            let (qp, peer) = (qp.shared(), id.describe_peer());
+            let peer = id.describe_peer();
             let mut parameters = parameters(id, entry, "connect", qp, private_data)?;
             if !id.is_datagram() {
                 advance(id, qp, sys::IBV_QPS_INIT, None)?;
                 entry.qp = Some(qp.claim());
             }
-            // SAFETY: the identifier is alive and locked, and the private data outlives the call.
-            let connect = || check(unsafe { sys::rdma_connect(id.get(), &mut parameters) });
-            let Some(Err(errno)) = std::iter::repeat_with(connect).find(|&result| result != Err(libc::EINTR)) else {
-                entry.stage = Stage::Connecting;
-                return Ok(());
+            let may_linger = qp.context().capabilities().protocol == Protocol::IWARP && self.raw.is_owned();
+            let called = match limit.filter(|_| may_linger) {
+                // SAFETY: an overdue call goes in the entry, where `migrate` and `drop` look for it.
+                Some(limit) => unsafe { dial::connect_within(id, (qp, parameters, private_data), limit) },
+                // SAFETY: the identifier is alive and locked, and the private data outlives the call.
+                None => Ok(unsafe { dial::connect(id.get(), &mut parameters) }),
             };
-            let error = match errno {
-                libc::ECONNREFUSED => refused(&peer),
-                libc::ETIMEDOUT => unresolved(&peer, errno),
-                _ => Error::os(errno, "rdma_connect", format_args!("connect to {peer}")),
+            let error = match called {
+                Ok(Ok(())) => {
+                    entry.stage = Stage::Connecting;
+                    return Ok(());
+                }
+                Ok(Err(libc::ECONNREFUSED)) => refused(&peer),
+                Ok(Err(errno @ libc::ETIMEDOUT)) => unresolved(&peer, errno),
+                Ok(Err(errno)) => Error::os(errno, "rdma_connect", format_args!("connect to {peer}")),
+                Err(overdue) => {
+                    entry.overdue = Some(overdue);
+                    timed_out("connect to", &peer, limit)
+                }
             };
             entry.end(|| error.clone());
             Err(error)

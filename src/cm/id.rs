@@ -21,9 +21,42 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 /// **Event-driven.** Make it [`with_channel`](Self::with_channel), use the `start_` methods, and read the channel.
 ///
 /// Dropping it ends the connection and fails the queue pair, so keep it as long as that is used.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let devices = std::env::var("RDMA_VERBS_DEVICES").expect("scripts/test names the devices");
+/// # let ip = devices.rsplit('=').next().unwrap();
+/// fn queues(id: &CmId) -> Result<(Qp, Cq)> {
+///     let context = id.context()?;
+///     let cq = context.cq(32).build()?;
+///     Ok((context.alloc_pd()?.qp().build(&cq, &cq)?, cq))
+/// }
+///
+/// let listener = CmId::listening((ip, 0))?;
+/// let address = listener.local_addr().expect("it is bound");
+/// let client = std::thread::spawn(move || {
+///     let id = CmId::resolved(address, timeout)?;
+///     let (mut qp, _cq) = queues(&id)?;
+///     id.connect(&qp, &[], timeout)?;
+///     qp.send(b"hello", 0)?;
+///     id.wait_disconnected(timeout)
+/// });
+///
+/// let id = listener.next_request(timeout)?.expect("a client comes");
+/// let (mut qp, mut cq) = queues(&id)?;
+/// qp.recv(qp.pd().alloc(64)?.into_buf()?, 0)?;
+/// id.accept(&qp, &[], timeout)?;
+/// let done = cq.wait(timeout)?.next().expect("a message comes");
+/// done.status()?;
+/// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"hello"[..]));
+/// id.disconnect()?;
+/// # assert!(client.join().unwrap()?);
+/// # Ok::<(), Error>(())
+/// ```
 #[doc(alias("rdma_cm_id", "rdma_destroy_id", "rdma_destroy_ep"))]
 pub struct CmId {
-    raw: Object<sys::rdma_cm_id>,
+    pub(super) raw: Object<sys::rdma_cm_id>,
     key: CmKey,
     private_data: Vec<u8>,
     /// Whether the channel was made for it alone, which blocking calls need.
@@ -223,9 +256,12 @@ impl CmId {
     /// so that its calls can block.
     ///
     /// # Errors
-    /// As [`EventChannel::new`].
+    /// As [`EventChannel::new`]; [`Disconnected`](ErrorKind::Disconnected) after siw has timed out on connecting it.
     #[doc(alias = "rdma_migrate_id")]
     pub fn migrate(&mut self, channel: Option<&EventChannel>) -> Result<()> {
+        if self.locked(|_, entry| entry.overdue.is_some()) {
+            return Err(error!(Disconnected, "cannot migrate a CmId whose connection timed out: make a new one"));
+        }
         let to = channel.cloned().map_or_else(EventChannel::new, Ok)?;
         if to.as_raw() != self.channel.as_raw() {
             // Two identifiers may move between the same channels in opposite directions.
@@ -271,6 +307,10 @@ impl Drop for CmId {
         }
         entry.end(|| error!(Disconnected, "its CmId was dropped, which ends the connection"));
         entry.groups.drain(..).for_each(super::multicast::Group::detach);
+        if let Some((call, raw)) = entry.overdue.take_if(|call| !call.has_ended()).zip(NonNull::new(self.as_raw())) {
+            // SAFETY: the call is on this identifier, which is not used again.
+            return unsafe { call.then_destroy(raw, &self.channel) };
+        }
         // SAFETY: with the channel locked no event is unacknowledged, so this does not block.
         if !self.raw.destroy(|raw| unsafe { sys::rdma_destroy_id(raw) }) {
             std::mem::forget(self.channel.clone());

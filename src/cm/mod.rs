@@ -6,6 +6,7 @@
 mod address;
 mod blocking;
 mod channel;
+mod dial;
 mod event;
 mod handshake;
 mod id;

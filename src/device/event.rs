@@ -75,6 +75,8 @@ c_enum! {
         /// A port's GID table changed.
         #[doc(alias = "IBV_EVENT_GID_CHANGE")]
         GID_CHANGED = sys::IBV_EVENT_GID_CHANGE,
+        /// The rate of one port or more changed. Older headers have no name for it.
+        SPEED_CHANGED = sys::IBV_EVENT_WQ_FATAL + 1,
     }
 }
 

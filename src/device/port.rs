@@ -96,7 +96,9 @@ pub struct Port {
     pub lid: u16,
     /// The subnet manager's address; 0 on Ethernet.
     pub sm_lid: u16,
-    /// The link's nominal rate, if the driver reports one that this crate knows.
+    /// The link's rate, if the driver reports one that this crate knows: the effective one where rdma-core and the
+    /// driver tell it, which counts a bond's links, and otherwise the nominal one.
+    #[doc(alias = "ibv_query_port_speed")]
     pub megabits_per_second: Option<u32>,
     /// The size of its GID table, empty entries included.
     pub gid_table_len: u32,
@@ -113,13 +115,29 @@ pub(super) fn query(context: &Object<sys::ibv_context>, port: u8) -> Result<sys:
 }
 
 /// Width and speed are each one bit, whose position picks from these tables.
-fn rate(attr: &sys::ibv_port_attr) -> Option<u32> {
+fn nominal_rate(attr: &sys::ibv_port_attr) -> Option<u32> {
+    let speed = u32::from(attr.active_speed);
+    #[cfg(rdma_core_has = "active_speed_ex")]
+    let speed = if attr.active_speed_ex == 0 { speed } else { attr.active_speed_ex };
     let lanes = [1, 4, 8, 12, 2].get(attr.active_width.trailing_zeros() as usize)?;
-    let lane = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000];
-    Some(lanes * lane.get(attr.active_speed.trailing_zeros() as usize)?)
+    let lane = [2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000, 200_000];
+    Some(lanes * lane.get(speed.trailing_zeros() as usize)?)
 }
 
 impl Context {
+    #[cfg(rdma_core_has = "ibv_query_port_speed")]
+    fn effective_rate(&self, port: u8) -> Option<u32> {
+        let mut hundreds = 0;
+        // SAFETY: the context is open and `hundreds` is writable.
+        check(unsafe { sys::ibv_query_port_speed(self.as_raw(), port.into(), &mut hundreds) }).ok()?;
+        u32::try_from(hundreds).ok()?.checked_mul(100).filter(|&rate| rate > 0)
+    }
+
+    #[cfg(not(rdma_core_has = "ibv_query_port_speed"))]
+    fn effective_rate(&self, _port: u8) -> Option<u32> {
+        None
+    }
+
     /// Queries a port; they count from 1.
     ///
     /// # Errors
@@ -139,7 +157,7 @@ impl Context {
             max_mtu: Mtu(attr.max_mtu.max(attr.active_mtu)),
             lid: attr.lid,
             sm_lid: attr.sm_lid,
-            megabits_per_second: rate(&attr),
+            megabits_per_second: self.effective_rate(number).or_else(|| nominal_rate(&attr)),
             gid_table_len: attr.gid_tbl_len.max(0).unsigned_abs(),
             pkey_table_len: attr.pkey_tbl_len,
             needs_gid: link_layer == LinkLayer::ETHERNET || u32::from(attr.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,

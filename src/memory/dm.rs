@@ -1,5 +1,6 @@
 //! Memory on the RDMA device.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use crate::error::error;
@@ -109,6 +110,29 @@ impl DeviceMemory {
                 .map_err(|errno| self.context().failed(errno, "ibv_memcpy_to_dm", "write device memory"))?;
         }
         Ok(())
+    }
+
+    /// Exports the memory as a dma-buf, which other devices can then reach. Keep `self` while they do.
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device cannot, or the crate was built with an rdma-core
+    /// that cannot.
+    #[doc(alias = "ibv_dm_export_dmabuf_fd")]
+    pub fn export_dmabuf(&self) -> Result<OwnedFd> {
+        #[cfg(rdma_core_has = "ibv_dm_export_dmabuf_fd")]
+        // SAFETY: the memory is alive.
+        return match unsafe { sys::ibv_dm_export_dmabuf_fd(self.as_raw()) } {
+            // SAFETY: the descriptor is new, and the caller's to close.
+            fd @ 0.. => Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) }),
+            _ => Err(self.context().failed(crate::ffi::errno(), "ibv_dm_export_dmabuf_fd", "export device memory")),
+        };
+        #[cfg(not(rdma_core_has = "ibv_dm_export_dmabuf_fd"))]
+        Err(error!(
+            Unsupported,
+            "cannot export device memory of {}: the rdma-core that this program was built with lacks \
+             ibv_dm_export_dmabuf_fd (build it with a newer one, such as 65)",
+            self.context().name()
+        ))
     }
 
     fn admit(&self, offset: usize, len: usize) -> Result<()> {

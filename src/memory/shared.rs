@@ -17,6 +17,20 @@ const WORD: usize = size_of::<u64>();
 /// Rust gets no reference to its bytes. It copies in and out, or uses atomic [`words`](Self::words). A copy that races
 /// with a peer's WRITE sees some old bytes and some new. To name it in requests,
 /// [`attach`](crate::QpControl::attach) it to the queue pair. Peers lose access when the last clone is dropped.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let pd = Device::list()?[0].open()?.alloc_pd()?;
+/// let region = pd.alloc_shared(4096, Access::REMOTE_READ | Access::REMOTE_WRITE)?;
+/// region.write_at(100, b"for peers")?;
+/// let to_send = region.remote().slice(100..109)?.to_bytes();
+/// assert_eq!(RemoteSlice::from_bytes(&to_send)?.len(), 9);
+///
+/// let mut now = [0; 5];
+/// region.read_at(104, &mut now)?;
+/// assert_eq!(&now, b"peers");
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Shared(pub(super) Arc<Region>);
 

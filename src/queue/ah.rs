@@ -188,6 +188,26 @@ debug_as!([] Ah, "Ah", |this| device: this.0.pd.context().name());
 
 /// A queue pair or multicast group that one local queue pair sends datagrams to; from [`QpControl::destination`].
 /// It can be dropped while they are in flight.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
+/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::UNRELIABLE)) else { return Ok(()) };
+/// let (pd, sends, mut receives) = (context.alloc_pd()?, context.cq(32).build()?, context.cq(32).build()?);
+/// let builder = pd.qp().datagram();
+/// let (mut sender, mut receiver) = (builder.build(&sends, &receives)?, builder.build(&sends, &receives)?);
+/// // The routing header needs no room in it.
+/// receiver.recv(pd.alloc(4)?.into_buf()?, 0)?;
+///
+/// let ah = pd.create_ah(&sender.path_to(&receiver.endpoint()?)?)?;
+/// let to = sender.destination(&ah, receiver.number(), receiver.qkey())?;
+/// sender.send_to(b"ping", &to, 0)?;
+/// let datagram = receives.wait(timeout)?.next().expect("it is not lost");
+/// assert_eq!(datagram.source().map(|source| source.qp_num), Some(sender.number()));
+/// assert_eq!(datagram.into_bufs().next().as_deref(), Some(&b"ping"[..]));
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Destination {
     _hold: Hold<Ah>,
     route: Route,

@@ -9,6 +9,25 @@ const VERSION: u8 = 1;
 
 /// What a peer needs in order to reach a queue pair; from [`QpControl::endpoint`]. Exchange it by any means, such as
 /// TCP.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
+/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::CONNECT_BY_HAND)) else { return Ok(()) };
+/// let (pd, mut cq) = (context.alloc_pd()?, context.cq(64).build()?);
+/// let (mut near, far) = (pd.qp().build(&cq, &cq)?, pd.qp().build(&cq, &cq)?);
+/// let (from_near, from_far) = (near.endpoint()?.to_bytes(), far.endpoint()?.to_bytes());
+/// near.connect(&Endpoint::from_bytes(&from_far)?)?;
+/// far.connect(&Endpoint::from_bytes(&from_near)?)?;
+///
+/// let theirs = pd.register(b"far away".to_vec())?.freeze(Access::REMOTE_READ)?;
+/// near.read(pd.alloc(4)?.into_buf()?, theirs.remote().slice(4..)?, 0)?;
+/// let done = cq.wait(timeout)?.next().expect("the READ ends");
+/// done.status()?;
+/// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"away"[..]));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Endpoint {

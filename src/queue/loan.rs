@@ -84,6 +84,27 @@ impl Drop for Lease {
 }
 
 /// A [`Buf`] that a peer can reach; from [`SendQueue::lend`]. Dropping it closes the window and frees the buffer.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
+/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::WINDOWS_TYPE_2 | Features::CONNECT_BY_HAND)) else { return Ok(()) };
+/// # let (pd, mut cq) = (context.alloc_pd()?, context.cq(64).build()?);
+/// # let (mut qp, mut peer) = (pd.qp().build(&cq, &cq)?, pd.qp().build(&cq, &cq)?);
+/// # qp.connect(&peer.endpoint()?)?;
+/// # peer.connect(&qp.endpoint()?)?;
+/// let mut finish = || cq.wait(timeout)?.next().expect("the request ends").status();
+/// let loan = qp.lend(pd.alloc_mw(MwType::Two)?, pd.alloc(6)?.into_buf()?, Access::REMOTE_WRITE, 0)?;
+/// finish()?;
+/// peer.write(b"filled", loan.remote(), 0)?;
+/// finish()?;
+/// qp.recall(&loan, 0)?;
+/// finish()?;
+/// let (buf, window) = loan.reclaim()?;
+/// assert!(*buf == *b"filled" && window.is_some());
+/// # Ok::<(), Error>(())
+/// ```
 #[must_use]
 pub struct Loan(Arc<Lease>);
 

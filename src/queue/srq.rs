@@ -201,6 +201,30 @@ pub struct SrqInfo {
 /// A receive completes on the completion queue of the queue pair that used it. Those that none has used are not
 /// flushed when a queue pair fails: they stay for the others, and are freed when the queue and all its queue pairs are
 /// gone.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
+/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::SRQ | Features::CONNECT_BY_HAND)) else { return Ok(()) };
+/// let (pd, mut cq) = (context.alloc_pd()?, context.cq(256).build()?);
+/// let mut srq = pd.srq(64).build()?;
+/// for buf in pd.alloc(64 * 1024)?.into_bufs(1024)? {
+///     srq.recv(buf, 0)?;
+/// }
+/// // One such for each connection.
+/// let qp = pd.qp().srq(&srq).build(&cq, &cq)?;
+/// # let theirs = context.cq(32).build()?;
+/// # let mut peer = pd.qp().build(&theirs, &theirs)?;
+/// # qp.connect(&peer.endpoint()?)?;
+/// # peer.connect(&qp.endpoint()?)?;
+///
+/// peer.send(b"hello", 0)?;
+/// let done = cq.wait(timeout)?.next().expect("a message comes");
+/// assert_eq!((done.qp_num(), done.received()), (qp.number(), 5));
+/// srq.recv(done.into_bufs(), 0)?;
+/// # Ok::<(), Error>(())
+/// ```
 #[doc(alias("ibv_srq", "ibv_destroy_srq", "rdma_destroy_srq"))]
 pub struct Srq {
     slots: Vec<Slot>,

@@ -84,7 +84,7 @@ fn extended_polling_takes_a_batch_between_one_start_and_one_end() {
 }
 
 #[test]
-fn unsignalled_and_failed_requests_have_no_fields() {
+fn a_run_has_the_fields_of_its_signalled_request_and_a_failure_none() {
     let card = Card::new();
     let (pd, mut cq) = (card.pd(), extended::<Timestamp>(&card));
     let mut qp = card.qp(&pd, &cq);
@@ -96,11 +96,8 @@ fn unsignalled_and_failed_requests_have_no_fields() {
     failure.wc.vendor_err = 0x81;
     card.play(&cq, [Entry { ticks: 5, ..second.sent() }, failure]);
     let all = drain(&mut cq);
-    assert_eq!(
-        all.iter().map(|done| done.fields().map(|time| time.ticks())).collect::<Vec<_>>(),
-        [None, Some(5), None]
-    );
-    assert_eq!((all[2].code(), all[2].vendor_error()), (Status::RETRIES_EXCEEDED, 0x81));
+    assert_eq!(all.iter().map(|done| done.fields().map(|time| time.ticks())).collect::<Vec<_>>(), [Some(5), None]);
+    assert_eq!((all[1].code(), all[1].vendor_error()), (Status::RETRIES_EXCEEDED, 0x81));
 }
 
 #[test]

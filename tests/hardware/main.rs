@@ -8,6 +8,7 @@ mod completions;
 mod connections;
 mod memory;
 mod misbehaviour;
+mod newer;
 mod packets;
 mod soft_devices;
 mod xrc;

@@ -6,28 +6,32 @@ use rdma_verbs::{Completion, DeviceEventKind, ErrorKind, Op, Request, Status, Su
 
 use crate::assert_error;
 use crate::card::{BadPost, Card, drain, watched_buf};
-use crate::support::pair::buf;
+use crate::support::pair::{buf, bytes};
 
 fn outcomes(all: Vec<Completion>) -> Vec<(u64, Status, usize)> {
     all.into_iter().map(|done| (done.token(), done.code(), done.into_bufs().count())).collect()
 }
 
 #[test]
-fn a_list_refused_in_the_middle_returns_the_rest_and_goes_on() {
+fn a_list_refused_in_the_middle_fails_the_queue_pair_and_returns_every_buffer() {
     // siw returns 0 in this case.
-    for code in [libc::ENOMEM, -libc::EINVAL, 0] {
+    for (code, signalled) in [libc::ENOMEM, -libc::EINVAL, 0].into_iter().flat_map(|code| [(code, 1), (code, 3)]) {
         let card = Card::new();
         let (pd, mut cq) = (card.pd(), card.cq());
         let mut qp = card.qp(&pd, &cq);
         card.state().bad_post = Some(BadPost { after: 2, code, sets_bad_wr: true });
-        let request = |n: u8| Request::send(buf(&pd, &[n])).token(n.into()).signalled(n == 3);
-        let refused = qp.batch(|batch| (0..5).try_for_each(|n| batch.push(request(n)))).unwrap_err();
-        assert_eq!(refused.value.map(|buf| buf[0]).collect::<Vec<_>>(), [2, 3, 4]);
-        qp.send(buf(&pd, b"next"), 9).unwrap();
-        let [_, _, next] = [(); 3].map(|()| card.posted());
-        card.play(&cq, [next.sent()]);
-        assert_eq!(outcomes(drain(&mut cq)), [0, 1, 9].map(|token| (token, Status::SUCCESS, 1)));
-        assert!(qp.failure().is_none());
+        let request = |n: u8| Request::send(buf(&pd, &[n])).token(n.into()).signalled(n == signalled);
+        qp.batch(|batch| (0..5).try_for_each(|n| batch.push(request(n)))).unwrap();
+        assert_error(qp.send(b"x", 0), ErrorKind::QpFailed, &["ibv_post_send", "card0"]);
+        let [_, second] = [(); 2].map(|()| card.posted());
+        if signalled == 1 {
+            assert!(drain(&mut cq).is_empty(), "the device has yet to report the request that it took");
+            card.play(&cq, [second.flushed()]);
+        }
+        let all = drain(&mut cq);
+        assert!(all.iter().all(|done| done.code() == Status::FLUSHED));
+        assert_eq!(all.iter().map(Completion::requests).sum::<u32>(), 5);
+        assert_eq!(all.iter().flat_map(bytes).collect::<Vec<_>>(), [0, 1, 2, 3, 4]);
     }
 }
 

@@ -7,6 +7,7 @@ use rdma_verbs::*;
 
 use crate::setup::{Change, on_a_cable, sh};
 use crate::support::pair::*;
+use crate::support::resources::assert_restored;
 use crate::support::{TestDevice, devices, fresh_port, in_lab};
 
 fn lab_devices() -> impl Iterator<Item = TestDevice> {
@@ -98,6 +99,23 @@ fn an_iwarp_link_that_loses_every_packet_fails_when_tcp_gives_up() {
 }
 
 #[test]
+fn connecting_over_an_iwarp_link_that_loses_every_packet_keeps_its_timeout() {
+    for device in lab_devices().filter(|device| device.open().capabilities().protocol == Protocol::IWARP) {
+        assert_restored(|| {
+            let mut client = End::new(CmId::resolved(device.fresh_address(), PATIENCE).unwrap(), |qp| qp);
+            let _dead = Change::new("tc qdisc add dev lo root netem loss 100%", "tc qdisc del dev lo root");
+            client.qp.recv(client.buf(b"in"), 4).unwrap();
+            let timeout = Duration::from_millis(200);
+            fails(client.id.connect(&client.qp, b"hello", timeout), ErrorKind::TimedOut, &["200ms"]);
+            assert_eq!(client.next().into_bufs().count(), 1);
+            fails(client.id.migrate(None), ErrorKind::Disconnected, &["timed out"]);
+            let dropping = std::thread::spawn(|| drop(client));
+            eventually("all is dropped while the link is dead", || dropping.is_finished());
+        });
+    }
+}
+
+#[test]
 fn an_address_on_an_interface_without_a_device_is_no_device() {
     if in_lab() {
         let _plain = Change::new(
@@ -169,6 +187,16 @@ fn members_of_a_multicast_group_get_its_datagrams_until_they_leave() {
         sender.qp.send_to(b"to one", &to, 0).unwrap();
         assert_eq!(bytes(&stays.done()), b"to one");
         assert!(leaves.cq.poll().unwrap().is_empty());
+
+        id.start_join(&leaves.qp, group, Membership::Full).unwrap();
+        let CmEventKind::Joined(joined) = id.channel().wait(PATIENCE).unwrap().unwrap().kind else { panic!() };
+        let (gid, lid) = (joined.path.gid.unwrap(), joined.path.lid);
+        stays.qp.detach_multicast(gid, lid).unwrap();
+        fails(stays.qp.detach_multicast(gid, lid), ErrorKind::InvalidInput, &["not in the group"]);
+        sender.qp.send_to(b"swapped", &to, 0).unwrap();
+        assert_eq!(bytes(&leaves.done()), b"swapped");
+        assert!(stays.cq.poll().unwrap().is_empty());
+        stays.qp.attach_multicast(gid, lid).unwrap();
 
         let unicast = Gid::from(IpAddr::from([203, 0, 113, 1]));
         fails(leaves.qp.attach_multicast(unicast, 0), ErrorKind::InvalidInput, &["not a multicast address"]);

@@ -30,6 +30,22 @@ fn the_lower_mtu_and_read_depth_are_used() {
 }
 
 #[test]
+fn every_routable_gid_and_every_mtu_carries_a_message() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let context = device.open();
+        for entry in context.gids(1).unwrap().into_iter().filter(GidEntry::is_routable) {
+            for mtu in [Mtu::B256, Mtu::B512, Mtu::B1024, Mtu::B2048, Mtu::B4096] {
+                let [mut a, mut b] = [(); 2].map(|()| node(&context, |qp| qp.gid_index(entry.index as u8).mtu(mtu)));
+                by_hand(&a.qp, &b.qp);
+                let info = a.qp.query().unwrap();
+                assert_eq!((info.path.gid, info.mtu), (Some(entry.gid), mtu.min(context.port(1).unwrap().mtu)));
+                expect_delivery(&mut a, &mut b, &pattern(2 * mtu.bytes() + 1, 6));
+            }
+        }
+    }
+}
+
+#[test]
 fn the_builders_settings_reach_the_device_and_can_be_modified() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
         let [a, b] = [(); 2].map(|()| {

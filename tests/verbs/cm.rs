@@ -159,7 +159,10 @@ fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
             id.start_connect(&client.qp, &[]).unwrap();
             eventually("there is an answer", || readable(&id, Duration::ZERO) || readable(&listener, Duration::ZERO));
             ids = listener.next_request(Duration::ZERO).unwrap().map(|request| (id, request));
-            ids.is_some() || readable(&listener, Duration::from_millis(100))
+            if ids.is_none() {
+                thread::sleep(Duration::from_millis(100));
+            }
+            ids.is_some()
         });
         let (id, request) = ids.unwrap();
         server.qp.recv(server.buf(&[0; 8]), 0).unwrap();

@@ -150,6 +150,53 @@ fn many_queue_pairs_share_one_completion_queue() {
 }
 
 #[test]
+fn a_thousand_queue_pairs_fit_in_one_context() {
+    const COUNT: usize = 1000;
+    for device in devices() {
+        let context = device.open();
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(4 * COUNT as u32).build().unwrap());
+        let mut all = Vec::new();
+        for (token, buf) in (0..).zip(pd.alloc(8 * COUNT).unwrap().into_bufs(8).unwrap()) {
+            let built = pd.qp().send_depth(2).recv_depth(2).build(&cq, &cq);
+            all.push(built.unwrap_or_else(|error| panic!("queue pair {token}: {error}")));
+            all.last_mut().unwrap().recv(buf, token).unwrap();
+        }
+        let used = (0..COUNT).step_by(111);
+        for at in used.clone() {
+            let mut client = node(&context, |qp| qp);
+            let _ids = device.link(&client.qp, &all[at]);
+            client.qp.send(&at.to_be_bytes(), 0).unwrap();
+            let done = next(&mut cq);
+            assert_eq!((done.token(), done.qp_num()), (at as u64, all[at].number()));
+            assert_eq!(bytes(&done), at.to_be_bytes());
+        }
+        drop(all);
+        let mut back: Vec<_> = ended(&mut cq, (COUNT - used.len()) as u32).iter().map(Completion::token).collect();
+        back.sort();
+        assert!(back.into_iter().eq((0..COUNT as u64).filter(|token| token % 111 != 0)));
+    }
+}
+
+#[test]
+fn an_extended_queue_drains_more_than_a_batch_at_once() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let mut client = node(&device.open(), |qp| qp);
+        let (pd, mut cq) = (client.pd.clone(), client.pd.context().cq(200).build_extended::<()>().unwrap());
+        let mut server = pd.qp().recv_depth(150).build(&cq, &cq).unwrap();
+        by_hand(&client.qp, &server);
+        for buf in pd.alloc(150).unwrap().into_bufs(1).unwrap() {
+            server.recv(buf, 0).unwrap();
+        }
+        for n in 0..150 {
+            client.qp.send(&[n], 0).unwrap();
+            client.succeeds();
+        }
+        (0..150).for_each(|n| assert_eq!(bytes(&next(&mut cq)), [n]));
+        assert!(cq.poll().unwrap().is_empty());
+    }
+}
+
+#[test]
 fn a_shared_channel_names_the_queue_and_drops_at_once_with_unread_events() {
     for device in devices() {
         let context = device.open();

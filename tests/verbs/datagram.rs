@@ -55,6 +55,22 @@ fn a_datagram_may_fill_the_mtu_and_no_more() {
 }
 
 #[test]
+fn a_datagram_longer_than_the_receive_is_not_delivered_and_touches_nothing_beyond() {
+    for device in devices_with(Features::UNRELIABLE) {
+        let (mut a, mut b) = (datagram_node(&device), datagram_node(&device));
+        let (small, neighbour) = b.buf(&[7; 64]).split_at(8).unwrap();
+        let to_b = towards(&a.qp, &b.qp, b.qp.qkey());
+        b.qp.recv(small, 0).unwrap();
+        a.qp.send_to(&[1; 9], &to_b, 0).unwrap();
+        a.qp.send_to(b"fits", &to_b, 0).unwrap();
+        // A device may drop the first or fail the receive.
+        let done = b.next();
+        assert_eq!(bytes(&done), if done.status().is_ok() { &b"fits"[..] } else { b"" });
+        assert_eq!(*neighbour, [7; 56]);
+    }
+}
+
+#[test]
 fn a_datagram_with_another_key_is_dropped() {
     for device in devices_with(Features::UNRELIABLE) {
         let (mut a, mut b) = (datagram_node(&device), node(&device.open(), |qp| qp.datagram().qkey(77)));

@@ -128,6 +128,39 @@ fn a_send_that_finds_no_receive_fails_once_its_retries_are_used() {
     }
 }
 
+#[test]
+fn requests_posted_after_the_peer_has_gone_come_back_once_that_event_is_read() {
+    for device in devices() {
+        let (mut client, server) = device.pair();
+        drop(server);
+        assert!(readable(&client.id, PATIENCE));
+        client.qp.send(client.buf(b"late"), 0).unwrap();
+        client.qp.recv(client.buf(b"x"), 1).unwrap();
+        assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+        let mut back = [client.next(), client.next()].map(|done| (done.token(), done.into_bufs().count()));
+        back.sort();
+        assert_eq!(back, [(0, 1), (1, 1)]);
+    }
+}
+
+#[test]
+fn the_side_whose_rights_were_broken_gets_its_receives_back() {
+    for device in devices() {
+        let (mut client, mut server) = device.pair();
+        let region = server.shared(b"a secret", Access::REMOTE_READ);
+        post_receives(&mut server, 3);
+        client.qp.write(b"intruder", region.remote(), 0).unwrap();
+        drop(client.next());
+        drop(client);
+        assert!(server.id.wait_disconnected(PATIENCE).unwrap());
+        for token in 0..3 {
+            let done = server.next();
+            assert_eq!((done.token(), done.status().is_err(), done.into_bufs().count()), (token, true, 1));
+        }
+        assert_eq!(contents(&region), b"a secret");
+    }
+}
+
 /// Tries a WRITE or a READ of 8 bytes that the server must not allow.
 #[track_caller]
 fn expect_denied(mut client: End, op: Op, remote: RemoteSlice) {

@@ -82,7 +82,7 @@ fn shared_copies_are_exact_at_every_alignment() {
     const SIZE: usize = 43;
     for device in devices() {
         let region = device.open().alloc_pd().unwrap().alloc_shared(SIZE, Access::empty()).unwrap();
-        let mut model = vec![0; SIZE];
+        let mut model = [0; SIZE];
         for (offset, len) in (0..=SIZE).flat_map(|offset| (0..=SIZE - offset).map(move |len| (offset, len))) {
             let data = pattern(len, (offset * 7 + len) as u8);
             region.write_at(offset, &data).unwrap();

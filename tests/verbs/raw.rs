@@ -8,6 +8,12 @@ use rdma_verbs::*;
 use crate::support::devices;
 use crate::support::pair::*;
 
+fn segment(region: &Shared) -> sys::ibv_sge {
+    // SAFETY: the region is alive.
+    let lkey = unsafe { (*region.as_raw()).lkey };
+    sys::ibv_sge { addr: region.as_ptr() as u64, length: region.len() as u32, lkey }
+}
+
 fn next_raw(cq: &RawCq) -> sys::ibv_wc {
     let mut entry = [MaybeUninit::new(sys::ibv_wc::default())];
     // SAFETY: the entry is initialised, so every field can be read.
@@ -25,9 +31,7 @@ fn a_raw_peer_exchanges_messages_and_sees_immediates_in_network_order() {
         let (mut safe, cq) = (node(&context, |qp| qp), context.cq(8).build_raw().unwrap());
         let (raw, region) = (safe.pd.qp().build_raw(&cq, &cq).unwrap(), safe.shared(&[0; 4], Access::empty()));
         let _ids = device.link(&safe.qp, &raw);
-        // SAFETY: the region is alive.
-        let mut sge =
-            sys::ibv_sge { addr: region.as_ptr() as u64, length: 4, lkey: unsafe { (*region.as_raw()).lkey } };
+        let mut sge = segment(&region);
 
         let mut wr = sys::ibv_recv_wr { wr_id: 11, sg_list: &mut sge, num_sge: 1, ..Default::default() };
         // SAFETY: the region is not used until the receive has completed.
@@ -51,6 +55,51 @@ fn a_raw_peer_exchanges_messages_and_sees_immediates_in_network_order() {
         assert_eq!(next_raw(&cq).wr_id, 12);
         let done = safe.done();
         assert_eq!((bytes(&done), done.immediate()), (b"ping".to_vec(), immediates.then_some(0x0506_0708)));
+    }
+}
+
+#[test]
+fn a_raw_list_that_overfills_its_queue_names_the_first_request_left_out() {
+    for device in devices() {
+        let end = node(&device.open(), |qp| qp);
+        let (cq, region) = (end.pd.context().cq(64).build_raw().unwrap(), end.shared(&[0; 4], Access::empty()));
+        let raw = end.pd.qp().recv_depth(3).build_raw(&cq, &cq).unwrap();
+        let mut sge = segment(&region);
+        let mut list = [sys::ibv_recv_wr { sg_list: &mut sge, num_sge: 1, ..Default::default() }; 32];
+        let first = list.as_mut_ptr();
+        // SAFETY: the links stay within the list, and the queue pair is dropped before the region.
+        let posted = unsafe {
+            (1..32).for_each(|at| (*first.add(at - 1)).next = first.add(at));
+            raw.post_recv(first)
+        };
+        let left_out = fails(posted, ErrorKind::QueueFull, &["receive", "depth of 3"]).value;
+        assert!((3..32).any(|at| first.wrapping_add(at) == left_out));
+    }
+}
+
+#[test]
+fn a_raw_queue_pair_posts_through_ibv_wr_and_its_queue_wakes_a_channel() {
+    for device in devices() {
+        let mut safe = node(&device.open(), |qp| qp);
+        let cq = safe.pd.context().cq(8).build_raw().unwrap();
+        let raw = safe.pd.qp().build_raw(&cq, &cq).unwrap();
+        let (_ids, ex) = (device.link(&raw, &safe.qp), raw.as_raw_ex());
+        if ex.is_null() {
+            assert!(!device.name.starts_with("rxe"));
+            continue;
+        }
+        safe.qp.recv(safe.buf(&[0; 8]), 0).unwrap();
+        cq.arm(false).unwrap();
+        // SAFETY: the queue pair is alive, and inline data is only read, during the call.
+        unsafe {
+            sys::ibv_wr_start(ex);
+            ((*ex).wr_id, (*ex).wr_flags) = (5, sys::IBV_SEND_SIGNALED | sys::IBV_SEND_INLINE);
+            sys::ibv_wr_send(ex);
+            sys::ibv_wr_set_inline_data(ex, b"built".as_ptr().cast_mut().cast(), 5);
+            assert_eq!(sys::ibv_wr_complete(ex), 0);
+        }
+        assert_eq!(cq.channel().unwrap().wait(PATIENCE).unwrap(), Some(cq.id()));
+        assert_eq!((next_raw(&cq).wr_id, bytes(&safe.done())), (5, b"built".to_vec()));
     }
 }
 

@@ -70,3 +70,137 @@ fn a_failed_unsignalled_request_is_reported_with_none_after_it() {
         assert_eq!((done.token(), bytes(&done), contents(&closed)), (7, b"lost".to_vec(), b"kept".to_vec()));
     }
 }
+
+#[test]
+fn unsignalled_buffers_come_with_an_atomic_or_a_loan() {
+    for device in devices_with(Features::ATOMICS | Features::WINDOWS_TYPE_2) {
+        let (mut client, server) = device.pair();
+        let target = server.shared(&[0; 8], Access::REMOTE_WRITE | Access::REMOTE_ATOMIC);
+        let write = |end: &End| Request::write(end.buf(b"12345678"), target.remote()).signalled(false);
+        client.qp.post(write(&client)).unwrap();
+        client.qp.post(Request::fetch_add(client.buf(&[0; 8]), target.remote(), 1)).unwrap();
+        let done = client.done();
+        assert_eq!((done.op(), done.requests(), bytes(&done)), (Op::FetchAdd, 2, b"1234567812345678".to_vec()));
+
+        client.qp.post(write(&client)).unwrap();
+        let window = client.pd.alloc_mw(MwType::Two).unwrap();
+        let loan = client.qp.lend(window, client.buf(b"lent"), Access::REMOTE_READ, 0).unwrap();
+        let done = client.done();
+        assert_eq!((done.op(), done.requests(), bytes(&done)), (Op::Lend, 2, b"12345678".to_vec()));
+        assert_eq!(&*loan.reclaim().unwrap().0, b"lent");
+    }
+}
+
+#[test]
+fn unsignalled_datagrams_keep_their_address_handle() {
+    for device in devices_with(Features::UNRELIABLE) {
+        let [mut a, mut b] = [(); 2].map(|()| node(&device.open(), |qp| qp.datagram()));
+        for n in 0..3 {
+            let ah = a.pd.create_ah(&a.qp.path_to(&b.qp.endpoint().unwrap()).unwrap()).unwrap();
+            let to = a.qp.destination(&ah, b.qp.number(), b.qp.qkey()).unwrap();
+            b.qp.recv(b.buf(&[9]), 0).unwrap();
+            a.qp.post(Request::send_to(a.buf(&[n]), &to).signalled(n == 2)).unwrap();
+        }
+        (0..3).for_each(|n| assert_eq!(bytes(&b.done()), [n]));
+        assert_eq!(bytes(&a.done()), [0, 1, 2]);
+    }
+}
+
+#[test]
+fn unsignalled_requests_with_none_after_them_come_back_when_the_queue_pair_ends() {
+    for device in devices() {
+        for dropped in [false, true] {
+            let (mut client, server) = device.pair();
+            let target = server.sink(1);
+            let [a, b, c] = [1, 2, 3].map(|n| Request::write(client.buf(&[n]), target.remote()).signalled(false));
+            client.qp.post(a).unwrap();
+            client.qp.batch(|batch| batch.push(b).and_then(|()| batch.push(c))).unwrap();
+            eventually("the WRITEs land", || contents(&target) == [3]);
+            let _kept = (!dropped).then_some(client.qp).inspect(|qp| qp.fail());
+            let back = ended(&mut client.cq, 3);
+            assert!(back.iter().all(|done| done.code() == Status::FLUSHED), "{back:?}");
+            assert_eq!(back.iter().flat_map(bytes).collect::<Vec<_>>(), [1, 2, 3]);
+            assert!(client.cq.poll().unwrap().is_empty());
+        }
+    }
+}
+
+/// Request `n` WRITEs its number to word `n` of the peer, or is a READ.
+struct Mix {
+    random: fastrand::Rng,
+    free: Vec<Buf>,
+    /// For each request that has been posted: how many buffers it has, until it has ended.
+    held: Vec<Option<usize>>,
+    expected: Vec<u8>,
+}
+
+impl Mix {
+    fn push<'a>(
+        &mut self,
+        batch: &mut Batch<'_, 'a, Reliable>,
+        sink: &'a Attached<Shared>,
+        to: RemoteSlice,
+    ) -> Result<(), PostError> {
+        let (token, segments) = (self.held.len() as u64, self.random.usize(..3));
+        let (to, word) = (to.slice(4 * token..)?, (token as u32).to_be_bytes());
+        if segments == 0 {
+            batch.push(Request::read(sink.span(..)?, to).token(token))?;
+        } else {
+            let mut bufs = self.free.split_off(self.free.len() - segments);
+            bufs.iter_mut().zip(word.chunks(4 / segments)).for_each(|(buf, part)| buf.set(part).unwrap());
+            batch.push(Request::write(bufs, to).token(token).signalled(self.random.u8(..5) == 0))?;
+        }
+        self.held.push(Some(segments));
+        self.expected.extend(if segments == 0 { [0; 4] } else { word });
+        Ok(())
+    }
+
+    fn retire(&mut self, done: Completion) {
+        let last = done.token() as usize;
+        let mut expected = Vec::new();
+        for token in last + 1 - done.requests() as usize..=last {
+            if self.held[token].take().expect("a request ended twice") > 0 {
+                expected.extend((token as u32).to_be_bytes());
+            }
+        }
+        assert_eq!(bytes(&done), expected);
+        // Were the device still to read them, the peer would get this.
+        for mut buf in done.into_bufs() {
+            buf.fill(0xff);
+            self.free.push(buf);
+        }
+    }
+}
+
+#[test]
+fn any_mix_of_signalling_batches_and_reads_never_stalls_and_ends_each_request_once() {
+    const COUNT: usize = 400;
+    for device in devices() {
+        for depth in [1, 2, 3, 8, 33] {
+            let (mut client, server) = device.pair_with(|qp| qp.send_depth(depth).max_send_sge(2));
+            let target = server.shared(&[0; 4 * (COUNT + 16)], Access::REMOTE_READ | Access::REMOTE_WRITE);
+            let (sink, free) = (client.sink(4), client.pd.alloc(4 * 70).unwrap().into_bufs(4).unwrap());
+            let random = fastrand::Rng::with_seed(depth.into());
+            let mut mix = Mix { random, free, held: Vec::new(), expected: Vec::new() };
+            while mix.held.len() < COUNT {
+                let size = mix.random.u8(1..8);
+                let pushed =
+                    client.qp.batch(|batch| (0..size).try_for_each(|_| mix.push(batch, &sink, target.remote())));
+                if let Err(refused) = pushed {
+                    assert_eq!(refused.kind(), ErrorKind::QueueFull);
+                    mix.free.extend(refused.value);
+                    mix.retire(client.done());
+                }
+            }
+            let last = mix.held.len() as u64;
+            while client.qp.read(sink.span(..).unwrap(), target.remote(), last).is_err() {
+                mix.retire(client.done());
+            }
+            mix.held.push(Some(0));
+            while mix.held.iter().any(Option::is_some) {
+                mix.retire(client.done());
+            }
+            assert!(mix.free.len() == 70 && contents(&target).starts_with(&mix.expected), "at a depth of {depth}");
+        }
+    }
+}

@@ -112,6 +112,35 @@ fn unused_receives_outlive_a_failed_queue_pair_and_come_back_on_closing() {
 }
 
 #[test]
+fn a_message_too_long_for_a_shared_receive_spares_the_other_connections() {
+    for device in devices_with(Features::SRQ) {
+        let mut fan = Fan::new(&device, 2);
+        (0..2).for_each(|token| fan.offer(token).unwrap());
+        fan.clients[0].qp.send(&[1; 9], 0).unwrap();
+        let done = next(&mut fan.cq);
+        fails(done.status(), ErrorKind::RequestFailed, &["longer than the receive"]);
+        assert_eq!((done.qp_num(), done.token(), done.into_bufs().count()), (fan.servers[0].number(), 0, 1));
+        assert_eq!(fan.pass(1, 5), 1);
+    }
+}
+
+#[test]
+fn queues_with_an_unread_event_drop_at_once_and_take_it_along() {
+    for device in devices_with(Features::SRQ) {
+        let mut fan = Fan::new(&device, 4);
+        let events = fan.cq.context().events().unwrap();
+        (0..4).for_each(|token| fan.offer(token).unwrap());
+        fan.srq.set_limit(3).unwrap();
+        (0..4).for_each(|n| assert_eq!(fan.pass(0, n), u64::from(n)));
+        assert!(readable(&events, PATIENCE));
+        drop(fan);
+        while let Some(event) = events.wait(Duration::from_millis(5)).unwrap() {
+            assert!(matches!(event.subject, Subject::Port(_)), "{event:?}");
+        }
+    }
+}
+
+#[test]
 fn a_failed_queue_pair_announces_its_last_shared_receive() {
     // siw has no such event.
     for device in devices_with(Features::SRQ | Features::CONNECT_BY_HAND) {

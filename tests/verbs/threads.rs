@@ -119,6 +119,59 @@ fn a_failure_that_races_with_posting_returns_every_accepted_request() {
 }
 
 #[test]
+fn threads_post_on_their_own_queue_pairs_to_one_poller() {
+    const EACH: u8 = 200;
+    for device in devices() {
+        let far = node(&device.open(), |qp| qp);
+        let (pd, mut cq, target) = (far.pd.clone(), far.pd.context().cq(4 * 32).build().unwrap(), far.sink(4));
+        let mut lanes = [(); 4].map(|()| {
+            let (qp, peer) = (pd.qp().build(&cq, &cq).unwrap(), pd.qp().build(&far.cq, &far.cq).unwrap());
+            (device.link(&qp, &peer), qp, peer)
+        });
+        thread::scope(|scope| {
+            for (lane, (_, qp, _)) in (0..).zip(&mut lanes) {
+                let (to, pd) = (target.remote().slice(lane..).unwrap(), &pd);
+                scope.spawn(move || {
+                    for (n, mut buf) in (1..).zip(pd.alloc(EACH.into()).unwrap().into_bufs(1).unwrap()) {
+                        buf[0] = n;
+                        let mut bufs = Bufs::from(buf);
+                        eventually("the send queue has room", || {
+                            let write = Request::write(std::mem::take(&mut bufs), to).token(lane);
+                            qp.post(write.signalled(n % 5 == 0)).map_err(|refused| bufs = refused.value).is_ok()
+                        });
+                    }
+                });
+            }
+            let mut back = [const { Vec::new() }; 4];
+            for done in ended(&mut cq, 4 * u32::from(EACH)) {
+                done.status().unwrap();
+                back[done.token() as usize].extend(bytes(&done));
+            }
+            assert!(back.into_iter().all(|lane| lane.into_iter().eq(1..=EACH)));
+        });
+        eventually("the last WRITEs land", || contents(&target) == [EACH; 4]);
+    }
+}
+
+#[test]
+fn each_device_event_goes_to_one_of_the_threads_that_wait() {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
+        let context = device.open();
+        let ends = [(); 8].map(|()| node(&context, |qp| qp));
+        let drained = || [(); 4].map(|()| event(&context.events().unwrap(), DeviceEventKind::SEND_QUEUE_DRAINED));
+        let seen = thread::scope(|scope| {
+            let waiting = [scope.spawn(drained), scope.spawn(drained)];
+            for End { qp, .. } in &ends {
+                qp.connect(&qp.endpoint().unwrap()).unwrap();
+                qp.modify(&QpAttr::new().state(QpState::DRAINING).notify_when_drained()).unwrap();
+            }
+            waiting.map(|thread| thread.join().unwrap()).concat()
+        });
+        assert!(ends.iter().all(|end| seen.iter().any(|event| event.subject == Subject::Qp(end.qp.number()))));
+    }
+}
+
+#[test]
 fn threads_make_and_drop_objects_of_one_domain_and_one_completion_queue() {
     for device in devices() {
         let pd = device.open().alloc_pd().unwrap();

@@ -133,6 +133,26 @@ fn messages_around_packet_and_page_sizes_fill_their_receives_exactly() {
 }
 
 #[test]
+fn writes_and_reads_reach_each_edge_of_a_region_and_cross_its_pages() {
+    const SIZE: usize = 2 * 4096 + 3;
+    for device in devices() {
+        let (mut client, server) = device.pair();
+        let (target, sink) = (server.shared(&[0; SIZE], Access::REMOTE_READ | Access::REMOTE_WRITE), client.sink(SIZE));
+        let mut model = vec![0; SIZE];
+        for (seed, range) in (1..).zip([0..1, SIZE - 1..SIZE, 4095..4097, 1..SIZE - 1, 4096..SIZE, 0..SIZE]) {
+            let (data, remote) = (pattern(range.len(), seed), target.remote());
+            let remote = remote.slice(range.start as u64..range.end as u64).unwrap();
+            // The allocator's memory is at no particular place in a page.
+            client.qp.write(client.pd.register(data.clone()).unwrap().into_buf().unwrap(), remote, 0).unwrap();
+            client.qp.read(sink.span(range.clone()).unwrap(), remote, 0).unwrap();
+            (0..2).for_each(|_| client.succeeds());
+            model[range.clone()].copy_from_slice(&data);
+            assert!(contents(&target) == model && contents(&sink) == model, "{range:?} on {}", device.name);
+        }
+    }
+}
+
+#[test]
 fn requests_of_no_bytes_complete() {
     for device in devices() {
         let (mut client, mut server) = device.pair();
@@ -149,6 +169,23 @@ fn requests_of_no_bytes_complete() {
             assert_eq!((done.token(), done.received(), bytes(&done)), (token, 0, vec![]));
         }
         assert_eq!(contents(&target), b"kept");
+    }
+}
+
+#[test]
+fn an_empty_read_takes_nothing_from_the_requests_that_had_its_place() {
+    for device in devices() {
+        let (mut client, server) = device.pair_with(|qp| qp.send_depth(2));
+        let (source, sink) = (server.shared(b"filled", Access::REMOTE_READ), client.sink(6));
+        for _ in 0..8 {
+            client.qp.read(sink.span(..).unwrap(), source.remote(), 0).unwrap();
+            client.succeeds();
+        }
+        sink.write_at(0, b"mine!!").unwrap();
+        client.qp.read((), source.remote(), 0).unwrap();
+        client.qp.batch(|batch| batch.push(Request::read(sink.span(..0)?, source.remote()))).unwrap();
+        (0..2).for_each(|_| client.succeeds());
+        assert_eq!(contents(&sink), b"mine!!");
     }
 }
 

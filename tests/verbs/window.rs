@@ -141,3 +141,27 @@ fn a_refused_loan_returns_the_window_and_the_buffer() {
         assert_eq!((window.kind(), &*buf), (kind, &b"x"[..]));
     }
 }
+
+#[test]
+fn only_a_window_of_type_1_is_open_to_the_domains_other_connections() {
+    for (device, kind) in devices_and_types() {
+        let (_borrower, lender, loan) = lent(&device, kind, Access::REMOTE_WRITE);
+        let (mut stranger, other) =
+            (node(&device.open(), |qp| qp), lender.pd.qp().build(&lender.cq, &lender.cq).unwrap());
+        let _ids = device.link(&stranger.qp, &other);
+        stranger.qp.write(b"stranger", loan.remote(), 0).unwrap();
+        assert_eq!(stranger.next().status().is_ok(), kind == MwType::One);
+        assert_eq!(&*loan.reclaim().unwrap().0, if kind == MwType::One { b"stranger" } else { b"........" });
+    }
+}
+
+#[test]
+fn a_window_takes_atomics() {
+    for (device, kind) in devices_and_types().filter(|(device, _)| device.has(Features::ATOMICS)) {
+        let (mut borrower, _lender, loan) = lent(&device, kind, Access::REMOTE_ATOMIC);
+        let [old, new] = [*b"........", *b"swapped!"].map(u64::from_ne_bytes);
+        borrower.qp.post(Request::compare_swap(borrower.buf(&[0; 8]), loan.remote(), old, new)).unwrap();
+        assert_eq!(bytes(&borrower.done()), b"........");
+        assert_eq!(&*loan.reclaim().unwrap().0, b"swapped!");
+    }
+}

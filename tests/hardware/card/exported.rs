@@ -122,6 +122,21 @@ exported! {
     };
 }
 
+#[cfg(rdma_core_has = "ibv_query_port_speed")]
+exported! {
+    fn ibv_query_port_speed(context: *mut ibv_context, port: u32, speed: *mut u64) -> i32, on context, |s| {
+        *speed = s.speeds.1.unwrap_or(7);
+        if s.speeds.1.is_some() { 0 } else { libc::EOPNOTSUPP }
+    };
+}
+
+#[cfg(rdma_core_has = "ibv_dm_export_dmabuf_fd")]
+exported! {
+    fn ibv_dm_export_dmabuf_fd(dm: *mut sys::ibv_dm) -> i32, on (*dm).context, |s| {
+        if s.refusal("export_dm") == 0 { libc::eventfd(77, libc::EFD_CLOEXEC) } else { -1 }
+    };
+}
+
 thread_local! {
     /// The fork status of a kernel that does not copy pinned pages, while this thread pretends to have one.
     pub static OLD_KERNEL: Cell<Option<u32>> = const { Cell::new(None) };

@@ -80,6 +80,8 @@ pub struct BadPost {
 pub struct State {
     pub attr: sys::ibv_device_attr_ex,
     pub link_layer: u8,
+    /// The bit of `active_speed_ex`, on four lanes; and the effective rate in hundreds of megabits, if it is told.
+    pub speeds: (u32, Option<u64>),
     pub now: i64,
     pub bad_post: Option<BadPost>,
     pub posted: VecDeque<Posted>,

@@ -56,6 +56,11 @@ fn device(verbs: &mut sys::verbs_context) {
         let attr = &mut *attr;
         (attr.state, attr.active_mtu, attr.link_layer) = (sys::IBV_PORT_ACTIVE, sys::IBV_MTU_4096, s.link_layer);
         (attr.gid_tbl_len, attr.pkey_tbl_len, attr.max_msg_sz) = (1, 1, 1 << 30);
+        (attr.active_width, attr.active_speed) = (2, s.speeds.0.min(128) as u8);
+        #[cfg(rdma_core_has = "active_speed_ex")]
+        {
+            attr.active_speed_ex = if s.speeds.0 > 128 { s.speeds.0 } else { 0 };
+        }
         0
     });
     verbs.query_rt_values = op!((context: *mut ibv_context, values: *mut sys::ibv_values_ex) -> i32, on context, |s| {

@@ -1,0 +1,96 @@
+//! Calling `rdma_connect`, and keeping a timeout where that call does not.
+//!
+//! siw opens its TCP connection inside the call, and nothing but a signal ends it early. Against a host that drops
+//! packets it lasts two minutes, and so does destroying the identifier or the queue pair meanwhile. So a thread makes
+//! the call, and is left with both if the time passes.
+
+use std::ptr::NonNull;
+use std::sync::{Arc, mpsc};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use super::EventChannel;
+use super::id::Raw;
+use crate::ffi::{Object, check};
+use crate::queue::QpShared;
+use crate::{Ownership, sys};
+
+/// # Safety
+/// The identifier is alive and used by nothing else, and the private data outlives the call.
+pub(super) unsafe fn connect(id: *mut sys::rdma_cm_id, parameters: &mut sys::rdma_conn_param) -> Result<(), i32> {
+    loop {
+        // SAFETY: the caller's promise.
+        let called = check(unsafe { sys::rdma_connect(id, parameters) });
+        if called != Err(libc::EINTR) {
+            return called;
+        }
+    }
+}
+
+/// The arguments of the call, and what must outlive it.
+struct Call {
+    id: *mut sys::rdma_cm_id,
+    parameters: sys::rdma_conn_param,
+    private_data: Vec<u8>,
+    _qp: Arc<QpShared>,
+}
+
+// SAFETY: librdmacm's identifiers may be used from any thread, and the parameters' pointer is replaced before use.
+unsafe impl Send for Call {}
+
+impl Call {
+    fn make(mut self) -> Result<(), i32> {
+        self.parameters.private_data = self.private_data.as_ptr().cast();
+        // SAFETY: the promise made to `connect_within`.
+        unsafe { connect(self.id, &mut self.parameters) }
+    }
+}
+
+/// A call that has outlasted its timeout.
+pub(super) struct Overdue(JoinHandle<()>);
+
+/// Like [`connect`], for at most `limit`.
+///
+/// # Safety
+/// The identifier is the crate's to destroy. Until an [`Overdue`] call has ended it keeps its channel, and is destroyed
+/// only through that.
+pub(super) unsafe fn connect_within(
+    id: Raw,
+    (qp, mut parameters, private_data): (&Arc<QpShared>, sys::rdma_conn_param, &[u8]),
+    limit: Duration,
+) -> Result<Result<(), i32>, Overdue> {
+    let call = Call { id: id.get(), parameters, private_data: private_data.to_vec(), _qp: qp.clone() };
+    let (sender, receiver) = mpsc::channel();
+    let Ok(thread) = thread::Builder::new().name("rdma-connect".into()).spawn(move || {
+        let _ = sender.send(call.make());
+    }) else {
+        // SAFETY: the identifier is alive and locked, and the private data is borrowed.
+        return Ok(unsafe { connect(id.get(), &mut parameters) });
+    };
+    let Ok(called) = receiver.recv_timeout(limit) else { return Err(Overdue(thread)) };
+    let _ = thread.join();
+    Ok(called)
+}
+
+impl Overdue {
+    pub(super) fn has_ended(&self) -> bool {
+        self.0.is_finished()
+    }
+
+    /// Destroys the identifier once the call has ended. Without a thread to wait for that, it is leaked.
+    ///
+    /// # Safety
+    /// `id` is that of the call, is on `channel`, and is given up.
+    pub(super) unsafe fn then_destroy(self, id: NonNull<sys::rdma_cm_id>, channel: &EventChannel) {
+        let (id, channel) = (Object::adopt(id, Ownership::Owned), std::mem::ManuallyDrop::new(channel.clone()));
+        let _ = thread::Builder::new().name("rdma-connect".into()).spawn(move || {
+            let _ = self.0.join();
+            let entries = channel.entries();
+            // SAFETY: with the channel locked no event is unacknowledged.
+            if id.destroy(|id| unsafe { sys::rdma_destroy_id(id) }) {
+                drop(entries);
+                drop(std::mem::ManuallyDrop::into_inner(channel));
+            }
+        });
+    }
+}
