@@ -25,6 +25,9 @@ pub(crate) struct Quirks {
     /// A READ of no bytes needs a segment of no bytes. siw takes the length and the sink from the first segment
     /// whatever their count, and so would use those of an earlier request.
     pub(crate) read_needs_segment: bool,
+    /// A queue that is armed for solicited messages is never woken. That is siw on Linux 6.12;
+    /// `arming_for_solicited_messages_ignores_the_others` shows it.
+    pub(crate) ignores_solicited: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -41,6 +44,7 @@ impl Quirks {
             max_unsignalled: if vendor_id == SIW { 4095 } else { u32::MAX },
             needs_plug: vendor_id == SIW,
             read_needs_segment: vendor_id == SIW,
+            ignores_solicited: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }

@@ -177,7 +177,8 @@ impl<T: Transport> QpControl<T> {
         self.shared().query().map(|(attr, _)| QpInfo::from_c(&attr))
     }
 
-    /// Changes the state, attributes, or both. [`QpState::ERROR`] does what [`fail`](Self::fail) does.
+    /// Changes the state, attributes, or both. [`QpState::ERROR`] does what [`fail`](Self::fail) does. Sends
+    /// that were held back while [`QpState::DRAINING`] go out on rxe only with the next post.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the attributes that are missing, not allowed in this

@@ -189,7 +189,8 @@ impl<F: Fields> Cq<F> {
     /// next completion. So an event loop calls `wait(Duration::ZERO)` until that happens, and then sleeps.
     ///
     /// A peer that dies while only receives are posted causes no completion on InfiniBand and RoCE. Its
-    /// [`CmId`](crate::CmId) gets an event, and reading that flushes the receives.
+    /// [`CmId`](crate::CmId) gets an event, and reading that flushes the receives. On siw the same goes for whatever is
+    /// posted after the peer has gone.
     ///
     /// # Errors
     /// As [`poll`](Self::poll); [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the queue has a channel of its
@@ -245,8 +246,8 @@ impl<F: Fields> Cq<F> {
         self.shared.arm(false).map(|()| self.armed = true)
     }
 
-    /// Like [`arm`](Self::arm), but only for a message that its sender marked as solicited. Flushes do not count on rxe
-    /// and siw.
+    /// Like [`arm`](Self::arm), but only for a message that its sender marked as solicited. Flushes do not count on
+    /// rxe. siw cannot tell such messages apart, so there every completion counts.
     ///
     /// # Errors
     /// As [`arm`](Self::arm).

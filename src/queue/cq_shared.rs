@@ -116,6 +116,7 @@ impl CqShared {
                 "cannot sleep on a completion queue that has no channel: leave out CqBuilder::no_channel, or poll it"
             ));
         }
+        let solicited_only = solicited_only && !self.context.quirks().ignores_solicited;
         // SAFETY: the queue is alive.
         check(unsafe { sys::ibv_req_notify_cq(self.raw.get(), solicited_only.into()) })
             .map_err(|errno| self.context.failed(errno, "ibv_req_notify_cq", "arm a completion queue"))

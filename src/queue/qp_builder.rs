@@ -139,7 +139,8 @@ impl<T: Transport> QpBuilder<T> {
         /// What the peer may do to regions that allow it; everything by default.
         #[doc(alias = "qp_access_flags")]
         access: Access;
-        /// How many READs and atomics can be under way in each direction; 16 by default. The lower side's is used.
+        /// How many READs and atomics can be under way in each direction; 16 by default. The lower side's is used,
+        /// except that siw on the accepting side takes as many as the connecting side asks to make.
         #[doc(alias("max_rd_atomic", "initiator_depth", "responder_resources"))]
         read_depth: u8;
         /// How long to wait for an acknowledgement, rounded up to 4.096 µs times a power of two; 0.54 s by default.

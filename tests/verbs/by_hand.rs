@@ -142,7 +142,10 @@ fn a_draining_queue_pair_holds_sends_back_until_it_resumes() {
         a.qp.send(b"held", 0).unwrap();
         assert!(b.cq.wait(Duration::from_millis(20)).unwrap().is_empty());
         a.qp.modify(&QpAttr::new().state(QpState::READY_TO_SEND)).unwrap();
-        assert_eq!(bytes(&b.done()), b"held");
+        // rxe looks at the queue again only with the next post.
+        b.qp.recv(b.buf(&[0; 8]), 0).unwrap();
+        a.qp.send(b"next", 0).unwrap();
+        assert_eq!([bytes(&b.done()), bytes(&b.done())], [b"held", b"next"]);
     }
 }
 

@@ -218,10 +218,11 @@ fn read_depths_of_16_and_128_agree_on_16() {
         for (ours, theirs) in [(16, 128), (128, 16)] {
             let (mut client, server) =
                 connect(device.fresh_address(), |qp| qp.read_depth(ours).send_depth(64), |qp| qp.read_depth(theirs));
-            for info in [client.qp.query().unwrap(), server.qp.query().unwrap()] {
-                // siw goes on offering the peer more than it will use.
-                assert!(info.read_depth == 16 && info.peer_read_depth >= 16, "{}: {info:?}", device.name);
-            }
+            let depths = [&client, &server].map(|end| end.qp.query().unwrap());
+            // siw's kernel raises what the accepting side takes to what the other asks to make.
+            let forward = if device.name.starts_with("siw") { ours } else { 16 };
+            let depths = depths.map(|info| (info.read_depth, info.peer_read_depth));
+            assert_eq!(depths, [(forward, 16), (16, forward)], "{}", device.name);
             let (source, sink) = (server.shared(&pattern(64, 1), Access::REMOTE_READ), client.sink(64));
             for at in 0..64 {
                 client.qp.read(sink.span(at..=at).unwrap(), source.remote().slice(at as u64..).unwrap(), 0).unwrap();
