@@ -189,6 +189,9 @@ impl CmId {
                     let message = format!("cannot bind to {address}: no RDMA device has that address (`rdma link` and `ip address` show which do)");
                     Error::explained(ErrorKind::NoDevice, errno, message)
                 }
+                libc::EINVAL if self.locked(|id, _| id.is_ipoib() && id.port() == 0) => {
+                    super::multicast::no_ipoib(errno, format_args!("the device of {}", address.ip()))
+                }
                 _ => Error::os(errno, "rdma_bind_addr", format_args!("bind to {address}")),
             })
         })

@@ -87,6 +87,7 @@ impl MrBuilder<'_> {
     ///
     /// # Errors
     /// As there; [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn alloc(&self, len: usize) -> Result<Mr> {
         Ok(self.register(Pages::map(len, self.huge_pages)?)?)
     }
@@ -95,6 +96,7 @@ impl MrBuilder<'_> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn register<M: Memory>(&self, memory: M) -> Result<Mr, Refused<M>> {
         let windows = Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2;
         let lendable = self.pd.context().capabilities().features.intersects(windows);
@@ -113,6 +115,7 @@ impl MrBuilder<'_> {
     ///
     /// # Errors
     /// As there; [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
+    #[doc(alias = "ibv_reg_mr")]
     pub fn alloc_shared(&self, len: usize, access: Access) -> Result<Shared> {
         Shared::new(self.pd, Pages::map(len, self.huge_pages)?, self.flags | access.to_c())
     }

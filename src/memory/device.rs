@@ -99,6 +99,7 @@ impl MrBuilder<'_> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias = "ibv_reg_dmabuf_mr")]
     pub fn register_dmabuf(&self, dmabuf: impl AsFd, offset: u64, len: usize, access: Access) -> Result<DeviceRegion> {
         let (pd, flags) = (self.pd, self.flags & !sys::IBV_ACCESS_ON_DEMAND | access.to_c());
         Registration::admit(pd, len, flags)?;

@@ -14,6 +14,7 @@ use crate::{Refused, Result, sys};
 ///
 /// To send from it, [`attach`](crate::QpControl::attach) it to the queue pair.
 #[derive(Clone)]
+#[doc(alias("ibv_mr", "ibv_dereg_mr"))]
 pub struct Frozen(Arc<Region>);
 
 impl Mr {

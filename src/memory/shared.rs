@@ -32,6 +32,7 @@ const WORD: usize = size_of::<u64>();
 /// # Ok::<(), Error>(())
 /// ```
 #[derive(Clone)]
+#[doc(alias("ibv_mr", "ibv_dereg_mr"))]
 pub struct Shared(pub(super) Arc<Region>);
 
 /// Keeps this thread's earlier loads before its later ones, as a device's writes are ordered.

@@ -169,6 +169,7 @@ impl<R: Attachable> Deref for Attached<R> {
 debug_as!([R: Attachable] Attached<R>, "Attached", |this| len: this.len);
 
 /// A range of an [`Attached`] region, to post. The borrow only has to last through the posting call.
+#[doc(alias = "ibv_sge")]
 pub struct Span<'a, R> {
     addr: u64,
     len: usize,

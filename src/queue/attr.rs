@@ -48,6 +48,7 @@ pub struct QpAttr {
 /// A queue pair's attributes. Those that its state or transport does not have mean nothing.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
+#[doc(alias = "ibv_qp_attr")]
 pub struct QpInfo {
     /// Its state.
     pub state: QpState,

@@ -239,6 +239,7 @@ impl<F> Completion<F> {
 
     /// What the request was.
     #[inline]
+    #[doc(alias = "ibv_wc_read_opcode")]
     pub fn op(&self) -> Op {
         self.op
     }

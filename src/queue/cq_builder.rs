@@ -94,6 +94,7 @@ impl CqBuilder {
     ///
     /// # Errors
     /// As [`build`](Self::build).
+    #[doc(alias = "ibv_create_cq")]
     pub fn build_raw(&self) -> Result<RawCq> {
         self.create(None).map(RawCq::new)
     }

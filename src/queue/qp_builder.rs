@@ -145,6 +145,7 @@ impl<T: Transport> QpBuilder<T> {
         read_depth: u8;
         /// How long to wait for an acknowledgement, rounded up to 4.096 µs times a power of two; 0.54 s by default.
         /// Devices may take up to four times as long. iWARP leaves this and the next three to TCP.
+        #[doc(alias = "RDMA_OPTION_ID_ACK_TIMEOUT")]
         ack_timeout: Duration;
         /// How often to send again after that, up to 7; 6 by default, so a dead link is reported after about 3.8 s.
         /// rxe takes 7 to mean forever.
@@ -154,12 +155,15 @@ impl<T: Transport> QpBuilder<T> {
         #[doc(alias = "min_rnr_timer")]
         rnr_delay: Duration;
         /// How often to send again when the peer has no receive, up to 7, which means forever and is the default.
+        #[doc(alias("rnr_retry", "rnr_retry_count"))]
         rnr_retries: u8;
         /// The port; 1 by default. A connection through rdma_cm chooses this and the next five by itself.
         port: u8;
         /// The local GID; by default [`Context::default_gid`](crate::Context::default_gid).
+        #[doc(alias = "sgid_index")]
         gid_index: u8 as Some;
         /// The largest MTU to use; by default the port's. The lower side's is used.
+        #[doc(alias = "path_mtu")]
         mtu: Mtu;
         /// The partition; 0 by default.
         pkey_index: u16;

@@ -68,6 +68,7 @@ impl<T: Transport> QpBuilder<T> {
     /// # Errors
     /// As [`build`](Self::build), except that the completion queues' depths are not checked;
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with an [`srq`](Self::srq).
+    #[doc(alias = "ibv_create_qp")]
     pub fn build_raw(&self, send_cq: &RawCq, recv_cq: &RawCq) -> Result<RawQp<T>> {
         if self.srq.is_some() {
             return Err(error!(InvalidInput, "a RawQp cannot use an Srq, whose receives must complete on a Cq"));

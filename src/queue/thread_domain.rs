@@ -90,6 +90,7 @@ impl<T: Transport> QpBuilder<T> {
     /// # Errors
     /// As [`build`](Self::build); [`InvalidInput`](crate::ErrorKind::InvalidInput) if the thread domain is of another
     /// protection domain.
+    #[doc(alias = "ibv_create_qp_ex")]
     pub fn build_local<A: Fields, B: Fields>(
         &self,
         domain: &ThreadDomain,
@@ -163,6 +164,7 @@ impl<T: Transport> LocalQp<T> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias = "IBV_QPS_RESET")]
     pub fn reset(&mut self) -> Result<()> {
         self.qp.reset()
     }
@@ -173,6 +175,7 @@ impl<T: Connected> LocalQp<T> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias("ibv_bind_mw", "ibv_wr_bind_mw"))]
     pub fn lend(&mut self, window: Mw, buf: Buf, access: Access, token: u64) -> Result<Loan, Refused<(Mw, Buf)>> {
         self.qp.lend(window, buf, access, token)
     }
@@ -181,6 +184,7 @@ impl<T: Connected> LocalQp<T> {
     ///
     /// # Errors
     /// As there.
+    #[doc(alias = "ibv_wr_local_inv")]
     pub fn recall(&mut self, loan: &Loan, token: u64) -> Result<()> {
         self.qp.recall(loan, token)
     }

@@ -3,11 +3,11 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rdma_verbs::Features;
+use rdma_verbs::{CmId, ErrorKind, Features, PortSpace};
 
 use crate::programs::Language::{self, C, Rust};
 use crate::programs::{LIMIT, PAIRINGS, assert_fails, assert_says, devices_by};
-use crate::support::pair::PATIENCE;
+use crate::support::pair::{PATIENCE, fails};
 use crate::support::{Child, in_lab, run};
 
 const COMPLETE: &str = "data transfers complete";
@@ -109,6 +109,8 @@ fn multicast(sender: Language, sending: &str, group: &str, [near, far]: [&str; 2
 fn what_needs_infiniband_or_hardware_is_refused_by_name() {
     for device in devices_by(Features::MULTICAST).0.into_iter().filter(|_| in_lab()) {
         let (name, ip) = (&*device.name, device.ip);
+        let bound = CmId::new(PortSpace::IPOIB).unwrap().bind((ip, 0));
+        fails(bound, ErrorKind::Unsupported, &[&ip.to_string(), "PortSpace::IPOIB"]);
         assert_fails(Rust.run("udaddy", &format!("-P ipoib -b {ip} -s {ip}")), &["IPoIB", "an InfiniBand port"]);
         assert_fails(Rust.run("mckey", &format!("-p 0x2 -m 233.252.0.3 -b {ip}")), &["IPoIB", "an InfiniBand port"]);
         assert_fails(Rust.run("mckey", &format!("-l -m 233.252.0.3 -b {ip}")), &[name, "block_own_multicast"]);
