@@ -58,8 +58,8 @@ impl CmId {
     /// Connects `qp`, and returns the peer's answer. After any failure but that of an argument, the queue pair has
     /// failed and its receives come back; try again with a new one and a new identifier.
     ///
-    /// siw's kernel call has no timeout, so on iWARP a thread makes it. If the time passes, that thread keeps the C
-    /// objects until TCP has given up or got through.
+    /// siw's kernel calls have no timeout, so on iWARP a thread makes them. If the time passes, it keeps the C objects,
+    /// and the queue pair's room in its completion queues, until the kernel has given up too.
     ///
     /// # Errors
     /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
@@ -182,6 +182,9 @@ impl CmId {
                 Some(None) => error!(Disconnected, "cannot {action} {peer}: it disconnected"),
                 None => timed_out(action, &peer, timeout),
             };
+            if self.raw.is_owned() {
+                entry.stop_waiting();
+            }
             entry.end(|| error.clone());
             Err(error)
         })

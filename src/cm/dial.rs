@@ -2,7 +2,8 @@
 //!
 //! siw opens its TCP connection inside the call, and nothing but a signal ends it early. Against a host that drops
 //! packets it lasts two minutes, and so does destroying the identifier or the queue pair meanwhile. So a thread makes
-//! the call, and is left with both if the time passes.
+//! the call, and is left with both if the time passes. Destroying them also waits, up to 10 s, for the answer to a
+//! request that has gone out, and that too is left to a thread.
 
 use std::ptr::NonNull;
 use std::sync::{Arc, mpsc};
@@ -10,10 +11,11 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use super::EventChannel;
+use super::channel::{Entry, Stage};
 use super::id::Raw;
 use crate::ffi::{Object, check};
 use crate::queue::QpShared;
-use crate::{Ownership, sys};
+use crate::{Ownership, Protocol, sys};
 
 /// # Safety
 /// The identifier is alive and used by nothing else, and the private data outlives the call.
@@ -46,8 +48,26 @@ impl Call {
     }
 }
 
-/// A call that has outlasted its timeout.
-pub(super) struct Overdue(JoinHandle<()>);
+/// A request that has been given up, but that the kernel is still busy with.
+pub(super) struct Overdue {
+    call: Option<JoinHandle<()>>,
+    qp: Arc<QpShared>,
+}
+
+/// Whether the kernel may hold on to a request of this queue pair's.
+pub(super) fn may_linger(qp: &QpShared) -> bool {
+    qp.context().capabilities().protocol == Protocol::IWARP
+}
+
+impl Entry {
+    /// Notes that nobody waits for an answer any more. The identifier is the crate's to destroy.
+    pub(super) fn stop_waiting(&mut self) {
+        let qp = self.qp.as_ref().filter(|_| self.stage == Stage::Connecting).and_then(|link| link.upgrade());
+        if let Some(qp) = qp.filter(|qp| may_linger(qp)) {
+            self.overdue = Some(Overdue { call: None, qp });
+        }
+    }
+}
 
 /// Like [`connect`], for at most `limit`.
 ///
@@ -67,16 +87,12 @@ pub(super) unsafe fn connect_within(
         // SAFETY: the identifier is alive and locked, and the private data is borrowed.
         return Ok(unsafe { connect(id.get(), &mut parameters) });
     };
-    let Ok(called) = receiver.recv_timeout(limit) else { return Err(Overdue(thread)) };
+    let Ok(called) = receiver.recv_timeout(limit) else { return Err(Overdue { call: Some(thread), qp: qp.clone() }) };
     let _ = thread.join();
     Ok(called)
 }
 
 impl Overdue {
-    pub(super) fn has_ended(&self) -> bool {
-        self.0.is_finished()
-    }
-
     /// Destroys the identifier once the call has ended. Without a thread to wait for that, it is leaked.
     ///
     /// # Safety
@@ -84,13 +100,12 @@ impl Overdue {
     pub(super) unsafe fn then_destroy(self, id: NonNull<sys::rdma_cm_id>, channel: &EventChannel) {
         let (id, channel) = (Object::adopt(id, Ownership::Owned), std::mem::ManuallyDrop::new(channel.clone()));
         let _ = thread::Builder::new().name("rdma-connect".into()).spawn(move || {
-            let _ = self.0.join();
-            let entries = channel.entries();
-            // SAFETY: with the channel locked no event is unacknowledged.
+            drop(self.call.map(JoinHandle::join));
+            // SAFETY: the identifier has no entry, so its events are only acknowledged, which this waits for.
             if id.destroy(|id| unsafe { sys::rdma_destroy_id(id) }) {
-                drop(entries);
                 drop(std::mem::ManuallyDrop::into_inner(channel));
             }
+            drop(self.qp);
         });
     }
 }

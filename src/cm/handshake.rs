@@ -12,7 +12,7 @@ use super::{CmEventKind, CmId, dial};
 use crate::error::error;
 use crate::ffi::check;
 use crate::queue::{QpShared, settings};
-use crate::{Error, ErrorKind, Features, Protocol, QpControl, Result, Transport, sys};
+use crate::{Error, ErrorKind, Features, QpControl, Result, Transport, sys};
 
 /// What fits in the messages that look up a datagram service: the request, and either answer.
 const MAX_DATAGRAM_REQUEST_DATA: usize = 180;
@@ -227,7 +227,7 @@ impl CmId {
                 advance(id, qp, sys::IBV_QPS_INIT, None)?;
                 entry.qp = Some(qp.claim());
             }
-            let may_linger = qp.context().capabilities().protocol == Protocol::IWARP && self.raw.is_owned();
+            let may_linger = dial::may_linger(qp) && self.raw.is_owned();
             let called = match limit.filter(|_| may_linger) {
                 // SAFETY: an overdue call goes in the entry, where `migrate` and `drop` look for it.
                 Some(limit) => unsafe { dial::connect_within(id, (qp, parameters, private_data), limit) },

@@ -20,7 +20,9 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 ///
 /// **Event-driven.** Make it [`with_channel`](Self::with_channel), use the `start_` methods, and read the channel.
 ///
-/// Dropping it ends the connection and fails the queue pair, so keep it as long as that is used.
+/// Dropping it ends the connection and fails the queue pair, so keep it as long as that is used. While a
+/// [`start_connect`](Self::start_connect) is unanswered, drop it before the queue pair, whose end siw would hold up
+/// for as much as 10 s.
 ///
 /// ```
 /// # use rdma_verbs::*;
@@ -308,9 +310,12 @@ impl Drop for CmId {
             // SAFETY: the identifier is alive and locked.
             unsafe { sys::rdma_reject(self.as_raw(), std::ptr::null(), 0) };
         }
+        if self.raw.is_owned() {
+            entry.stop_waiting();
+        }
         entry.end(|| error!(Disconnected, "its CmId was dropped, which ends the connection"));
         entry.groups.drain(..).for_each(super::multicast::Group::detach);
-        if let Some((call, raw)) = entry.overdue.take_if(|call| !call.has_ended()).zip(NonNull::new(self.as_raw())) {
+        if let Some((call, raw)) = entry.overdue.take().zip(NonNull::new(self.as_raw())) {
             // SAFETY: the call is on this identifier, which is not used again.
             return unsafe { call.then_destroy(raw, &self.channel) };
         }

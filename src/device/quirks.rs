@@ -22,12 +22,17 @@ pub(crate) struct Quirks {
     pub(crate) max_unsignalled: u32,
     /// See `plug.rs`.
     pub(super) needs_plug: bool,
-    /// A READ of no bytes needs a segment of no bytes. siw takes the length and the sink from the first segment
-    /// whatever their count, and so would use those of an earlier request.
-    pub(crate) read_needs_segment: bool,
+    /// A READ or a receive of no bytes needs a segment of no bytes. siw refuses such a receive, and takes a READ's
+    /// length and sink from the first segment whatever their count, and so would use those of an earlier request.
+    pub(crate) needs_segment: bool,
     /// A queue that is armed for solicited messages is never woken. That is siw on Linux 6.12;
     /// `arming_for_solicited_messages_ignores_the_others` shows it.
     pub(crate) ignores_solicited: bool,
+    /// A window opens its whole region: rxe checks a peer's range against that alone.
+    /// `a_window_does_not_reach_the_neighbouring_buffers` shows it.
+    pub(crate) unbounded_windows: bool,
+    /// rxe marks an invalidation with the kernel's bit, which in verbs is `IBV_WC_IP_CSUM_OK`.
+    pub(crate) misplaced_invalidate_flag: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -43,8 +48,10 @@ impl Quirks {
             stops_without_flushing: vendor_id == SIW,
             max_unsignalled: if vendor_id == SIW { 4095 } else { u32::MAX },
             needs_plug: vendor_id == SIW,
-            read_needs_segment: vendor_id == SIW,
+            needs_segment: vendor_id == SIW,
             ignores_solicited: vendor_id == SIW,
+            unbounded_windows: vendor_id == RXE,
+            misplaced_invalidate_flag: vendor_id == RXE,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }

@@ -151,7 +151,7 @@ impl Registration {
     /// # Safety
     /// `bytes` stays allocated until [`end`](Self::end) has returned true, and Rust holds no reference that the
     /// remote rights in `flags` would break.
-    pub(super) unsafe fn new(pd: &Pd, bytes: NonNull<[u8]>, flags: u32) -> Result<Self> {
+    pub(crate) unsafe fn new(pd: &Pd, bytes: NonNull<[u8]>, flags: u32) -> Result<Self> {
         let (start, len) = (bytes.as_ptr().cast::<u8>(), bytes.len());
         Self::admit(pd, len, flags)?;
         let addr = start.expose_provenance() as u64;

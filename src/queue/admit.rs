@@ -20,7 +20,7 @@ pub(super) struct Rules {
     pub(super) max_inline: u32,
     pub(super) max_len: u32,
     pub(super) max_unsignalled: u32,
-    pub(super) read_needs_segment: bool,
+    pub(super) needs_segment: bool,
     pub(super) features: Features,
     /// The provider may copy a request's bytes with the processor.
     pub(super) host_only: bool,
@@ -98,7 +98,7 @@ impl Rules {
             // A receive may be larger than any message, as long as its length is not negative to a provider.
             max_len: limits.max_message.max(i32::MAX.unsigned_abs()),
             max_unsignalled: pd.context().quirks().max_unsignalled,
-            read_needs_segment: pd.context().quirks().read_needs_segment,
+            needs_segment: pd.context().quirks().needs_segment,
             features: limits.features,
             host_only: pd.context().quirks().mlx5 && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|on| on != "0"),
         }
@@ -145,7 +145,7 @@ impl Rules {
                 len = len.saturating_add(segment.len as u64);
             }
         });
-        if op == Op::Read && count == 0 && limit > 0 && self.read_needs_segment {
+        if matches!(op, Op::Read | Op::Recv) && count == 0 && limit > 0 && self.needs_segment {
             // SAFETY: no limit is above `max_sge`.
             unsafe { list.sges.write(sys::ibv_sge::default()) };
             count = 1;

@@ -142,6 +142,9 @@ impl<F: Fields> Cq<F> {
             found = self.poll_device(wcs, count);
             count += found;
         }
+        if self.context().quirks().misplaced_invalidate_flag {
+            loan::mend_invalidate_flags(&mut wcs[..count]);
+        }
         if began.is_some() {
             loan::note_invalidations(&lock(&self.shared.inbox).windows, &wcs[..count], self.empty_at);
         }

@@ -1,7 +1,7 @@
 //! Lending a buffer to a peer through a memory window.
 
 use std::collections::HashMap;
-use std::ptr::null_mut;
+use std::ptr::{NonNull, null_mut};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
@@ -13,6 +13,7 @@ use super::qp_shared::RECV;
 use super::{Connected, Qp, SendQueue};
 use crate::error::error;
 use crate::ffi::{debug_as, lock};
+use crate::memory::Registration;
 use crate::{Access, Buf, Bufs, Error, Mw, MwType, Refused, RemoteSlice, Result, sys};
 
 /// Whether a window is known to be closed.
@@ -38,8 +39,18 @@ pub(super) fn note_invalidations(windows: &HashMap<u32, Arc<Closure>>, wcs: &[sy
     }
 }
 
+/// Moves rxe's mark of an invalidation to where verbs has it. Only an open window can be invalidated there, and while
+/// there is one, polling takes the slow path.
+pub(super) fn mend_invalidate_flags(wcs: &mut [sys::ibv_wc]) {
+    for wc in wcs.iter_mut().filter(|wc| wc.wc_flags & sys::IBV_WC_IP_CSUM_OK != 0) {
+        wc.wc_flags = wc.wc_flags & !sys::IBV_WC_IP_CSUM_OK | sys::IBV_WC_WITH_INV;
+    }
+}
+
 /// A buffer that a peer may reach. The [`Loan`] holds it, and so does each request on its window.
 pub(super) struct Lease {
+    /// A region of just the lent bytes, where a window opens its whole region. It ends before they are handed back.
+    fence: Mutex<Option<Registration>>,
     /// Empty once handed back.
     parts: Mutex<Option<(Mw, Buf)>>,
     closure: Arc<Closure>,
@@ -65,7 +76,8 @@ impl Lease {
     /// Closes the window if need be, and takes it and the buffer out. No request may be in flight on it.
     fn settle(&self) -> Option<(Mw, Buf)> {
         self.revoke();
-        lock(&self.parts).take_if(|_| self.closure.closed.load(Ordering::Acquire))
+        let parts = lock(&self.parts).take_if(|_| self.closure.closed.load(Ordering::Acquire));
+        parts.inspect(|_| *lock(&self.fence) = None)
     }
 }
 
@@ -142,13 +154,30 @@ impl Loan {
 
 debug_as!([] Loan, "Loan", |this| remote: this.remote());
 
+/// A region of just the bytes of `buf`, if the device needs one to keep a peer within them.
+///
+/// # Safety
+/// `buf` outlives the result.
+unsafe fn fence(buf: &Buf) -> Result<Option<Registration>> {
+    // SAFETY: the buffer keeps its region alive.
+    if !buf.pd().context().quirks().unbounded_windows || unsafe { (*buf.as_raw()).length } == buf.len() {
+        return Ok(None);
+    }
+    let flags = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_MW_BIND;
+    // SAFETY: the caller's promise, and the flags give peers no rights.
+    unsafe { Registration::new(buf.pd(), NonNull::from(&**buf), flags) }.map(Some)
+}
+
 impl<T: Connected> SendQueue<T> {
     /// Opens `window` on the length of `buf`, so that the peer can use those bytes, and no others, as `access` says.
     /// The request completes as [`Op::Lend`].
     ///
+    /// rxe lets a window's key reach its whole region. So there a buffer that is only part of one is registered once
+    /// more for the time of the loan, which takes two system calls and counts against the locked-memory limit.
+    ///
     /// # Errors
     /// With the window and the buffer: as [`post`](Self::post); [`InvalidInput`](crate::ErrorKind::InvalidInput) for an
-    /// empty buffer.
+    /// empty buffer; on rxe, [`LockedMemory`](crate::ErrorKind::LockedMemory).
     #[doc(alias("ibv_bind_mw", "ibv_wr_bind_mw", "ibv_inc_rkey", "IBV_WR_BIND_MW"))]
     pub fn lend(&mut self, mut window: Mw, buf: Buf, access: Access, token: u64) -> Result<Loan, Refused<(Mw, Buf)>> {
         let key = self.pd().key();
@@ -159,17 +188,21 @@ impl<T: Connected> SendQueue<T> {
         } else {
             self.window_room(Op::Lend)
         };
-        if let Err(error) = checked {
-            return Err(Refused { error, value: (window, buf) });
-        }
+        // SAFETY: the lease holds the buffer for longer than the fence, or leaks it.
+        let fence = match checked.and_then(|()| unsafe { fence(&buf) }) {
+            Ok(fence) => fence,
+            Err(error) => return Err(Refused { error, value: (window, buf) }),
+        };
         let (raw, kind, sge) = (window.as_raw(), window.kind(), buf.sge(false));
         // SAFETY: the window is alive, and is ours alone.
         let rkey = unsafe { sys::ibv_inc_rkey((*raw).rkey) };
         let (addr, length) = (sge.addr, sge.length.into());
-        let info = sys::ibv_mw_bind_info { mr: buf.as_raw(), addr, length, mw_access_flags: access.to_c() };
+        let mr = fence.as_ref().map_or(buf.as_raw(), Registration::as_raw);
+        let info = sys::ibv_mw_bind_info { mr, addr, length, mw_access_flags: access.to_c() };
         let closure = Arc::new(Closure { closed: AtomicBool::new(false), key_is_fresh_since: window.count_binding() });
         let shared = self.control.shared().clone();
         let lease = Arc::new(Lease {
+            fence: Mutex::new(fence),
             parts: Mutex::new(Some((window, buf))),
             closure: closure.clone(),
             remote: RemoteSlice { addr, len: length, rkey },

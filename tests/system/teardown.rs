@@ -71,7 +71,8 @@ fn every_order_of_dropping_an_open_loan_and_its_queues_leaves_nothing() {
         assert_restored(|| {
             for (kind, order) in (0..3 * 2).flat_map(|order| [(MwType::One, order), (MwType::Two, order)]) {
                 let (mut lender, _borrower) = device.pair();
-                let (window, buf) = (lender.pd.alloc_mw(kind).unwrap(), lender.buf(b"lent"));
+                let (window, buf) =
+                    (lender.pd.alloc_mw(kind).unwrap(), lender.buf(b"lent, kept").split_at(4).unwrap().0);
                 let loan = lender.qp.lend(window, buf, Access::REMOTE_WRITE, 0).unwrap();
                 drop_in_order(vec![Box::new(loan), Box::new(lender.cq), Box::new(lender.qp)], order);
             }

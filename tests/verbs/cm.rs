@@ -117,7 +117,7 @@ fn accepting_a_peer_that_gave_up_ends_in_a_disconnection() {
         client.id.start_connect(&client.qp, &[]).unwrap();
         let mut server = End::new(request(&listener), |qp| qp);
         server.qp.recv(server.buf(b"x"), 4).unwrap();
-        drop(client);
+        drop((client.id, client.qp));
         match server.id.accept(&server.qp, &[], PATIENCE) {
             Ok(()) => assert!(server.id.wait_disconnected(PATIENCE).unwrap()),
             failed => drop(fails(failed, ErrorKind::Disconnected, &[])),

@@ -36,7 +36,7 @@ fn expect_closed(borrower: &mut End, remote: RemoteSlice) {
 fn a_window_is_lent_recalled_and_lent_again_with_no_copy() {
     for (device, kind) in devices_and_types() {
         let (mut borrower, mut lender) = device.pair();
-        let (mut window, mut buf) = (lender.pd.alloc_mw(kind).unwrap(), lender.buf(&[0; 2]));
+        let (mut window, mut buf) = (lender.pd.alloc_mw(kind).unwrap(), lender.buf(&[0; 3]).split_at(2).unwrap().0);
         let (address, mut remote) = (buf.as_ptr(), None);
         // More rounds than a window has keys.
         for round in 0..260u16 {
@@ -111,8 +111,12 @@ fn a_window_does_not_reach_the_neighbouring_buffers() {
             let window = lender.pd.alloc_mw(kind).unwrap();
             let loan = lend(&mut lender, window, bufs.remove(1), Access::REMOTE_WRITE);
             let beside = RemoteSlice::new(loan.remote().addr().wrapping_add_signed(shift), 1, loan.remote().rkey());
+            borrower.qp.write(b"all mine", loan.remote(), 0).unwrap();
+            borrower.succeeds();
             expect_closed(&mut borrower, beside.unwrap());
             assert!(bufs.iter().all(|buf| **buf == [0; 8]));
+            drop(bufs);
+            assert_eq!(loan.reclaim().unwrap().0.into_mr().unwrap()[8..16], *b"all mine");
         }
     }
 }
