@@ -18,12 +18,14 @@ fn drop_in_order(mut handles: Vec<Box<dyn Any>>, mut order: usize) {
 
 #[test]
 fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
+    // Tearing down is mostly waiting for the kernel, so several threads share the orders.
+    const LANES: usize = 4;
     for device in devices() {
-        assert_restored(|| {
+        let lane = |first: usize| {
             let mut far = node(&device.open(), |qp| qp);
             let target = far.shared(&[0; 8192], Access::REMOTE_READ | Access::REMOTE_WRITE);
             let listener = CmId::listening(device.fresh_address()).unwrap();
-            for order in 0..6 * 5 * 4 * 3 * 2 {
+            for order in (first..6 * 5 * 4 * 3 * 2).step_by(LANES) {
                 let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
                 let (context, mut near) = (id.context().unwrap(), End::new(id, |qp| qp));
                 let peer = far.pd.qp().build(&far.cq, &far.cq).unwrap();
@@ -45,7 +47,8 @@ fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
                 drop((request, peer));
                 assert!(far.cq.poll().unwrap().is_empty());
             }
-        });
+        };
+        assert_restored(|| std::thread::scope(|scope| (0..LANES).for_each(|at| drop(scope.spawn(move || lane(at))))));
     }
 }
 
