@@ -213,6 +213,8 @@ fn inline_functions_carry_a_message() {
         // SAFETY: the id is live.
         assert_eq!(unsafe { sys::rdma_listen(listener, 1) }, 0);
 
+        // siw overlooks a message that arrives before `rdma_accept` has returned.
+        let (accepted, may_send) = std::sync::mpsc::channel();
         let client = std::thread::spawn(move || {
             let id = endpoint(&device, port, 0);
             let mut bytes = MESSAGE;
@@ -222,6 +224,7 @@ fn inline_functions_carry_a_message() {
                 let mr = sys::rdma_reg_msgs(id, address, MESSAGE.len());
                 assert!(!mr.is_null());
                 assert_eq!(sys::rdma_connect(id, ptr::null_mut()), 0);
+                may_send.recv().unwrap();
                 // The port is at the same place for IPv4 and IPv6.
                 assert_eq!((*sys::rdma_get_peer_addr(id).cast::<libc::sockaddr_in>()).sin_port, port.to_be());
                 let mut sge = sys::ibv_sge { addr: address as u64, length: MESSAGE.len() as u32, lkey: (*mr).lkey };
@@ -248,6 +251,7 @@ fn inline_functions_carry_a_message() {
             assert!(!mr.is_null());
             assert_eq!(sys::rdma_post_recv(id, ptr::without_provenance_mut(9), address, 64, mr), 0);
             assert_eq!(sys::rdma_accept(id, ptr::null_mut()), 0);
+            accepted.send(()).unwrap();
             let wc = completion((*id).recv_cq);
             assert_eq!((wc.wr_id, wc.opcode), (9, sys::IBV_WC_RECV));
             assert_eq!(bytes[..wc.byte_len as usize], MESSAGE);

@@ -61,6 +61,9 @@ impl CmId {
     /// siw's kernel calls have no timeout, so on iWARP a thread makes them. If the time passes, it keeps the C objects,
     /// and the queue pair's room in its completion queues, until the kernel has given up too.
     ///
+    /// siw answers a request a moment before it starts to read the connection. A message that arrives in that moment is
+    /// delivered only with the next bytes, so if the first gets no answer, follow it with a WRITE of no bytes.
+    ///
     /// # Errors
     /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
     /// [`Rejected`](crate::ErrorKind::Rejected), with the peer's private data; [`TimedOut`](crate::ErrorKind::TimedOut);

@@ -28,7 +28,7 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 /// # use rdma_verbs::*;
 /// # let timeout = std::time::Duration::from_secs(30);
 /// # let devices = std::env::var("RDMA_VERBS_DEVICES").expect("scripts/test names the devices");
-/// # let ip = devices.rsplit('=').next().unwrap();
+/// # let ip = devices.split(['=', ',']).nth(1).unwrap();
 /// fn queues(id: &CmId) -> Result<(Qp, Cq)> {
 ///     let context = id.context()?;
 ///     let cq = context.cq(32).build()?;

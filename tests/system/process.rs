@@ -42,11 +42,17 @@ fn a_machine_without_rdma_is_told_so_and_pointed_to_the_lab() {
     });
 }
 
+fn accepted_mark(address: &str) -> std::path::PathBuf {
+    std::env::temp_dir().join(format!("rdma-verbs-accepted-{address}"))
+}
+
 #[test]
 fn a_killed_peer_is_a_disconnection_that_returns_every_buffer() {
     if let Some(address) = child_argument() {
         let mut end = End::new(CmId::resolved(address.parse::<SocketAddr>().unwrap(), PATIENCE).unwrap(), |qp| qp);
         end.id.connect(&end.qp, &[], PATIENCE).unwrap();
+        // siw overlooks a message that arrives before `accept` has returned.
+        eventually("the other side has accepted", || accepted_mark(&address).exists());
         end.qp.send(b"alive", 0).unwrap();
         end.id.wait_disconnected(PATIENCE).unwrap();
         return;
@@ -58,7 +64,10 @@ fn a_killed_peer_is_a_disconnection_that_returns_every_buffer() {
         let mut server = End::new(listener.next_request(PATIENCE).unwrap().unwrap(), |qp| qp);
         (0..9).for_each(|token| server.qp.recv(server.buf(&[0; 8]), token).unwrap());
         server.id.accept(&server.qp, &[], PATIENCE).unwrap();
+        let mark = accepted_mark(&address.to_string());
+        std::fs::write(&mark, "").unwrap();
         assert_eq!(bytes(&server.done()), b"alive");
+        std::fs::remove_file(mark).unwrap();
         peer.signal(libc::SIGKILL);
         assert!(server.id.wait_disconnected(PATIENCE).unwrap());
         fails(server.qp.send(b"anyone?", 0), ErrorKind::QpFailed, &["its process ended"]);

@@ -142,8 +142,10 @@ fn queues_with_an_unread_event_drop_at_once_and_take_it_along() {
 
 #[test]
 fn a_failed_queue_pair_announces_its_last_shared_receive() {
-    // siw has no such event.
-    for device in devices_with(Features::SRQ | Features::CONNECT_BY_HAND) {
+    // siw has no such event, and nor has the rxe of Linux 6.1.
+    let old = std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap().starts_with("6.1.");
+    let has_it = |device: &TestDevice| !(old && device.name.starts_with("rxe"));
+    for device in devices_with(Features::SRQ | Features::CONNECT_BY_HAND).into_iter().filter(has_it) {
         let fan = Fan::new(&device, 4);
         let events = fan.cq.context().events().unwrap();
         fan.servers[1].fail();
