@@ -9,7 +9,7 @@ use super::signals::Bell;
 use super::{failure, lock};
 use crate::{Error, Result};
 
-/// Steps between two looks at the clock.
+/// Steps between two looks at the clock. A step is pause enough: a spin-loop hint only adds latency.
 const STEPS: u32 = 16;
 /// How often a spinning thread looks at the descriptors, and how long one sleeps that could not get a bell.
 const GLANCE: Duration = Duration::from_millis(10);
@@ -68,7 +68,6 @@ impl Link {
                 if let Some(outcome) = self.step(operation, raised.take(), None) {
                     return Ok(outcome);
                 }
-                std::hint::spin_loop();
             }
             spent = elapsed();
         }

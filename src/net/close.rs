@@ -70,7 +70,7 @@ impl Engine {
             if self.failure.is_some() || !self.queue.has_control_room(1) {
                 return Ok(false);
             }
-            self.queue.confirm()?;
+            self.queue.confirm(&self.flow.peer)?;
             self.ending.confirming = (sent, self.queue.posted());
         }
         Ok(self.queue.has_retired(*target.insert(self.ending.confirming.1)))

@@ -11,10 +11,11 @@ use super::queue::Queue;
 use super::receive::Inbox;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
-use super::wire::{ALIGN, Frame, HEADER_LEN, Hello, Refusal, SLOT_SIZES};
+use super::wire::{ALIGN, BEACON_LEN, Frame, HEADER_LEN, Hello, Refusal, SLOT_SIZES};
 use super::{ConnectionOptions, failure};
 use crate::{
-    Access, Buf, CmEventKind, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Qp, Result, Shared, Status,
+    Access, Attached, Buf, CmEventKind, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result,
+    Shared, Status,
 };
 
 const SLOTS: u16 = 24;
@@ -24,8 +25,8 @@ const RECEIVES: u32 = (SLOTS + SPARE_RECEIVES) as u32;
 pub const INLINE: usize = HEADER_LEN + 64;
 /// The most segments in one request.
 pub const SEGMENTS: usize = 3;
-/// The timer ticks four times in the peer timeout. After the first silent tick comes a probe, and after the third
-/// the verdict.
+/// The timer ticks four times in the peer timeout. The second since a sign of life sends a probe, and the
+/// fourth is the verdict.
 const TICKS: u32 = 4;
 
 /// What a connection needs of its device and the system.
@@ -34,6 +35,7 @@ pub struct Resources {
     cq: Cq,
     signals: Arc<Signals>,
     window: Option<Shared>,
+    beacon: Attached<Shared>,
     slot_size: usize,
 }
 
@@ -56,19 +58,21 @@ impl Resources {
         } else {
             (None, (SLOT_SIZE + options.window / RECEIVES as usize / ALIGN * ALIGN).min(*SLOT_SIZES.end()))
         };
+        let beacon = qp.attach(&pd.alloc_shared(BEACON_LEN, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
         for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
             qp.recv(buf, 0)?;
         }
         // From here on the queue is always armed, or has an unread event.
         cq.arm()?;
-        Ok(Self { qp, cq, signals, window, slot_size })
+        Ok(Self { qp, cq, signals, window, beacon, slot_size })
     }
 }
 
 pub struct Engine {
+    /// Dropped first: on iWARP, destroying a queue pair whose request is unanswered blocks, and this sees to that.
+    pub(super) id: CmId,
     pub(super) queue: Queue,
     cq: Cq,
-    pub(super) id: CmId,
     pub(super) signals: Arc<Signals>,
     pub(super) options: ConnectionOptions,
     pub(super) peer: SocketAddr,
@@ -92,18 +96,18 @@ pub struct Engine {
 impl Engine {
     /// The accepting side knows the `peer`'s hello from the start.
     pub fn new(id: CmId, resources: Resources, options: &ConnectionOptions, peer: Option<Hello>) -> Self {
-        let Resources { qp, cq, signals, window, slot_size } = resources;
+        let Resources { qp, cq, signals, window, beacon, slot_size } = resources;
         let limits = cq.context().capabilities();
         signals.set_timer(Some(options.connect_timeout));
 
         let max_message = options.max_message as u64;
-        let ours =
-            Hello { slots: SLOTS, slot_size, max_message, window: window.as_ref().map(|region| region.remote()) };
+        let lent = window.as_ref().map(Shared::remote);
+        let ours = Hello { slots: SLOTS, slot_size, max_message, window: lent, beacon: Some(beacon.remote()) };
         let mut flow = Flow::new(ours, if peer.is_some() { Phase::Silent } else { Phase::Open });
         flow.peer = peer.unwrap_or_default();
         let landing = if limits.has(Features::READ_INTO_BUF) { Access::empty() } else { Access::REMOTE_WRITE };
         Self {
-            queue: Queue::new(qp),
+            queue: Queue::new(qp, beacon),
             cq,
             peer: id.peer_addr().unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into()),
             id,
@@ -120,6 +124,10 @@ impl Engine {
             distrusted: false,
             silence: 0,
         }
+    }
+
+    pub(super) fn is_iwarp(&self) -> bool {
+        self.cq.context().capabilities().protocol == Protocol::IWARP
     }
 
     /// Whether the handshake is over, whatever has happened since.
@@ -295,10 +303,10 @@ impl Engine {
                 peer_timeout.unwrap_or_default()
             ));
         }
-        // A full queue holds requests enough to tell.
-        if self.silence == 2
+        // A queue that is full at the first chance has another.
+        if self.silence >= 2
             && self.queue.has_control_room(1)
-            && let Err(error) = self.queue.confirm()
+            && let Err(error) = self.queue.confirm(&self.flow.peer)
         {
             self.fail(error);
         }

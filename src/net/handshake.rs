@@ -1,22 +1,23 @@
 //! Opening connections, from both ends. Only `Dial::start` can block.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags};
-
 use super::engine::{Engine, Resources};
 use super::link::{Link, Operation, Side};
-use super::signals::{Bell, Set, sleep};
+use super::signals::{Bell, Set};
 use super::wire::{Hello, Refusal};
 use super::{ConnectionOptions, failure, lock, system};
-use crate::{CmEventKind, CmId, Error, ErrorKind, Pd, Protocol, Result};
+use crate::{CmEventKind, CmId, Error, ErrorKind, Pd, Result};
 
 /// How many handshakes a listener has under way. With that many, a new one takes the place of the oldest.
-const MAX_PENDING: usize = 128;
+/// It is the kernel's backlog, so that no burst of honest clients pushes its own members out.
+const MAX_PENDING: usize = 1024;
+/// How many requests one call takes in before it lets its caller do something else.
+const ROUNDS: usize = 8;
 
 /// Waits for the end of the handshake.
 pub struct Open;
@@ -49,7 +50,7 @@ impl Dial {
 
     /// Whether [`start`](Self::start) may block: siw makes its TCP connection in there.
     pub fn blocks(&self) -> bool {
-        self.0.queue.qp.pd().context().capabilities().protocol == Protocol::IWARP
+        self.0.is_iwarp()
     }
 
     pub fn start(self) -> Result<Link> {
@@ -86,8 +87,9 @@ pub fn unknown_name(cause: Option<std::io::Error>) -> Error {
 
 #[derive(Default)]
 struct Lobby {
-    /// Oldest first.
-    pending: VecDeque<Link>,
+    /// By their keys in the acceptor's set, which count up from 1.
+    pending: BTreeMap<u64, Link>,
+    admitted: u64,
     opened: VecDeque<Link>,
     turned_away: Option<Error>,
 }
@@ -107,7 +109,7 @@ impl Acceptor {
     pub fn new(addresses: &[SocketAddr], options: &ConnectionOptions) -> Result<Self> {
         let (options, id) = (options.checked()?, CmId::listening(addresses)?);
         let (bell, all) = (Bell::new()?, Set::new()?);
-        all.add(&id).and_then(|()| all.add(&bell))?;
+        all.add(&id, 0).and_then(|()| all.add(&bell, 0))?;
         let local = id.local_addr().ok_or_else(|| unknown_name(None))?;
         Ok(Self { lobby: Mutex::default(), id, options, local, bell, all })
     }
@@ -130,20 +132,19 @@ impl Acceptor {
     /// Moves every handshake on, and returns a connection if one is open.
     pub fn accept(&self) -> Result<Option<Link>> {
         let mut lobby = lock(&self.lobby);
-        // A flood of requests must not keep this from the handshakes that are under way.
-        for _ in 0..MAX_PENDING {
-            self.advance(&mut lobby)?;
+        for _ in 0..ROUNDS {
+            let advanced = self.advance(&mut lobby)?;
             if !lobby.opened.is_empty() {
                 break;
             }
             match self.id.channel().wait(Duration::ZERO)?.map(|event| event.kind) {
-                Some(CmEventKind::Request(id)) => self.admit(&mut lobby, id)?,
+                Some(CmEventKind::Request(id)) => self.admit(&mut lobby, id).inspect_err(|_| self.bell.ring())?,
                 Some(CmEventKind::Failed(error)) => return Err(error),
-                Some(_) => {}
-                None => {
+                None if !advanced => {
                     self.bell.silence();
                     return Ok(None);
                 }
+                _ => {}
             }
         }
         // Requests or open connections may be left, and an edge-triggered loop must hear of them anew.
@@ -151,26 +152,21 @@ impl Acceptor {
         Ok(lobby.opened.pop_front().inspect(Link::opened))
     }
 
-    fn advance(&self, lobby: &mut Lobby) -> Result<()> {
-        if lobby.pending.is_empty() {
-            return Ok(());
-        }
-        let mut fds: Vec<_> = lobby.pending.iter().map(|link| PollFd::new(link, PollFlags::IN)).collect();
-        sleep(&mut fds, Some(Duration::ZERO))?;
-        let readable: Vec<_> = fds.iter().map(|fd| !fd.revents().is_empty()).collect();
-        for (link, readable) in std::mem::take(&mut lobby.pending).into_iter().zip(readable) {
-            let raised = readable.then(|| link.raised().ok()).flatten();
-            let Some(outcome) = raised.and_then(|raised| link.step(&mut Open, Some(raised), None)) else {
-                lobby.pending.push_back(link);
-                continue;
-            };
+    /// Says whether any handshake had something to do.
+    fn advance(&self, lobby: &mut Lobby) -> Result<bool> {
+        let mut any = false;
+        for key in self.all.readable()? {
+            let Some(link) = lobby.pending.get(&key) else { continue };
+            any = true;
+            let Some(outcome) = link.step(&mut Open, Some(link.raised()?), None) else { continue };
+            let Some(link) = lobby.pending.remove(&key) else { continue };
             self.all.remove(&link);
             match outcome {
                 Ok(()) => lobby.opened.push_back(link),
                 Err(error) => lobby.turned_away = Some(error),
             }
         }
-        Ok(())
+        Ok(any)
     }
 
     /// Fails only for what is this side's fault.
@@ -186,7 +182,7 @@ impl Acceptor {
             }
         };
         if lobby.pending.len() == MAX_PENDING
-            && let Some(oldest) = lobby.pending.pop_front()
+            && let Some((_, oldest)) = lobby.pending.pop_first()
         {
             self.all.remove(&oldest);
             let peer = oldest.peer;
@@ -198,8 +194,9 @@ impl Acceptor {
         match engine.id.start_accept(&engine.queue.qp, &engine.flow.ours.to_bytes()) {
             Ok(()) => {
                 let link = Link::new(engine);
-                self.all.add(&link)?;
-                lobby.pending.push_back(link);
+                lobby.admitted += 1;
+                self.all.add(&link, lobby.admitted)?;
+                lobby.pending.insert(lobby.admitted, link);
             }
             Err(error) if matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::DeviceFailed) => return Err(error),
             Err(error) => lobby.turned_away = Some(error),

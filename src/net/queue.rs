@@ -1,12 +1,15 @@
 //! A send queue whose requests are numbered, so that one count says how far it has come.
 
-use crate::{Carries, Gather, Qp, Reliable, RemoteSlice, Request, Result, op};
+use super::wire::Hello;
+use crate::{Attached, Carries, Gather, Qp, Reliable, RemoteSlice, Request, Result, Shared, op};
 
 /// Marks, in a token, a request whose completion shows that the peer is there.
 const SIGN_OF_LIFE: u64 = 1 << 63;
 
 pub struct Queue {
     pub qp: Qp,
+    /// The peer's confirming READs fetch it, and this side's land in it. Its bytes mean nothing.
+    beacon: Attached<Shared>,
     posted: u64,
     /// Every request before this one has succeeded.
     retired: u64,
@@ -22,8 +25,8 @@ impl Queue {
     /// Left to the frames and probes that the engine sends by itself.
     const RESERVED: u64 = 4;
 
-    pub fn new(qp: Qp) -> Self {
-        Self { qp, posted: 0, retired: 0, early: 0, parked: Vec::new() }
+    pub fn new(qp: Qp, beacon: Attached<Shared>) -> Self {
+        Self { qp, beacon, posted: 0, retired: 0, early: 0, parked: Vec::new() }
     }
 
     /// How many requests have been posted.
@@ -68,11 +71,16 @@ impl Queue {
         Ok(())
     }
 
-    /// Posts a READ of no bytes. The peer's device answers it once everything before it has arrived, whatever the
-    /// peer's program is doing.
-    pub fn confirm(&mut self) -> Result<()> {
-        // The key is not looked up, but some iWARP cards reserve 0.
-        self.post(Request::read((), RemoteSlice::new(0, 0, 1)?), true)
+    /// Posts a READ of the `peer`'s beacon. Its device answers once everything before has arrived, whatever its program
+    /// is doing.
+    ///
+    /// A READ of no bytes would need no beacon, but a siw that is busy sending answers one with the segment of its
+    /// last request, which ends the connection (Linux 6.12; `many_tasks_on_many_threads_share_a_connection`).
+    pub fn confirm(&mut self, peer: &Hello) -> Result<()> {
+        let from = peer.beacon.expect("the handshake is over");
+        self.qp.post(Request::read(self.beacon.span(..)?, from).token(self.posted | SIGN_OF_LIFE))?;
+        self.posted += 1;
+        Ok(())
     }
 
     /// Notes the success of `requests` requests, of which the last had `token`, and says whether it is a sign of life.

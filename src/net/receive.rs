@@ -162,8 +162,19 @@ impl Engine {
     /// Moves messages to the heap, up to the limit, for a sender that cannot go on. The peer may be in the same state,
     /// and would never read if nothing were taken from it.
     pub(super) fn put_aside(&mut self) -> Result<()> {
-        while self.inbox.takers == 0 && self.inbox.read == 0 && !self.inbox.frames.is_empty() {
-            let Some(most) = self.options.max_message.checked_sub(self.inbox.aside_bytes) else { break };
+        self.put_aside_up_to(self.options.max_message)
+    }
+
+    /// For a stream's writer that cannot go on. Short writes use the slots up long before the window, and a program
+    /// that is used to sockets expects its bytes to count, not its writes.
+    pub(super) fn put_short_writes_aside(&mut self) -> Result<()> {
+        let crowded = 2 * self.inbox.frames.len() > self.flow.ours.slots.into();
+        if crowded { self.put_aside_up_to(self.options.window) } else { Ok(()) }
+    }
+
+    fn put_aside_up_to(&mut self, limit: usize) -> Result<()> {
+        while self.inbox.takers == 0 && !self.inbox.frames.is_empty() {
+            let Some(most) = limit.checked_sub(self.inbox.aside_bytes) else { break };
             let Some(body) = self.assemble(most, None)? else { break };
             let message = self.inbox.on_heap(body)?;
             self.inbox.set_aside(message);

@@ -1,12 +1,16 @@
 //! One-sided operations: READ, WRITE and atomics.
 
+use std::any::Any;
 use std::ops::{Range, RangeBounds};
 
 use super::arena::{Arena, HELD};
 use super::engine::{Engine, SEGMENTS};
 use super::link::{Operation, Side};
 use super::{failure, ready, within};
-use crate::{Access, Attachable, Attached, Features, Protocol, RemoteSlice, Request, Result, Shared, Span};
+use crate::{
+    Access, Attachable, Attached, DeviceRegion, Features, Frozen, NullRegion, RemoteSlice, Request, Result, Shared,
+    Span,
+};
 
 /// The most bytes in one request, so that a long transfer gives signs of life and lets others in.
 const LONGEST: usize = 1 << 20;
@@ -21,15 +25,20 @@ pub(super) struct Registered<R: Attachable> {
     pub until: u64,
 }
 
+fn size(region: &dyn Any) -> usize {
+    (region.downcast_ref().map(Shared::len))
+        .or_else(|| region.downcast_ref().map(|frozen: &Frozen| frozen.len()))
+        .or_else(|| region.downcast_ref().map(DeviceRegion::len))
+        .or_else(|| region.downcast_ref().map(NullRegion::len))
+        .unwrap_or(0)
+}
+
 impl<R: Attachable> Registered<R> {
     pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
         let attached = engine.queue.qp.attach(region).map_err(|_| {
             failure!(InvalidInput, "the region is not in this connection's domain: make it with connection.pd()")
         })?;
-        let any: &dyn std::any::Any = region;
-        let size =
-            any.downcast_ref().map(Shared::len).or(any.downcast_ref().map(|frozen: &crate::Frozen| frozen.len()));
-        Ok(Self { range: within(range, size.unwrap_or(0))?, attached: Some(attached), until: 0 })
+        Ok(Self { range: within(range, size(region))?, attached: Some(attached), until: 0 })
     }
 
     pub fn span(&self, range: Range<usize>) -> Result<Span<'_, R>> {
@@ -78,9 +87,9 @@ struct Landing(Option<u64>);
 
 impl Landing {
     fn step(&mut self, engine: &mut Engine, mut until: u64) -> Result<Option<()>> {
-        if self.0.is_none() && engine.queue.qp.pd().context().capabilities().protocol == Protocol::IWARP {
+        if self.0.is_none() && engine.is_iwarp() {
             ready!(engine.may_post()?);
-            engine.queue.confirm()?;
+            engine.queue.confirm(&engine.flow.peer)?;
             until = engine.queue.posted();
         }
         engine.outcome(*self.0.get_or_insert(until))

@@ -268,6 +268,14 @@ fn send_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Optio
     }
 }
 
+#[inline]
+fn send_first_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Option<usize>> {
+    match send_bytes(engine, data)? {
+        None => engine.put_short_writes_aside().map(|()| None),
+        sent => Ok(sent),
+    }
+}
+
 impl Operation for SendBytes<'_, [u8]> {
     type Output = usize;
     const SIDE: Side = Side::Send;
@@ -275,7 +283,7 @@ impl Operation for SendBytes<'_, [u8]> {
 
     #[inline]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
-        let mut sent = ready!(send_bytes(engine, self.0)?);
+        let mut sent = ready!(send_first_bytes(engine, self.0)?);
         // Bytes have been taken, so an error must wait for the next call.
         while sent < self.0.len()
             && let Ok(Some(len)) = send_bytes(engine, &self.0[sent..])
@@ -292,7 +300,7 @@ impl Operation for SendBytes<'_, [IoSlice<'_>]> {
     const ACTION: &'static str = "write to";
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
-        send_bytes(engine, self.0)
+        send_first_bytes(engine, self.0)
     }
 }
 

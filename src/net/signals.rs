@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::Duration;
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
 use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
@@ -46,9 +47,18 @@ impl Set {
         epoll::create(epoll::CreateFlags::CLOEXEC).map(Self).map_err(|errno| system(errno, "create an epoll set"))
     }
 
-    pub fn add(&self, fd: impl AsFd) -> Result<()> {
-        let added = epoll::add(&self.0, fd, epoll::EventData::new_u64(0), epoll::EventFlags::IN);
+    pub fn add(&self, fd: impl AsFd, key: u64) -> Result<()> {
+        let added = epoll::add(&self.0, fd, epoll::EventData::new_u64(key), epoll::EventFlags::IN);
         added.map_err(|errno| system(errno, "add a descriptor to an epoll set"))
+    }
+
+    /// The keys of some that are readable now. Repeated calls get round to all.
+    pub fn readable(&self) -> Result<Vec<u64>> {
+        let mut events = Vec::with_capacity(64);
+        match epoll::wait(&self.0, spare_capacity(&mut events), Some(&Timespec::default())) {
+            Ok(_) | Err(Errno::INTR) => Ok(events.iter().map(|event| { event.data }.u64()).collect()),
+            Err(errno) => Err(system(errno, "look at an epoll set")),
+        }
     }
 
     pub fn remove(&self, fd: impl AsFd) {
@@ -96,7 +106,7 @@ impl Signals {
         let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
         let timer = timer.map_err(|errno| system(errno, "create a timer"))?;
         let (bell, all) = (Bell::new()?, Set::new()?);
-        [completions.as_fd(), events.as_fd(), timer.as_fd(), bell.as_fd()].iter().try_for_each(|fd| all.add(fd))?;
+        [completions.as_fd(), events.as_fd(), timer.as_fd(), bell.as_fd()].iter().try_for_each(|fd| all.add(fd, 0))?;
         Ok(Self { completions, events, timer, bell, all })
     }
 

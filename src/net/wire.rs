@@ -6,7 +6,9 @@ use crate::{Error, RemoteSlice, Result};
 const MAGIC: [u8; 4] = *b"RDMV";
 const VERSION: u8 = 1;
 
-pub const HELLO_LEN: usize = 36;
+pub const HELLO_LEN: usize = 48;
+/// The bytes that a confirming READ fetches.
+pub const BEACON_LEN: usize = 8;
 pub const HEADER_LEN: usize = 16;
 /// The longest frame that has no part of a message in it.
 pub const CONTROL_LEN: usize = HEADER_LEN + RemoteSlice::ENCODED_LEN;
@@ -26,6 +28,8 @@ pub struct Hello {
     pub max_message: u64,
     /// Where to WRITE pieces that fit no slot.
     pub window: Option<RemoteSlice>,
+    /// What to READ in order to learn that everything before has arrived. Every hello has it.
+    pub beacon: Option<RemoteSlice>,
 }
 
 /// Why a listener turns a peer away.
@@ -64,7 +68,10 @@ impl Hello {
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
-        let (rkey, addr) = self.window.map_or((0, 0), |window| (window.rkey(), window.addr()));
+        let place = |slice: Option<RemoteSlice>| {
+            let (rkey, addr) = slice.map_or((0, 0), |slice| (slice.rkey(), slice.addr()));
+            [&rkey.to_be_bytes()[..], &addr.to_be_bytes()].concat()
+        };
         let fields: [&[u8]; 8] = [
             &MAGIC,
             &[VERSION, 0],
@@ -72,8 +79,8 @@ impl Hello {
             &(self.slot_size as u32).to_be_bytes(),
             &self.max_message.to_be_bytes(),
             &(self.window_len() as u32).to_be_bytes(),
-            &rkey.to_be_bytes(),
-            &addr.to_be_bytes(),
+            &place(self.window),
+            &place(self.beacon),
         ];
         fields.concat()
     }
@@ -88,6 +95,7 @@ impl Hello {
         let (slot_size, max_message) = (u32::from_be_bytes(take(rest)) as usize, u64::from_be_bytes(take(rest)));
         let (len, rkey) = (u32::from_be_bytes(take(rest)) as usize, u32::from_be_bytes(take(rest)));
         let addr = u64::from_be_bytes(take(rest));
+        let (beacon_key, beacon_addr) = (u32::from_be_bytes(take(rest)), u64::from_be_bytes(take(rest)));
         if reserved != 0 {
             return Err(failure!(Protocol, "its hello has {reserved} in the reserved byte"));
         }
@@ -101,7 +109,9 @@ impl Hello {
         if len > 0 && !(WINDOWS.contains(&len) && len % (2 * ALIGN) == 0 && window.is_some()) {
             return Err(failure!(Protocol, "it announces an impossible window of {len} bytes at {addr:#x}"));
         }
-        Ok(Self { slots, slot_size, max_message, window: window.filter(|_| len > 0) })
+        let beacon = RemoteSlice::new(beacon_addr, BEACON_LEN as u64, beacon_key)
+            .map_err(|_| failure!(Protocol, "it announces an impossible beacon at {beacon_addr:#x}"))?;
+        Ok(Self { slots, slot_size, max_message, window: window.filter(|_| len > 0), beacon: Some(beacon) })
     }
 }
 
