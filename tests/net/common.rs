@@ -1,9 +1,11 @@
 //! Connected pairs, and what else the tests of this binary share.
 
 use std::fmt::Debug;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use rdma_verbs::{Access, Connection, ConnectionOptions, ErrorKind, Frozen, Listener, Pd, Shared};
+use rustix::event::epoll;
 
 use crate::support::TestDevice;
 pub use crate::support::pair::{PATIENCE, eventually, pattern};
@@ -49,6 +51,20 @@ pub fn both<A, B: Send>(here: impl FnOnce() -> A, there: impl FnOnce() -> B + Se
     })
 }
 
+/// Runs `test` on a runtime with one thread, and fails it rather than hang.
+#[cfg(feature = "tokio")]
+pub fn block_on<T>(test: impl Future<Output = T>) -> T {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime.block_on(async { tokio::time::timeout(4 * PATIENCE, test).await.expect("the test hangs") })
+}
+
+#[cfg(feature = "tokio")]
+pub async fn task_pair(device: &TestDevice, options: &ConnectionOptions) -> [rdma_verbs::tokio::Connection; 2] {
+    let listener = rdma_verbs::tokio::Listener::bind_with(device.fresh_address(), options).await.unwrap();
+    let client = rdma_verbs::tokio::Connection::connect_with(listener.local_addr(), options);
+    tokio::try_join!(client, listener.accept()).unwrap().into()
+}
+
 /// Receives a message, which must be `expected`.
 #[track_caller]
 pub fn expect(connection: &Connection, expected: &[u8]) {
@@ -76,4 +92,37 @@ pub fn contents(region: &Shared, range: std::ops::Range<usize>) -> Vec<u8> {
     let mut bytes = vec![0; range.len()];
     region.read_at(range.start, &mut bytes).unwrap();
     bytes
+}
+
+/// `None` if the call would block.
+#[track_caller]
+pub fn now<T>(result: rdma_verbs::Result<T>) -> Option<T> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => None,
+        result => Some(result.unwrap()),
+    }
+}
+
+/// An epoll set.
+pub struct Poller(OwnedFd, epoll::EventFlags);
+
+impl Poller {
+    pub fn new(edge_triggered: bool) -> Self {
+        let trigger = if edge_triggered { epoll::EventFlags::ET } else { epoll::EventFlags::empty() };
+        Self(epoll::create(epoll::CreateFlags::CLOEXEC).unwrap(), epoll::EventFlags::IN | trigger)
+    }
+
+    pub fn add(&self, fd: impl AsFd, key: usize) {
+        epoll::add(&self.0, fd, epoll::EventData::new_u64(key as u64), self.1).unwrap();
+    }
+
+    /// The keys of those that are readable.
+    #[track_caller]
+    pub fn wait(&self) -> Vec<usize> {
+        let mut events = Vec::with_capacity(64);
+        let timeout = PATIENCE.try_into().unwrap();
+        epoll::wait(&self.0, rustix::buffer::spare_capacity(&mut events), Some(&timeout)).unwrap();
+        assert!(!events.is_empty(), "no descriptor became readable");
+        events.iter().map(|event| { event.data }.u64() as usize).collect()
+    }
 }

@@ -7,4 +7,17 @@
 mod support;
 
 mod common;
+mod cost;
+mod echo;
+mod ending;
+mod event_loop;
+mod listener;
 mod messages;
+mod one_sided;
+#[cfg(feature = "tokio")]
+mod property;
+mod stranger;
+mod stream;
+#[cfg(feature = "tokio")]
+mod tasks;
+mod untrusted;

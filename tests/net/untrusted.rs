@@ -1,0 +1,175 @@
+//! A peer that keeps to the specification is understood, and one that does not is cut off.
+
+use rdma_verbs::{CmId, Connection, ErrorKind, Op, RemoteSlice};
+
+use crate::common::*;
+use crate::cost::allocations;
+use crate::stranger::*;
+use crate::support::devices;
+
+#[test]
+fn a_peer_written_from_the_specification_is_understood() {
+    for device in devices() {
+        let (mut peer, server) = Stranger::join(&listen(&device, &options()));
+        assert_eq!(peer.hello[..24], *b"RDMV\x01\0\0\x18\0\0\x04\0\0\0\0\0\x04\0\0\0\0\x01\x80\0");
+        server.send(b"hi").unwrap();
+        assert_eq!(peer.receive(), frame(CARRIED, WHOLE, 2, b"hi"));
+
+        peer.end.qp.write(peer.end.buf(b"placed"), peer.window(), 0).unwrap();
+        peer.send(&frame(PLACED, FIRST, 13, &6u32.to_be_bytes()));
+        peer.send(&frame(CARRIED, LAST, 13, b"carried"));
+        expect(&server, b"placedcarried");
+
+        let sink = shared(server.pd(), 100);
+        let offer = || {
+            peer.send(&frame(OFFER, 0, 6, &[]));
+            let answer = peer.receive();
+            // It returns the two slots and the 64 bytes of window that the last message had.
+            assert_eq!((answer[0], &answer[4..8]), (ANSWER, &[0, 0, 0, 64][..]));
+            peer.end.qp.write(peer.end.buf(b"direct"), RemoteSlice::from_bytes(&answer[16..]).unwrap(), 0).unwrap();
+            peer.send(&frame(WRITTEN, 0, 0, &[]));
+        };
+        assert_eq!(both(offer, || server.recv_into(&sink, 10..).unwrap()).1, Some(6));
+        assert_eq!(contents(&sink, 10..16), b"direct");
+
+        peer.send(&frame(CLOSE, 0, 1, &[]));
+        assert!(server.recv().unwrap().is_none());
+        server.close().unwrap();
+        assert_eq!(peer.receive(), b"\x09\0\0\x04\0\0\0\x40\0\0\0\0\0\0\0\x04");
+    }
+}
+
+/// What a peer sends, and what the error says.
+fn offences() -> Vec<(Vec<Vec<u8>>, &'static str)> {
+    let bare = |kind, number| frame(kind, 0, number, &[]);
+    let placed = |len: u32| frame(PLACED, WHOLE, len.into(), &len.to_be_bytes());
+    let crediting = |at: usize| {
+        let mut frame = frame(CARRIED, WHOLE, 0, &[]);
+        frame[at] = 1;
+        frame
+    };
+    vec![
+        (vec![b"hello".to_vec()], "shorter than a header"),
+        (vec![bare(77, 0)], "no frame of kind 77"),
+        (vec![frame(CARRIED, WHOLE, 2000, &[0; 2000])], "more than 1024 bytes"),
+        (vec![frame(CARRIED, FIRST, (64 << 20) + 1, b"x")], "over the limit of 67108864"),
+        (vec![bare(OFFER, u64::MAX)], "over the limit"),
+        (vec![frame(CARRIED, WHOLE, 3, b"four")], "4 bytes, with 3"),
+        (vec![frame(CARRIED, LAST, 1, b"x")], "had not begun"),
+        (vec![placed(98_305)], "placed 98305 bytes"),
+        (vec![crediting(3)], "credit for 1 frames"),
+        (vec![crediting(4)], "16777216 bytes"),
+        (vec![bare(CREDIT, 0)], "too little"),
+        (vec![frame(CARRIED, WHOLE, 0, &[]); 25], "more than its credit of 24"),
+        (vec![bare(WRITTEN, 0)], "given no place"),
+        (vec![bare(ANSWER, 0)], "not made"),
+        (vec![bare(SHUTDOWN, 0), frame(CARRIED, WHOLE, 0, &[])], "out of turn"),
+        (vec![bare(CLOSE, 5)], "5 frames, of 0 sent"),
+    ]
+}
+
+#[test]
+fn each_offence_ends_that_connection_alone_with_its_cause() {
+    for device in devices() {
+        let listener = listen(&device, &options());
+        let (bystander, its_server) = connect(&listener, &options());
+        for (frames, cause) in offences() {
+            let (mut peer, server) = Stranger::join(&listener);
+            frames.iter().for_each(|frame| peer.send(frame));
+            let before = allocations();
+            // Receiving would free slots, and so make up for too many frames.
+            eventually(cause, || server.try_send(&[0; 1 << 20 | 1]).unwrap_err().kind() != ErrorKind::MessageTooLarge);
+            let last = std::iter::repeat_with(|| server.recv()).find(|got| !matches!(got, Ok(Some(_))));
+            fails(last.unwrap(), ErrorKind::Protocol, cause);
+            assert!(allocations().bytes - before.bytes < 32 << 20, "{cause}");
+            assert!(peer.end.id.wait_disconnected(PATIENCE).unwrap(), "{cause}");
+        }
+        bystander.send(b"unharmed").unwrap();
+        expect(&its_server, b"unharmed");
+    }
+}
+
+#[test]
+fn an_answer_must_fit_the_offer() {
+    for device in devices() {
+        let (mut peer, server) = Stranger::join(&listen(&device, &options()));
+        let source = frozen(server.pd(), &[1; 20_000]);
+        let answer = || {
+            assert_eq!(peer.receive(), frame(OFFER, 0, 20_000, &[]));
+            peer.send(&frame(ANSWER, 0, 0, &RemoteSlice::new(0, 20_001, 1).unwrap().to_bytes()));
+        };
+        fails(both(answer, || server.send_from(&source, ..)).1, ErrorKind::Protocol, "offer of 20000 bytes");
+    }
+}
+
+#[test]
+fn the_window_cannot_be_read_or_overrun() {
+    for device in devices() {
+        let listener = listen(&device, &options());
+        for reads in [true, false] {
+            let (mut peer, server) = Stranger::join(&listener);
+            let (window, sink) = (peer.window(), peer.end.sink(8));
+            if reads {
+                peer.end.qp.read(sink.span(..).unwrap(), window, 0).unwrap();
+            } else {
+                let beyond = RemoteSlice::new(window.addr() + window.len() - 4, 8, window.rkey()).unwrap();
+                peer.end.qp.write(sink.span(..).unwrap(), beyond, 0).unwrap();
+                // It is refused if the WRITE has ended the connection already.
+                let _ = peer.end.qp.send(&frame(CARRIED, WHOLE, 0, &[])[..], 0);
+            }
+            assert_eq!(server.recv().unwrap_err().kind(), ErrorKind::Disconnected);
+            assert!(!reads || peer.next(Op::Read).status().is_err());
+        }
+    }
+}
+
+#[test]
+fn a_listener_turns_away_wrong_hellos_and_says_why() {
+    for device in devices() {
+        let listener = listen(&device, &options());
+        let hellos = [
+            (vec![], "use CmId"),
+            (b"\x1b[2J".to_vec(), "1b, 5b"),
+            (hello(2, 8), "version 2"),
+            (hello(1, 0), "0 slots"),
+        ];
+        for (hello, cause) in hellos {
+            let turn_away = || {
+                let mut error = None;
+                eventually(cause, || {
+                    assert!(now(listener.try_accept()).is_none());
+                    error = listener.take_error();
+                    error.is_some()
+                });
+                Err::<(), _>(error.unwrap())
+            };
+            let (rejection, error) = both(|| Stranger::knock(listener.local_addr(), &hello).err().unwrap(), turn_away);
+            fails(error, ErrorKind::Protocol, cause);
+            assert_eq!((rejection.kind(), &rejection.private_data()[..6]), (ErrorKind::Rejected, &b"RDMV\x01\x01"[..]));
+        }
+        let (client, server) = connect(&listener, &options());
+        client.send(b"welcome").unwrap();
+        expect(&server, b"welcome");
+    }
+}
+
+#[test]
+fn a_client_says_why_it_cannot_talk_to_a_server() {
+    for device in devices() {
+        let listener = CmId::listening(device.fresh_address()).unwrap();
+        for (accepts, answer, kind, cause) in [
+            (true, vec![], ErrorKind::Protocol, "use CmId"),
+            (true, hello(3, 8), ErrorKind::Protocol, "version 3"),
+            (false, b"RDMV\x02\x01".to_vec(), ErrorKind::Protocol, "version 2"),
+            (false, b"RDMV\x01\x02".to_vec(), ErrorKind::Rejected, "run out of"),
+            (false, b"no".to_vec(), ErrorKind::Rejected, "rejected"),
+        ] {
+            let serve = || {
+                let end = Stranger::end(listener.next_request(PATIENCE).unwrap().unwrap());
+                if accepts { end.id.start_accept(&end.qp, &answer) } else { end.id.reject(&answer) }.unwrap();
+                end
+            };
+            fails(both(|| Connection::connect_with(listener.local_addr().unwrap(), &options()), serve).0, kind, cause);
+        }
+    }
+}
