@@ -54,6 +54,20 @@ fn verify_finds_wrong_bytes() {
 }
 
 #[test]
+fn an_unanswered_greeting_is_followed_up() {
+    for device in by_hand_devices() {
+        let listener = TcpListener::bind((device.ip, 0)).unwrap();
+        let address = SocketAddr::new(device.ip, listener.local_addr().unwrap().port() - 1);
+        let client = Child::spawn(&mut rverbs(&format!("lat {address} --tcp")));
+        let mut stream = listener.accept().unwrap().0;
+        assert!(read_frame(&mut stream).unwrap()["hello"].is_object());
+        assert_eq!(read_frame(&mut stream).unwrap(), "alive");
+        stream.write_all(&frame(&serde_json::json!({ "failed": "heard at last" }))).unwrap();
+        assert_fails(&client.wait(PATIENCE), &["heard at last"]);
+    }
+}
+
+#[test]
 fn a_server_that_dies_or_stops_is_an_error() {
     for device in support::devices() {
         for (signal, words, why) in

@@ -35,9 +35,14 @@ pub fn setup(changes: Value) -> Value {
     json!({ "setup": { "spec": spec, "by_hand": null } })
 }
 
+fn post(qp: &mut Qp, bytes: &[u8]) -> rdma_verbs::Result<()> {
+    let buf = qp.pd().register(bytes.to_vec()).unwrap().into_buf().unwrap();
+    Ok(qp.send(buf, 0)?)
+}
+
 pub enum Peer {
     Tcp(TcpStream),
-    RdmaCm { _id: CmId, queues: Box<(Qp, Cq)> },
+    RdmaCm { _id: CmId, queues: Box<(Qp, Cq)>, nudges: u32 },
 }
 
 impl Peer {
@@ -58,15 +63,15 @@ impl Peer {
         let mut qp = pd.qp().build(&cq, &cq)?;
         pd.alloc(4 * 2048)?.into_bufs(2048)?.into_iter().try_for_each(|buf| qp.recv(buf, 0))?;
         id.connect(&qp, greeting, PATIENCE)?;
-        Ok(Self::RdmaCm { _id: id, queues: Box::new((qp, cq)) })
+        Ok(Self::RdmaCm { _id: id, queues: Box::new((qp, cq)), nudges: 0 })
     }
 
     pub fn send(&mut self, bytes: &[u8]) {
         match self {
             Self::Tcp(stream) => stream.write_all(bytes).unwrap(),
-            Self::RdmaCm { queues, .. } => {
-                let buf = queues.0.pd().register(bytes.to_vec()).unwrap().into_buf().unwrap();
-                queues.0.send(buf, 0).unwrap();
+            Self::RdmaCm { queues, nudges, .. } => {
+                post(&mut queues.0, bytes).unwrap();
+                *nudges = 5;
             }
         }
     }
@@ -75,8 +80,14 @@ impl Peer {
     pub fn recv(&mut self) -> Value {
         match self {
             Self::Tcp(stream) => read_frame(stream).expect("an answer"),
-            Self::RdmaCm { queues, .. } => loop {
-                let done = queues.1.wait(PATIENCE).unwrap().next().expect("an answer");
+            Self::RdmaCm { queues, nudges, .. } => loop {
+                let time = if *nudges > 0 { Duration::from_millis(3200 >> *nudges) } else { PATIENCE };
+                let Some(done) = queues.1.wait(time).unwrap().next() else {
+                    // siw can overlook a first message until a second comes. The server may be closing just now.
+                    *nudges = nudges.checked_sub(1).expect("an answer");
+                    let _ = post(&mut queues.0, &frame(&json!("alive")));
+                    continue;
+                };
                 done.status().unwrap();
                 if done.op() == Op::Recv {
                     return serde_json::from_slice(&done.into_bufs().next().unwrap()[8..]).unwrap();

@@ -55,14 +55,14 @@ impl Client {
             if by_hand {
                 site.require_by_hand("--mtu and --gid-index")?;
             }
-            control.send(&Message::Hello(Wishes {
+            let answer = control.greet(&Message::Hello(Wishes {
                 cpu: link.remote_cpu,
                 device: link.remote_device.clone(),
                 gid_index: link.remote_gid_index,
                 like: Some((site.gid.gid.ip(), site.gid.kind.as_raw())),
                 inline: site.inline_up_to(inline)?,
             }))?;
-            let offer = match control.recv()? {
+            let offer = match answer {
                 Message::Welcome(offer) => Offer { device: printable(&offer.device), ..offer },
                 other => return Err(other.instead_of("Welcome")),
             };

@@ -21,6 +21,9 @@ pub const HEARTBEAT: Duration = Duration::from_millis(500);
 /// Registering gigabytes takes this many times longer than any other step.
 const SETUP_PATIENCE: u32 = 6;
 
+/// When an unanswered greeting is followed up, in milliseconds. They are few enough to fit in the peer's receives.
+const NUDGES: [u64; 5] = [50, 200, 800, 3200, 8000];
+
 /// Carries whole frames, in order.
 pub trait Wire: Send {
     fn send(&mut self, frame: &[u8]) -> Result<()>;
@@ -69,16 +72,35 @@ impl Control {
         self.recv_within(self.timeout * SETUP_PATIENCE)
     }
 
-    fn recv_within(&mut self, limit: Duration) -> Result<Message> {
-        let began = Instant::now();
-        loop {
-            let message = self.try_recv()?;
-            match message {
-                None | Some(Message::Alive) => ensure!(began.elapsed() < limit, "the peer said nothing for {limit:?}"),
-                Some(message) => return Ok(message),
+    /// Sends a connection's first message, and waits for the answer.
+    ///
+    /// siw (Linux 6.12) accepts a connection a moment before it reads from it, and what arrives in between lies unread
+    /// until more does. So silence is met with a sign of life.
+    pub fn greet(&mut self, hello: &Message) -> Result<Message> {
+        self.send(hello)?;
+        let (began, limit) = (Instant::now(), self.timeout);
+        for time in NUDGES.into_iter().map(Duration::from_millis).filter(|&time| time < limit) {
+            match self.recv_by(began + time)? {
+                Some(answer) => return Ok(answer),
+                None => self.send(&Message::Alive)?,
             }
-            if message.is_none() {
-                self.sleep(limit.saturating_sub(began.elapsed()))?;
+        }
+        self.recv_by(began + limit)?.ok_or_else(|| silence(limit))
+    }
+
+    fn recv_within(&mut self, limit: Duration) -> Result<Message> {
+        self.recv_by(Instant::now() + limit)?.ok_or_else(|| silence(limit))
+    }
+
+    fn recv_by(&mut self, deadline: Instant) -> Result<Option<Message>> {
+        loop {
+            // The clock is read before the look, so that a pause of this process is not taken for the peer's silence.
+            let left = deadline.saturating_duration_since(Instant::now());
+            match self.try_recv()? {
+                None | Some(Message::Alive) if left.is_zero() => return Ok(None),
+                None => self.sleep(left)?,
+                Some(Message::Alive) => {}
+                message => return Ok(message),
             }
         }
     }
@@ -96,7 +118,7 @@ impl Control {
     ///
     /// A heartbeat waits for a sign of life since the last one, so they cannot pile up at a stopped peer.
     pub fn keep_alive(&mut self, now: Instant, answered: &mut bool) -> Result<()> {
-        ensure!(now.duration_since(self.heard) < self.timeout, "the peer said nothing for {:?}", self.timeout);
+        ensure!(now.duration_since(self.heard) < self.timeout, silence(self.timeout));
         if *answered && now.duration_since(self.said) >= HEARTBEAT {
             *answered = false;
             self.send(&Message::Alive)?;
@@ -125,6 +147,10 @@ impl Control {
         let end = self.send(word).err().or_else(|| (0..8).find_map(|_| self.recv_within(HEARTBEAT).err()));
         end.filter(anyhow::Error::is::<Refusal>)
     }
+}
+
+fn silence(time: Duration) -> anyhow::Error {
+    anyhow!("the peer said nothing for {time:?}")
 }
 
 /// The peer's reason for giving up.
