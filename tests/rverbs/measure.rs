@@ -183,12 +183,24 @@ fn runs_repeat_until_the_interval_is_narrow_or_say_that_it_is_not() {
 }
 
 #[test]
-fn a_passive_server_spends_less_than_a_polling_client() {
+fn a_passive_server_spends_less_than_a_polling_client_unless_it_spins() {
     for device in support::devices() {
-        let row = &Server::start(device.ip, "").results("lat --op read --duration 300ms")[0];
+        let server = Server::start(device.ip, "");
+        let row = &server.results("lat --op read --duration 300ms")[0];
         assert!(number(&row["seconds"]) >= 0.3 && row["margin_percent"].is_null(), "{row}");
         assert!(number(&row["remote_cpu_ns_per_message"]) < number(&row["cpu_ns_per_message"]) / 2.0, "{row}");
     }
+    // A thread that spins never gives up its CPU of its own accord, so it is always runnable.
+    let mut server = Server::start(support::devices()[0].ip, "");
+    let _client = server.start_client("bw --op read --depth 1 --size 64 --remote-spin --duration 1h");
+    let tasks = format!("/proc/{}/task", server.process.id());
+    let mut running = 0;
+    server.process.wait_until("its client's thread to keep running", PATIENCE, |_| {
+        let stats =
+            std::fs::read_dir(&tasks).unwrap().map(|task| std::fs::read_to_string(task.unwrap().path().join("stat")));
+        running = if stats.flatten().any(|stat| stat.contains("(client) R")) { running + 1 } else { 0 };
+        running == 10
+    });
 }
 
 #[test]

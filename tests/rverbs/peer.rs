@@ -29,7 +29,7 @@ pub fn tcp_side(server: &Server) -> SocketAddr {
 pub fn setup(changes: Value) -> Value {
     let mut spec = json!({
         "test": "bw", "op": "write", "transport": "rc", "size": 4096, "segments": 1, "inline": false, "depth": 4,
-        "batch": 1, "signal": 1, "qps": 1, "both": false, "sleep": true, "verify": false,
+        "batch": 1, "signal": 1, "qps": 1, "both": false, "sleep": true, "verify": false, "remote_spin": false,
     });
     spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     json!({ "setup": { "spec": spec, "by_hand": null } })

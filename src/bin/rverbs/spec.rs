@@ -72,6 +72,8 @@ pub struct Spec {
     pub both: bool,
     pub sleep: bool,
     pub verify: bool,
+    /// A server that is only read or written keeps its CPU busy all the same.
+    pub remote_spin: bool,
 }
 
 impl Spec {
@@ -181,6 +183,7 @@ pub mod tests {
         both: false,
         sleep: false,
         verify: false,
+        remote_spin: false,
     };
 
     #[test]

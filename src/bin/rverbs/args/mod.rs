@@ -145,6 +145,9 @@ pub struct Message {
     /// Sleep until a completion comes, instead of busy polling
     #[arg(long)]
     sleep: bool,
+    /// Keep the server's CPU busy even while it is only read or written, as perftest does
+    #[arg(long, conflicts_with = "sleep")]
+    remote_spin: bool,
     /// Check every byte that arrives (this costs time)
     #[arg(long)]
     verify: bool,
@@ -263,11 +266,25 @@ impl Message {
             (.., Transport::Ud) => 1 << 10,
             _ => 64 << 10,
         };
-        let Self { transport, segments, qps, sleep, verify, .. } = *self;
+        let Self { transport, segments, qps, sleep, verify, remote_spin, .. } = *self;
         let signal = self.signal.unwrap_or(if op.fetches() { 1 } else { (depth / 2).clamp(1, 16) });
         let inline = self.inline == Inline::Always;
-        let spec =
-            |size| Spec { test, op, transport, size, segments, inline, depth, batch, signal, qps, both, sleep, verify };
+        let spec = |size| Spec {
+            test,
+            op,
+            transport,
+            size,
+            segments,
+            inline,
+            depth,
+            batch,
+            signal,
+            qps,
+            both,
+            sleep,
+            verify,
+            remote_spin,
+        };
         let sizes = self.size.clone().map_or(vec![usual_size], |sizes| sizes.0);
         sizes.into_iter().map(spec).map(|spec| spec.check().map(|()| spec)).collect()
     }
@@ -354,6 +371,7 @@ mod tests {
             "-n 5 -D 1",
             "-n 5 -c 99,5",
             "--mtu 1500",
+            "--sleep --remote-spin",
             "--runs 1..4",
             "--plot a.png",
         ] {

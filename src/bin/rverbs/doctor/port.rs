@@ -132,4 +132,5 @@ const SMALL: Spec = Spec {
     both: false,
     sleep: true,
     verify: true,
+    remote_spin: false,
 };

@@ -41,7 +41,7 @@ impl<'a> Rounds<'a> {
         match self.parts.plan.role {
             Role::Client => return self.ask(watch, times),
             Role::Server if self.parts.plan.posts => self.answer(watch)?,
-            Role::Server => watch.stand_by()?,
+            Role::Server => watch.stand_by(self.parts.plan.spec.remote_spin)?,
         }
         Ok(Duration::ZERO)
     }

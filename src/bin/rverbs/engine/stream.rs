@@ -67,7 +67,7 @@ impl<'a> Stream<'a> {
         }
         match self.received() {
             Some(_) => self.drain(watch, times)?,
-            None if plan.peer_posts => watch.stand_by()?,
+            None if plan.peer_posts => watch.stand_by(plan.spec.remote_spin)?,
             None => {}
         }
         Ok(took)

@@ -15,6 +15,8 @@ use crate::spec::Length;
 const WHILE_BUSY: Duration = Duration::from_millis(100);
 /// Between looks while nothing flows, which is how a run ends for the side that does not lead it.
 const WHILE_IDLE: Duration = Duration::from_millis(1);
+/// Between the looks of an end that spins only to keep its CPU awake.
+const WHILE_SPINNING: Duration = Duration::from_millis(10);
 const SPINS_PER_CLOCK_READING: u32 = 256;
 
 /// The person at the client.
@@ -112,14 +114,19 @@ impl<'a> Watch<'a> {
         Ok(Some(now - since))
     }
 
-    /// For an end that has nothing to do but be read or written: sleeps until the peer is done.
-    pub fn stand_by(&mut self) -> Result<()> {
+    /// For an end that has nothing to do but be read or written: sleeps, or spins, until the peer is done.
+    pub fn stand_by(&mut self, spin: bool) -> Result<()> {
         loop {
             self.look(Instant::now())?;
             if self.peer_sent.is_some() {
                 return Ok(());
             }
-            self.control.sleep(WHILE_BUSY)?;
+            if !spin {
+                self.control.sleep(WHILE_BUSY)?;
+            }
+            while spin && self.looked.elapsed() < WHILE_SPINNING {
+                (0..10_000).for_each(|turn| _ = std::hint::black_box(turn));
+            }
         }
     }
 

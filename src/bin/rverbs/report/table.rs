@@ -69,6 +69,7 @@ pub fn settings(spec: &Spec) -> String {
         (spec.signal > 1, format!("1 in {} signalled", spec.signal)),
         (spec.segments > 1, format!("{} segments", spec.segments)),
         (true, if spec.sleep { "sleeping" } else { "busy polling" }.into()),
+        (spec.remote_spin, "server spinning".into()),
         (spec.verify, "every byte verified".into()),
     ];
     parts.into_iter().filter_map(|(shown, part)| shown.then_some(part)).collect::<Vec<String>>().join(", ")
