@@ -57,7 +57,7 @@ fn csv_and_json_have_the_documented_fields() {
 #[test]
 fn a_terminal_gets_a_progress_bar() {
     let server = Server::start(support::devices()[0].ip, "");
-    let client = server.client("lat --duration 500ms --warmup 0");
+    let client = server.client("lat --runs 2..2 --warmup 0");
     let line = [client.get_program()].into_iter().chain(client.get_args()).collect::<Vec<_>>().join(" ".as_ref());
     let mut terminal = Command::new("script");
     terminal

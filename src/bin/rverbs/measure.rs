@@ -95,7 +95,10 @@ fn sweep(
 fn measure(test: &mut Test, spec: Spec, repeat: &Repeat, observer: &mut Observer) -> Result<Tally> {
     let (mut tally, start) = (Tally::new(spec), observer.share.start);
     let announce = |observer: &Observer, stage: &str| {
-        observer.bar.iter().for_each(|bar| bar.set_message(format!("{}: {stage}", units::size(spec.size))));
+        if let Some(bar) = &observer.bar {
+            bar.set_position(observer.share.start);
+            bar.set_message(format!("{}: {stage}", units::size(spec.size)));
+        }
     };
     if !repeat.warmup.is_zero() {
         announce(observer, "warming up");
