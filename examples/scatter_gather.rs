@@ -15,7 +15,7 @@ use std::thread;
 
 use common::args::{self, invalid, lookup};
 use common::{PATIENCE, completion, printable, silence};
-use rdma_verbs::{Buf, Bufs, CmId, Cq, Pd, Result};
+use rdma_verbs::{Buf, Bufs, CmId, Cq, Pd, Qp, Result};
 
 const USAGE: &str = "Usage: scatter_gather ADDRESS\nADDRESS is that of an RDMA device of this machine.";
 
@@ -30,53 +30,64 @@ fn parse() -> Result<SocketAddr> {
     }
 }
 
+/// One end of the connection.
+struct End {
+    id: CmId,
+    qp: Qp,
+    cq: Cq,
+}
+
 fn run(address: SocketAddr) -> Result<()> {
     let listener = CmId::listening(address)?;
     let address = listener.local_addr().unwrap_or(address);
-    thread::scope(|scope| {
-        let receiver = scope.spawn(|| receive(&listener));
-        send(address)?;
-        receiver.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-    })
+    let (mut sender, mut receiver) = thread::scope(|scope| {
+        let accepting = scope.spawn(|| accept(&listener));
+        let sender = connect(address)?;
+        accepting.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)).map(|receiver| (sender, receiver))
+    })?;
+
+    let (head, body) = receiver.qp.pd().alloc(4096)?.into_buf()?.split_at(8)?;
+    receiver.qp.recv([head, body], 0)?;
+    send(&mut sender)?;
+    // Each buffer is as long as what it got.
+    for buf in completion(&mut receiver.cq)?.into_bufs() {
+        println!("received {} bytes: \"{}\"", buf.len(), printable(&buf));
+    }
+    sender.id.disconnect()
 }
 
-fn send(address: SocketAddr) -> Result<()> {
-    let id = CmId::resolved(address, PATIENCE)?;
-    let (pd, mut cq) = domain_and_queue(&id)?;
-    let mut qp = pd.qp().max_send_sge(3).build(&cq, &cq)?;
-    id.connect(&qp, &[], PATIENCE)?;
-
+fn send(End { qp, cq, .. }: &mut End) -> Result<()> {
     // One segment too many: nothing is sent, the error says why, and it hands the buffers back.
-    let words = [buf(&pd, "gathered ")?, buf(&pd, "and ")?, buf(&pd, "scattered")?, buf(&pd, "!")?];
+    let pd = qp.pd();
+    let words = [buf(pd, "gathered ")?, buf(pd, "and ")?, buf(pd, "scattered")?, buf(pd, "!")?];
     let Err(refused) = qp.send(words, 0) else { unreachable!("the queue pair takes 3 segments") };
     println!("refused: {refused}");
 
     qp.send(refused.value.take(3).collect::<Bufs>(), 0)?;
     // Until here the device owned the buffers, and no code could touch them.
-    println!("sent {} buffers", completion(&mut cq)?.into_bufs().count());
-    id.disconnect()
-}
-
-fn receive(listener: &CmId) -> Result<()> {
-    let id = listener.next_request(PATIENCE)?.ok_or_else(silence)?;
-    let (pd, mut cq) = domain_and_queue(&id)?;
-    let mut qp = pd.qp().max_recv_sge(2).build(&cq, &cq)?;
-    let (head, body) = pd.alloc(4096)?.into_buf()?.split_at(8)?;
-    qp.recv([head, body], 0)?;
-    id.accept(&qp, &[], PATIENCE)?;
-
-    // Each buffer is as long as what it got.
-    for buf in completion(&mut cq)?.into_bufs() {
-        println!("received {} bytes: \"{}\"", buf.len(), printable(&buf));
-    }
-    // The sender may still be waiting for its acknowledgement.
-    id.wait_disconnected(PATIENCE)?;
+    println!("sent {} buffers", completion(cq)?.into_bufs().count());
     Ok(())
 }
 
-fn domain_and_queue(id: &CmId) -> Result<(Pd, Cq)> {
-    let context = id.context()?;
-    Ok((context.alloc_pd()?, context.cq(32).build()?))
+fn connect(address: SocketAddr) -> Result<End> {
+    let end = End::new(CmId::resolved(address, PATIENCE)?)?;
+    end.id.connect(&end.qp, &[], PATIENCE)?;
+    Ok(end)
+}
+
+fn accept(listener: &CmId) -> Result<End> {
+    let end = End::new(listener.next_request(PATIENCE)?.ok_or_else(silence)?)?;
+    end.id.accept(&end.qp, &[], PATIENCE)?;
+    Ok(end)
+}
+
+impl End {
+    fn new(id: CmId) -> Result<Self> {
+        let context = id.context()?;
+        let cq = context.cq(32).build()?;
+        let qp = context.alloc_pd()?.qp().max_send_sge(3).max_recv_sge(2).build(&cq, &cq)?;
+        Ok(Self { id, qp, cq })
+    }
 }
 
 fn buf(pd: &Pd, text: &str) -> Result<Buf> {

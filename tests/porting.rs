@@ -1,6 +1,8 @@
 //! `docs/porting.md` is true: its table against the headers and the source, and its program against a peer.
 
 mod support;
+#[path = "interop/turns.rs"]
+mod turns;
 
 mod porting {
     pub mod ask;

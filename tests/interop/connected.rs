@@ -20,8 +20,8 @@ fn rdma_server_and_rdma_client_talk_to_c() {
     for device in devices() {
         for (server, client) in PAIRINGS.into_iter().chain([(Rust, Rust)]) {
             let flags = format!("-s {} -p {}", device.ip, fresh_port());
-            let listening = server.serve("rdma_server", &flags);
-            let asked = assert_says(client.run("rdma_client", &flags), "rdma_client: end 0");
+            let listening = server.serve(&device, "rdma_server", &flags);
+            let asked = assert_says(client.call(&device, "rdma_client", &flags), "rdma_client: end 0");
             let answered = assert_says(listening.wait(LIMIT), "rdma_server: end 0");
             // The C programs send zeros, and print nothing of what they get.
             for (end, own, peer, text) in
@@ -42,8 +42,8 @@ fn rping_talks_to_c_and_sends_the_same_text() {
         for (server, client) in PAIRINGS {
             // More pings than there are letters, so that the first letter wraps around.
             let flags = format!("-a {} -p {} -S 200 -C 60 -vV", device.ip, fresh_port());
-            let listening = server.serve("rping", &format!("-s {flags}"));
-            let pinged = client.run("rping", &format!("-c -I {} {flags}", device.ip)).success();
+            let listening = server.serve(&device, "rping", &format!("-s {flags}"));
+            let pinged = client.call(&device, "rping", &format!("-c -I {} {flags}", device.ip)).success();
             let served = listening.wait(LIMIT).success();
             transcripts.extend([pinged.stdout, served.stdout.replace("server ping data", "ping data")]);
         }
@@ -58,11 +58,14 @@ fn a_persistent_rping_server_outlives_its_clients() {
     for device in devices() {
         let host = device.ipv6().map_or(device.ip, Into::into);
         let address = format!("-a {host} -p {}", fresh_port());
-        let mut server = Rust.serve("rping", &format!("-sPq -S 65534 {address}"));
-        assert_fails(Rust.run("rping", &format!("-c -C 1 -S 65535 {address}")), &["the peer has disconnected"]);
+        let mut server = Rust.serve(&device, "rping", &format!("-sPq -S 65534 {address}"));
+        assert_fails(
+            Rust.call(&device, "rping", &format!("-c -C 1 -S 65535 {address}")),
+            &["the peer has disconnected"],
+        );
         server.wait_for_output("a ping has 65535 bytes, but -S is 65534", LIMIT);
         for client in [C, Rust] {
-            assert_says(client.run("rping", &format!("-c -C 2 -S 65534 -vVd {address}")), "rdma-ping-1: BCD");
+            assert_says(client.call(&device, "rping", &format!("-c -C 2 -S 65534 -vVd {address}")), "rdma-ping-1: BCD");
         }
         assert!(server.is_running());
     }

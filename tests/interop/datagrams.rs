@@ -18,7 +18,7 @@ fn udaddy_talks_to_c() {
     for device in able {
         for (server, client) in PAIRINGS {
             let flags = format!("-b {} -c 3 -C 20 -S 1000 -f ip -P udp", device.ip);
-            let listening = server.serve("udaddy", &flags);
+            let listening = server.serve(&device, "udaddy", &flags);
             assert_says(client.run("udaddy", &format!("{flags} -t 0x20 -s {}", device.ip)), COMPLETE);
             assert_says(listening.wait(LIMIT), COMPLETE);
         }
@@ -31,7 +31,7 @@ fn udaddy_talks_to_c() {
 #[test]
 fn udaddy_notices_datagrams_of_another_size() {
     for device in devices_by(Features::UNRELIABLE).0 {
-        let server = Rust.serve("udaddy", &format!("-b {}", device.ip));
+        let server = Rust.serve(&device, "udaddy", &format!("-b {}", device.ip));
         let _client = Child::spawn(&mut Rust.command("udaddy", &format!("-S 99 -s {}", device.ip)));
         assert_fails(server.wait(LIMIT), &["99 bytes, but -S is 100"]);
     }

@@ -12,5 +12,6 @@ mod flags;
 mod mixed;
 mod pingpong;
 mod programs;
+mod turns;
 #[cfg(feature = "rdma-sys")]
 mod with_rdma_sys;

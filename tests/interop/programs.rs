@@ -7,6 +7,7 @@ use rdma_verbs::Features;
 
 use crate::support::pair::{devices_with, devices_without};
 use crate::support::{Child, Finished, TestDevice, example, in_lab, run};
+use crate::turns::Side;
 
 /// For a whole program, on a loaded machine under emulation.
 pub const LIMIT: Duration = Duration::from_secs(60);
@@ -48,10 +49,16 @@ impl Language {
         run(&mut self.command(name, flags), LIMIT)
     }
 
+    /// Runs the client of a server that [`serve`](Self::serve) started.
+    #[track_caller]
+    pub fn call(self, device: &TestDevice, name: &str, flags: &str) -> Finished {
+        run(&mut Side::Client.give_to(device, self.command(name, flags)), LIMIT)
+    }
+
     /// Starts a server, and waits until it listens through rdma_cm.
     #[track_caller]
-    pub fn serve(self, name: &str, flags: &str) -> Child {
-        let mut server = Child::spawn(&mut self.command(name, flags));
+    pub fn serve(self, device: &TestDevice, name: &str, flags: &str) -> Child {
+        let mut server = Child::spawn(&mut Side::Server.give_to(device, self.command(name, flags)));
         server.wait_until("its listening identifier", LIMIT, |server| {
             let show = ["resource", "show", "cm_id", "pid", &server.id().to_string()];
             run(Command::new("rdma").args(show), LIMIT).success().stdout.contains("LISTEN")
