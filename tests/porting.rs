@@ -103,8 +103,9 @@ fn each_counterpart_is_a_safe_public_item_with_the_alias() {
 #[test]
 fn no_alias_misspells_a_function() {
     let headers = headers();
-    // These are declared in a header that `verbs.h` includes.
-    let known: BTreeSet<_> = words(&headers).chain(["ibv_advise_mr_advice"]).collect();
+    let newer = code_spans(section("Newer functions"));
+    // The last is declared in a header that `verbs.h` includes.
+    let known: BTreeSet<_> = words(&headers).chain(newer).chain(["ibv_advise_mr_advice"]).collect();
     let unknown: Vec<_> =
         aliases().into_iter().filter(|(_, name)| is_c_name(name) && !known.contains(&**name)).collect();
     assert!(unknown.is_empty(), "the headers have no such names: {unknown:?}");
