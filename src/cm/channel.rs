@@ -4,12 +4,12 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 use std::time::Duration;
 
 use super::event::{self, CmEvent, CmKey};
 use super::multicast::Group;
-use crate::device::no_rdma;
+use crate::device::{device_nodes, no_rdma, spare_descriptors};
 use crate::ffi::{Object, check, debug_as, lock};
 use crate::queue::Link;
 use crate::wait::{self, Deadline};
@@ -96,6 +96,12 @@ impl EventChannel {
     /// file descriptor.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
+        // The first call loads the providers, and one that cannot be read then is never tried again.
+        static CHECKED: Once = Once::new();
+        if !CHECKED.is_completed() {
+            spare_descriptors(device_nodes(), "use rdma_cm")?;
+            CHECKED.call_once(|| ());
+        }
         // SAFETY: the call has no requirements.
         let raw = Object::created(unsafe { sys::rdma_create_event_channel() });
         Self::wrap(raw.map_err(|errno| unavailable(errno, "rdma_create_event_channel"))?)

@@ -86,9 +86,7 @@ impl Context {
         if let Some(inner) = known.iter().filter_map(Weak::upgrade).find(same) {
             return Ok(Self(inner));
         }
-        let nodes = std::fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
-        let devices = nodes.filter(|node| node.file_name().as_encoded_bytes().starts_with(b"uverbs")).count();
-        super::spare_descriptors(devices, "hold on to the connection's device")?;
+        super::spare_descriptors(super::device_nodes(), "hold on to the connection's device")?;
         // SAFETY: the count is optional.
         let list = Object::created(unsafe { sys::rdma_get_devices(std::ptr::null_mut()) })
             .map_err(|errno| Error::os(errno, "rdma_get_devices", "hold on to the connection's device"))?;

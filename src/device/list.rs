@@ -116,6 +116,12 @@ pub(crate) fn spare_descriptors(devices: usize, action: impl std::fmt::Display) 
     opened.map(drop).map_err(|errno| Error::os(errno.raw_os_error(), "eventfd", action))
 }
 
+/// How many devices librdmacm may open, found without a call into rdma-core.
+pub(crate) fn device_nodes() -> usize {
+    let nodes = std::fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
+    nodes.filter(|node| node.file_name().as_encoded_bytes().starts_with(b"uverbs")).count()
+}
+
 /// The error for a machine that has no RDMA at all.
 #[cold]
 pub(crate) fn no_rdma(errno: i32) -> Error {

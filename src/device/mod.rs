@@ -20,4 +20,4 @@ pub use port::{LinkLayer, Mtu, Port, PortState};
 
 pub(crate) use clock::Clock;
 pub(crate) use event::Watcher;
-pub(crate) use list::{no_rdma, spare_descriptors};
+pub(crate) use list::{device_nodes, no_rdma, spare_descriptors};
