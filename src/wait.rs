@@ -54,6 +54,28 @@ pub(crate) fn until<T>(
     }
 }
 
+/// Repeats a call that a signal has made start over, this time with the signals that have handlers held back: if they
+/// came faster than the call takes, it would never end. Those that kill or stop the process still do so at once.
+pub(crate) fn uninterrupted(mut call: impl FnMut() -> Result<(), i32>) -> Result<(), i32> {
+    let mut result = call();
+    while result == Err(libc::EINTR) {
+        // SAFETY: zeros are valid for all three structures, which the calls fill. The thread's mask is put back.
+        unsafe {
+            let (mut handled, mut usual, mut action): (_, _, libc::sigaction) = std::mem::zeroed();
+            libc::sigemptyset(&mut handled);
+            for signal in 1..=libc::SIGRTMAX() {
+                if libc::sigaction(signal, std::ptr::null(), &mut action) == 0 && action.sa_sigaction != libc::SIG_DFL {
+                    libc::sigaddset(&mut handled, signal);
+                }
+            }
+            libc::pthread_sigmask(libc::SIG_BLOCK, &handled, &mut usual);
+            result = call();
+            libc::pthread_sigmask(libc::SIG_SETMASK, &usual, std::ptr::null_mut());
+        }
+    }
+    result
+}
+
 pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {
     rustix::io::ioctl_fionbio(fd, true)
         .map_err(|errno| Error::os(errno.raw_os_error(), "ioctl", "make an event descriptor non-blocking"))

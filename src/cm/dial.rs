@@ -20,13 +20,8 @@ use crate::{Ownership, Protocol, sys};
 /// # Safety
 /// The identifier is alive and used by nothing else, and the private data outlives the call.
 pub(super) unsafe fn connect(id: *mut sys::rdma_cm_id, parameters: &mut sys::rdma_conn_param) -> Result<(), i32> {
-    loop {
-        // SAFETY: the caller's promise.
-        let called = check(unsafe { sys::rdma_connect(id, parameters) });
-        if called != Err(libc::EINTR) {
-            return called;
-        }
-    }
+    // SAFETY: the caller's promise.
+    crate::wait::uninterrupted(|| check(unsafe { sys::rdma_connect(id, parameters) }))
 }
 
 /// The arguments of the call, and what must outlive it.
