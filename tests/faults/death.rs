@@ -20,13 +20,13 @@ type Ending = (Case, (Option<Result<()>>, Duration));
 fn strike(rng: &mut Rng, signal: i32, phase: Phase, limits: Limits, then: fn(&mut Child)) -> Option<Vec<Ending>> {
     let with_role = |role| cases(&devices()).into_iter().map(move |case| (case, role));
     let parts: Vec<_> = with_role(Role::Client).chain(with_role(Role::Server)).collect();
-    let (steps, delay) = (rng.usize(1..parts.len() * phase.steps()), Duration::from_micros(rng.u64(..3000)));
+    let (steps, delay) = (rng.usize(1..parts.len() * phase.steps()), Duration::from_micros(rng.u64(..1000)));
     let listen =
         |(case, role): &(Case, Role)| (case.clone(), (*role == Role::Client).then(|| case.listen(limits).unwrap()));
     let ours: Vec<_> = parts.iter().map(listen).collect();
     let mut peer = peer::start(&parts, Some(Strike { signal, phase, steps, delay }));
 
-    let (messages, struck, given_up) = (peer::messages(), OnceLock::new(), OnceLock::new());
+    let (messages, struck, given_up, lost) = (peer::messages(), OnceLock::new(), OnceLock::new(), OnceLock::new());
     let serve = |mut accept: Acceptor| loop {
         // A request that was made before the signal is there by the time that the signal is known.
         let is_last = given_up.get().is_some();
@@ -39,18 +39,23 @@ fn strike(rng: &mut Rng, signal: i32, phase: Phase, limits: Limits, then: fn(&mu
     };
     let converse = |case: &Case, accept: Option<_>| {
         let outcome = accept.map_or_else(|| Some(client(case, limits, &messages)), serve);
+        if let Some(Err(error)) = &outcome {
+            lost.get_or_init(|| format!("{case}: {error:?}"));
+        }
         (outcome, struck.get().map_or(Duration::ZERO, Instant::elapsed))
     };
     let watch = || {
         let has_news = |peer: &Child| [STRIKING, FAILED].iter().any(|news| peer.stdout().contains(news));
-        peer.wait_until("the signal", Limits::TOLERANT.call, has_news);
+        // A killed peer's end can be seen before its last words are.
+        let is_too_late = || signal == libc::SIGSTOP && lost.get().is_some();
+        peer.wait_until("the signal", Limits::TOLERANT.call, |peer| has_news(peer) || is_too_late());
         let output = peer.stdout();
         let in_time = output.split_once(STRIKING).is_some_and(|(before, _)| !before.contains(FAILED));
         if in_time {
             struck.set(Instant::now()).unwrap();
             then(&mut peer);
         } else {
-            println!("{output}");
+            println!("before the signal: {lost:?}\n{output}");
             peer.signal(libc::SIGKILL);
         }
         given_up.set(()).unwrap();
@@ -81,7 +86,7 @@ fn phases() -> impl Iterator<Item = Phase> {
 fn a_killed_peer_is_an_error_at_once() {
     isolated(|| {
         let mut rng = Rng::with_seed(seed());
-        for phase in phases() {
+        for phase in phases().chain(phases()) {
             let endings = strike(&mut rng, libc::SIGKILL, phase, Limits::TOLERANT, |_| ());
             assert_ended(&endings.expect("a conversation failed before the signal"), phase, Duration::ZERO);
         }

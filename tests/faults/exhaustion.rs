@@ -11,7 +11,7 @@ use crate::peer::{self, Role};
 use crate::script::{client, server};
 use crate::support::pair::PATIENCE;
 use crate::support::resources::status_kib;
-use crate::support::{devices, named_devices};
+use crate::support::{TestDevice, devices, named_devices};
 
 /// A limit, the lowest value worth trying, and the next one after an error.
 struct Squeeze {
@@ -49,6 +49,9 @@ impl Squeeze {
     /// Listens, serves and connects, for every case. The peer is another process, with no limit.
     fn everything(&self) {
         let (messages, ours, theirs) = (peer::messages(), cases(&devices()), cases(&devices()));
+        // Making these takes the most descriptors, so with them at hand the later steps get their turn to fail.
+        let open = |device: &TestDevice| CmId::listening(device.fresh_address()).unwrap().context().unwrap();
+        let _contexts: Vec<_> = devices().iter().map(open).collect();
         let listeners: Vec<_> = ours.iter().map(|case| self.until(case, || case.listen(Limits::TOLERANT)).0).collect();
         let with_role = |cases: &[Case], role| Vec::from_iter(cases.iter().map(|case| (case.clone(), role)));
         let _peer = peer::start(&[with_role(&ours, Role::Client), with_role(&theirs, Role::Server)].concat(), None);

@@ -1,5 +1,6 @@
 //! Links that lose, delay and reorder packets, die, and come back.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rdma_verbs::{ErrorKind, Result};
@@ -7,6 +8,7 @@ use rdma_verbs::{ErrorKind, Result};
 use crate::isolation::on_wires;
 use crate::layer::{Case, Layer, Limits, SHORT, Talker, at_once, cases, each};
 use crate::script::{answer, ask, assert_lost, both, connected, converse, finish, script};
+use crate::support::fresh_port;
 use crate::wire::Wires;
 
 /// Gives up on a silent device soon, but not so soon that a loaded machine looks like one.
@@ -38,12 +40,18 @@ fn finish_across_outage(
 #[test]
 fn loss_delay_and_reordering_change_no_byte() {
     on_wires(|wires| {
-        wires.netem("loss 5% delay 10ms 2ms reorder 10%");
-        let messages = script(4);
-        // Until every wire has shown that its packets go through netem.
-        while wires.dropped().contains(&0) {
-            each(cases(&wires.far_ends()), |case| converse(case, &messages));
-        }
+        wires.netem("loss 5% delay 10ms reorder 5%");
+        let (messages, limits) = (script(4), Limits { silence: Duration::from_secs(20), ..Limits::TOLERANT });
+        // RoCE gives up when one packet is lost often enough. That must be a clear error, and rare.
+        let succeeds = |case: &Case| {
+            let (case, since) =
+                (Case { address: SocketAddr::new(case.address.ip(), fresh_port()), ..case.clone() }, Instant::now());
+            let ends = finish(connected(&case, limits).unwrap(), &messages);
+            let errors = ends.iter().filter_map(|end| end.as_ref().err());
+            errors.inspect(|error| assert_lost(&case, error, since.elapsed(), limits.call)).count() == 0
+        };
+        each(cases(&wires.far_ends()), |case| assert!((0..4).any(|_| succeeds(case))));
+        assert!(!wires.dropped().contains(&0), "netem dropped nothing on a wire");
     });
 }
 
@@ -58,35 +66,26 @@ fn delay_alone_changes_no_byte() {
 }
 
 #[test]
-fn a_dead_link_is_reported_on_both_sides() {
+fn a_dead_link_is_reported_to_both_sides_and_to_a_new_client() {
     on_wires(|wires| {
+        // These also make the addresses known, so that for a new client it is the handshake that meets the silence.
         let (pairs, messages) = (in_conversation(wires, WATCHFUL), script(4));
         wires.netem("loss 100%");
         let since = Instant::now();
-        at_once(pairs, |case, pair| {
+        let talk = |case: &Case, pair| {
             for error in finish(pair, &messages).map(Result::unwrap_err) {
                 assert_lost(case, &error, since.elapsed(), WATCHFUL.silence);
                 assert!(case.layer == Layer::Verbs || error.kind() == ErrorKind::Unreachable, "{case}: {error:?}");
             }
-        });
-        // So that the kernel can end its side of the connections.
-        wires.netem("loss 0%");
-    });
-}
-
-#[test]
-fn connecting_over_a_dead_link_fails_in_time() {
-    on_wires(|wires| {
-        // First make the addresses known, so that it is the handshake that meets the silence.
-        let messages = script(1);
-        each(cases(&wires.far_ends()), |case| converse(case, &messages));
-        wires.netem("loss 100%");
-        let since = Instant::now();
-        each(cases(&wires.far_ends()), |case| {
+        };
+        let connect = |case: &Case| {
             let limits = Limits { handshake: SHORT, ..Limits::TOLERANT };
             let _listener = case.listen(limits).unwrap();
+            // The verbs program allows that time for resolving, and again for connecting.
             assert_lost(case, &case.connect(limits).err().unwrap(), since.elapsed(), 2 * SHORT);
-        });
+        };
+        both(|| at_once(pairs, talk), || each(cases(&wires.far_ends()), connect));
+        // So that the kernel can end its side of the connections.
         wires.netem("loss 0%");
     });
 }

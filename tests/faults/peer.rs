@@ -2,7 +2,7 @@
 
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdma_verbs::Result;
 
@@ -34,9 +34,9 @@ pub enum Phase {
 impl Phase {
     pub const ALL: [Self; 3] = [Self::Handshake, Self::Transfer, Self::Close];
 
-    /// How many steps each conversation takes in it.
+    /// How many steps each conversation takes in it: the messages, or the beginning and the end.
     pub fn steps(self) -> usize {
-        if self == Self::Transfer { MESSAGES } else { 1 }
+        if self == Self::Transfer { MESSAGES } else { 2 }
     }
 }
 
@@ -108,7 +108,9 @@ fn be_struck(parts: Vec<(Case, Option<Acceptor>)>, strike: Strike) {
     let begin = |phase| drop((phase == strike.phase).then(|| together.wait()));
     let step = |phase| {
         if phase == strike.phase && steps.fetch_add(1, Ordering::Relaxed) + 1 == strike.steps {
-            std::thread::sleep(strike.delay);
+            // Sleeping would let the other threads finish the phase.
+            let start = Instant::now();
+            while start.elapsed() < strike.delay {}
             println!("{STRIKING}");
             // SAFETY: the call takes no pointer.
             unsafe { libc::raise(strike.signal) };
@@ -117,6 +119,7 @@ fn be_struck(parts: Vec<(Case, Option<Acceptor>)>, strike: Strike) {
     at_once(parts, |case, mut accept| {
         let mut converse = || -> Result<()> {
             begin(Phase::Handshake);
+            step(Phase::Handshake);
             let mut talker = match &mut accept {
                 Some(accept) => accept(Limits::TOLERANT.handshake)?,
                 None => case.connect(Limits::TOLERANT)?,
@@ -128,6 +131,7 @@ fn be_struck(parts: Vec<(Case, Option<Acceptor>)>, strike: Strike) {
                 step(Phase::Transfer);
             }
             begin(Phase::Close);
+            step(Phase::Close);
             let closed = if accept.is_some() { talker.await_close() } else { talker.close() };
             closed.map(|()| step(Phase::Close))
         };

@@ -88,9 +88,11 @@ pub fn converse(case: &Case, messages: &[Vec<u8>]) {
 /// Checks that `error` says the connection was lost, and that the time it `took` is within the `stated` one.
 #[track_caller]
 pub fn assert_lost(case: &Case, error: &Error, took: Duration, stated: Duration) {
-    use ErrorKind::{ConnectionRefused, Disconnected, QpFailed, Rejected, TimedOut, Unreachable};
-    let is_clear =
-        matches!(error.kind(), ConnectionRefused | Disconnected | QpFailed | Rejected | TimedOut | Unreachable);
+    use ErrorKind::*;
+    // The last two are what a device says of a request that meets a process in the middle of its end.
+    let clear =
+        [ConnectionRefused, Disconnected, QpFailed, Rejected, TimedOut, Unreachable, RemoteAccess, RequestFailed];
+    let is_clear = clear.contains(&error.kind());
     assert!(is_clear, "{case}: a lost connection was reported as {error:?}");
     assert!(took < stated + SLACK, "{case}: it took {took:?} to report {error:?}");
     println!("{case} after {took:.1?}: {error:?}");

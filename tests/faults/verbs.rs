@@ -31,6 +31,8 @@ struct Program {
     /// Requests in the send queue.
     sending: usize,
     limits: Limits,
+    /// This side has connected, and has not heard from the peer yet.
+    is_unanswered: bool,
 }
 
 pub fn listen(address: SocketAddr, limits: Limits) -> Result<Acceptor> {
@@ -48,6 +50,7 @@ pub fn connect(address: SocketAddr, limits: Limits) -> Result<Talker> {
     let mut program = Program::new(CmId::resolved(address, limits.handshake)?, limits)?;
     let answer = program.id.connect(&program.qp, &program.mailbox.remote().to_bytes(), limits.handshake)?;
     program.peer = Some(RemoteSlice::from_bytes(&answer.private_data)?);
+    program.is_unanswered = true;
     Ok(program)
 }
 
@@ -58,7 +61,8 @@ impl Program {
         let qp = pd.qp().send_depth(32).recv_depth(RECEIVES as u32).build(&cq, &cq)?;
         let mailbox = qp.attach(&pd.alloc_shared(2 * LONGEST, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
         let (free, arrived) = (pd.alloc(BUFFERS * PIECE)?.into_bufs(PIECE)?, VecDeque::new());
-        let mut program = Box::new(Self { qp, cq, id, mailbox, peer: None, free, arrived, sending: 0, limits });
+        let mut program =
+            Box::new(Self { qp, cq, id, mailbox, peer: None, free, arrived, sending: 0, limits, is_unanswered: false });
         (0..RECEIVES).try_for_each(|_| program.post_receive())?;
         Ok(program)
     }
@@ -83,8 +87,11 @@ impl Program {
     }
 
     fn take(&mut self, done: Completion) {
-        self.sending -= usize::from(done.op() != Op::Recv);
+        if done.op() != Op::Recv {
+            self.sending -= done.requests() as usize;
+        }
         if done.op() == Op::Recv && done.status().is_ok() {
+            self.is_unanswered = false;
             return self.arrived.extend(done.into_bufs());
         }
         for mut buf in done.into_bufs() {
@@ -107,6 +114,12 @@ impl Program {
                 let is_watched = !iwarp && self.sending > 0;
                 if start.elapsed() > if is_watched { self.limits.call } else { self.patience() } {
                     return Err(Error::new(ErrorKind::TimedOut, "the peer has gone silent"));
+                }
+                // siw does not read what arrives while it is still accepting, until more comes. No message reaches
+                // the mailbox's last byte.
+                if iwarp && self.is_unanswered && self.sending == 0 {
+                    let posted = self.qp.write(&[0][..], self.peer.unwrap().slice(2 * LONGEST as u64 - 1..)?, 0);
+                    self.note_posted(posted)?;
                 }
             }
             batch.into_iter().for_each(|done| self.take(done));
@@ -167,6 +180,7 @@ impl Talk for Program {
 
     /// Stays for the peer's answer, since the request is repeated only while the identifier lives.
     fn close(self: Box<Self>) -> Result<()> {
+        self.qp.failure().map_or(Ok(()), Err)?;
         self.id.disconnect()?;
         let answer = self.id.channel().wait(self.patience())?;
         answer.map(drop).ok_or_else(|| Error::new(ErrorKind::TimedOut, "the peer did not answer the disconnect"))

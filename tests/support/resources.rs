@@ -2,16 +2,18 @@
 
 use std::fs;
 use std::process::Command;
+use std::sync::Once;
 use std::time::{Duration, Instant};
 
 use rdma_verbs::CmId;
 
 use super::pair::PATIENCE;
-use super::{TestDevice, devices, in_lab, run};
+use super::{TestDevice, devices, in_lab, run, setting};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Resources {
-    /// The output of `rdma resource show`. It covers every process, so it is left empty outside the lab.
+    /// The output of `rdma resource show`. It covers every process, so it is left empty outside the lab, and
+    /// in a soak, where several run at once.
     objects: String,
     descriptors: usize,
     pinned_kib: u64,
@@ -24,12 +26,14 @@ impl Resources {
 
     /// For a test that has added the devices `more`.
     fn with(more: &[TestDevice]) -> Self {
-        // librdmacm keeps a device open once it has used it, and frees its own domain there only along with an
-        // identifier.
+        // librdmacm opens every device for the first context and keeps them open. It frees its own domain on one only
+        // along with an identifier.
+        static OPEN: Once = Once::new();
+        OPEN.call_once(|| drop(CmId::listening(devices()[0].fresh_address()).unwrap().context().unwrap()));
         devices().iter().chain(more).for_each(|device| drop(CmId::listening(device.fresh_address()).unwrap()));
         let show = || run(Command::new("rdma").args(["resource", "show"]), PATIENCE).success().stdout;
         Self {
-            objects: if in_lab() { show() } else { String::new() },
+            objects: if in_lab() && setting("RDMA_VERBS_SOAK_SECONDS").is_none() { show() } else { String::new() },
             descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
             pinned_kib: status_kib("VmPin"),
         }
