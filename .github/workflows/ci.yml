@@ -30,3 +30,14 @@ jobs:
           version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
           rustup toolchain install --profile minimal "$version"
           cargo "+$version" check --locked --all-targets --all-features
+
+  # The lab needs x86-64, so this runs what needs no device.
+  aarch64:
+    runs-on: ubuntu-24.04-arm
+    container: rust:1-bookworm
+    timeout-minutes: 20
+    steps:
+      - uses: actions/checkout@v4
+      - run: scripts/setup build
+      - run: cargo build --locked --all-targets --features cli,tokio
+      - run: scripts/loom
