@@ -33,6 +33,8 @@ pub(crate) struct Quirks {
     pub(crate) unbounded_windows: bool,
     /// rxe marks an invalidation with the kernel's bit, which in verbs is `IBV_WC_IP_CSUM_OK`.
     pub(crate) misplaced_invalidate_flag: bool,
+    /// siw reports each of the two READ depths as the other; `read_depths_of_16_and_128_agree_on_16` shows it.
+    pub(crate) swapped_read_depths: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -52,6 +54,7 @@ impl Quirks {
             ignores_solicited: vendor_id == SIW,
             unbounded_windows: vendor_id == RXE,
             misplaced_invalidate_flag: vendor_id == RXE,
+            swapped_read_depths: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }

@@ -375,10 +375,13 @@ impl QpShared {
 /// The queue pair's attributes; those that its state or transport lacks mean nothing.
 pub(super) fn query(context: &Context, raw: *mut sys::ibv_qp) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr)> {
     const EVERYTHING: u32 = (sys::IBV_QP_DEST_QPN << 1) - 1;
-    let (mut attr, mut init) = Default::default();
+    let (mut attr, mut init) = (sys::ibv_qp_attr::default(), Default::default());
     // SAFETY: callers pass a live queue pair, and both results are writable.
     check(unsafe { sys::ibv_query_qp(raw, &mut attr, EVERYTHING as i32, &mut init) })
         .map_err(|errno| context.failed(errno, "ibv_query_qp", "query a queue pair"))?;
+    if context.quirks().swapped_read_depths {
+        std::mem::swap(&mut attr.max_rd_atomic, &mut attr.max_dest_rd_atomic);
+    }
     Ok((attr, init))
 }
 
