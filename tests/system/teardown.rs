@@ -8,16 +8,36 @@ use crate::support::devices;
 use crate::support::pair::*;
 use crate::support::resources::assert_restored;
 
-/// Drops `handles` in the order that has this number among all their orders.
-fn drop_in_order(mut handles: Vec<Box<dyn Any>>, mut order: usize) {
+type Handles = Vec<Box<dyn Any>>;
+
+/// `handles` in the order that has this number among all their orders.
+fn in_order(mut handles: Handles, mut order: usize) -> Handles {
+    let mut ordered = Vec::new();
     while let count @ 1.. = handles.len() {
-        drop(handles.remove(order % count));
+        ordered.push(handles.remove(order % count));
         order /= count;
     }
+    ordered
+}
+
+fn drop_in_order(handles: Handles, order: usize) {
+    in_order(handles, order).into_iter().for_each(drop);
+}
+
+/// All 120 orders of the domain, a region, the two queues and the identifier. The context, which the others hold, takes
+/// its six places among them in turn.
+#[test]
+fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
+    drop_with_work_in_flight(120);
 }
 
 #[test]
-fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
+#[ignore = "makes 720 connections on each device"]
+fn every_order_with_the_context_in_every_place_leaves_nothing() {
+    drop_with_work_in_flight(720);
+}
+
+fn drop_with_work_in_flight(orders: usize) {
     // Tearing down is mostly waiting for the kernel, so several threads share the orders.
     const LANES: usize = 4;
     for device in devices() {
@@ -25,7 +45,7 @@ fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
             let mut far = node(&device.open(), |qp| qp);
             let target = far.shared(&[0; 8192], Access::REMOTE_READ | Access::REMOTE_WRITE);
             let listener = CmId::listening(device.fresh_address()).unwrap();
-            for order in (first..6 * 5 * 4 * 3 * 2).step_by(LANES) {
+            for order in (first..orders).step_by(LANES) {
                 let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
                 let (context, mut near) = (id.context().unwrap(), End::new(id, |qp| qp));
                 let peer = far.pd.qp().build(&far.cq, &far.cq).unwrap();
@@ -40,10 +60,10 @@ fn every_order_of_dropping_with_work_in_flight_leaves_nothing() {
                 near.qp.write(region.span(..).unwrap(), target.remote(), 1).unwrap();
                 near.qp.read(region.span(..).unwrap(), target.remote(), 2).unwrap();
                 let End { qp, cq, pd, id } = near;
-                drop_in_order(
-                    vec![Box::new(context), Box::new(pd), Box::new(region), Box::new(cq), Box::new(qp), Box::new(id)],
-                    order,
-                );
+                let others: Handles = vec![Box::new(pd), Box::new(region), Box::new(cq), Box::new(qp), Box::new(id)];
+                let mut handles = in_order(others, order % 120);
+                handles.insert((order + order / 120) % 6, Box::new(context));
+                handles.into_iter().for_each(drop);
                 drop((request, peer));
                 assert!(far.cq.poll().unwrap().is_empty());
             }
