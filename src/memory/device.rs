@@ -112,7 +112,7 @@ impl MrBuilder<'_> {
         // SAFETY: the domain and the descriptor are alive, and no memory of Rust's is named.
         let raw = Object::created(unsafe { sys::ibv_reg_dmabuf_mr(pd.as_raw(), offset, len, addr, fd, flags as i32) });
         let raw = raw.map_err(|errno| {
-            let action = format_args!("register {len} bytes at offset {offset} of a dma-buf");
+            let action = &format!("register {len} bytes at offset {offset} of a dma-buf");
             pd.context().failed(errno, "ibv_reg_dmabuf_mr", action)
         })?;
         // SAFETY: just registered with these values.

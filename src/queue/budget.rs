@@ -33,7 +33,7 @@ impl Budget {
     }
 
     /// Reserves `entries` in order to do `action`.
-    pub(super) fn reserve(self: &Arc<Self>, entries: u32, action: std::fmt::Arguments<'_>) -> Result<Reservation> {
+    pub(super) fn reserve(self: &Arc<Self>, entries: u32, action: impl std::fmt::Display) -> Result<Reservation> {
         let mut counts = lock(&self.counts);
         let Counts { depth, reserved } = *counts;
         if reserved + u64::from(entries) > u64::from(depth) && !self.overcommit {

@@ -129,7 +129,7 @@ impl CqBuilder {
             // SAFETY: the context and the channel are alive. An `ibv_cq_ex` begins with an `ibv_cq`.
             Object::created(unsafe { sys::ibv_create_cq_ex(context.as_raw(), &mut attr) }.cast()).map_err(|errno| {
                 let name = name.replace("rdma_verbs::queue::fields::", "").replace("rdma_verbs::device::clock::", "");
-                let action = format_args!("create an extended completion queue with the fields {name}");
+                let action = &format!("create an extended completion queue with the fields {name}");
                 context.failed(errno, "ibv_create_cq_ex", action)
             })
         } else {

@@ -108,7 +108,7 @@ impl<T: Transport> QpBuilder<T> {
                 return Error::explained(ErrorKind::Unsupported, errno, message);
             }
             let Settings { send_depth, recv_depth, max_send_sge, .. } = settings;
-            let action = format_args!(
+            let action = &format!(
                 "create a {} queue pair with depths {send_depth} and {recv_depth}, {max_send_sge} segments a send and \
                  {inline} bytes inline",
                 T::NAME
@@ -170,7 +170,7 @@ impl<T: Transport> QpBuilder<T> {
             self.pd.context().same_as(&cq.context, "the completion queue")?;
         }
         let [send, recv] = depths;
-        let action = format_args!("create a queue pair with send_depth = {send} and recv_depth = {recv}");
+        let action = &format!("create a queue pair with send_depth = {send} and recv_depth = {recv}");
         let reservations = if Arc::ptr_eq(&cqs[SEND], &cqs[RECV]) {
             let mut both = cqs[SEND].budget.reserve(send.saturating_add(recv), action)?;
             [both.split_off(send), both]

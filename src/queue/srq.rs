@@ -76,7 +76,7 @@ impl SrqBuilder {
                 "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
             ));
         }
-        let action = format_args!("create an XRC shared receive queue of depth {}", self.depth);
+        let action = &format!("create an XRC shared receive queue of depth {}", self.depth);
         let entries = Arc::new(cq.shared.budget.reserve(self.depth, action)?);
         self.create(Some(Membership { domain: domain.clone(), cq: cq.shared.clone(), _entries: entries }))
     }
@@ -165,7 +165,7 @@ impl SrqShared {
         if let Some(seat) = state.seats.iter().filter_map(Weak::upgrade).find(on_cq) {
             return Ok(seat);
         }
-        let action = format_args!("create a queue pair on a shared receive queue of depth {}", state.depth);
+        let action = &format!("create a queue pair on a shared receive queue of depth {}", state.depth);
         let seat =
             Arc::new(Seat { reservation: Mutex::new(cq.budget.reserve(state.depth, action)?), _srq: self.clone() });
         state.seats.push(Arc::downgrade(&seat));
@@ -352,7 +352,7 @@ impl Srq {
         let more = depth.saturating_sub(state.depth);
         let ledger = (more > 0).then(|| receive_ledger(&shared.pd, more - 1, shared.datagram)).transpose()?;
         let seats: Vec<_> = state.seats.iter().filter_map(Weak::upgrade).collect();
-        let action = format_args!("grow a shared receive queue to {depth}");
+        let action = &format!("grow a shared receive queue to {depth}");
         let grow = |seat: &Arc<Seat>| lock(&seat.reservation).budget().clone().reserve(more, action);
         let extras = seats.iter().map(grow).collect::<Result<Vec<_>>>()?;
         self.modify(sys::ibv_srq_attr { max_wr: depth, ..Default::default() }, sys::IBV_SRQ_MAX_WR, "resize")?;

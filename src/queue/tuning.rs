@@ -93,7 +93,7 @@ impl<T: Transport> QpControl<T> {
         let mut attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
         // SAFETY: the queue pair is alive.
         check(unsafe { sys::ibv_modify_qp_rate_limit(self.as_raw(), &mut attr) }).map_err(|errno| {
-            let action = format_args!("set {limit:?} for a queue pair of the kind {}", T::NAME);
+            let action = &format!("set {limit:?} for a queue pair of the kind {}", T::NAME);
             context.failed(errno, "ibv_modify_qp_rate_limit", action)
         })
     }
