@@ -97,7 +97,7 @@ fn quartiles(values: impl Iterator<Item = f64>) -> [f64; 3] {
 
 /// The bytes in one step, or none for a latency; ours; and what it is held against.
 fn case(name: &str, site: Site) -> Result<(Option<usize>, Contender, Contender)> {
-    let (trips, messages, chunks) = (300 * site.scale, 8 * site.scale, 64 * site.scale);
+    let (trips, messages, chunks) = (200 * site.scale, 8 * site.scale, 64 * site.scale);
     let (work, wait) = match name.split_once(':') {
         Some((work, "poll")) => (work, Wait::Poll),
         Some((work, "sleep")) => (work, Wait::Sleep),

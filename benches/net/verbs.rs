@@ -72,12 +72,12 @@ pub fn trips(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
     Ok(contender(steps, ask, answer))
 }
 
-/// A step is a large WRITE. A run ends with an empty READ, since iWARP reports a WRITE before it has landed.
+/// A step is a large WRITE. A run ends with a short READ, since iWARP reports a WRITE before it has landed.
 pub fn writes(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
     let (mut client, server) = pair(site)?;
     let source = client.qp.attach(&client.qp.pd().register(vec![1; LARGE])?.freeze(Access::empty())?)?;
     let sink = server.qp.pd().alloc_shared(LARGE, Access::REMOTE_WRITE | Access::REMOTE_READ)?;
-    let to = sink.remote();
+    let (to, landing) = (sink.remote(), client.qp.attach(&client.qp.pd().alloc_shared(8, Access::REMOTE_WRITE)?)?);
     let write = move |steps: usize| {
         for step in 0..steps {
             if step >= WRITES {
@@ -85,7 +85,7 @@ pub fn writes(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
             }
             client.qp.write(source.span(..)?, to, 0)?;
         }
-        client.qp.read((), to, 0)?;
+        client.qp.read(landing.span(..)?, to, 0)?;
         (0..=steps.min(WRITES)).try_for_each(|_| client.next(wait).map(drop))
     };
     let keep_alive = move |_| {

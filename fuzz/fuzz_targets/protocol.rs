@@ -112,14 +112,20 @@ fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {
     });
     while !input.is_empty() {
         match input.arbitrary::<u8>()? {
-            len if usize::from(len) <= SLOT_SIZE => match receive(&mut flow, input.bytes(len.into())?) {
-                Ok(frame) if frame.uses_slot() => reader.take(frame),
-                Ok(_) => {}
-                Err(error) => {
-                    assert_eq!(error.kind(), ErrorKind::Protocol);
-                    break;
+            len @ ..80 => {
+                let received = match usize::from(len) {
+                    len @ ..=SLOT_SIZE => receive(&mut flow, input.bytes(len)?),
+                    _ => flow.receive_immediate(input.arbitrary()?),
+                };
+                match received {
+                    Ok(frame) if frame.uses_slot() => reader.take(frame),
+                    Ok(_) => {}
+                    Err(error) => {
+                        assert_eq!(error.kind(), ErrorKind::Protocol);
+                        break;
+                    }
                 }
-            },
+            }
             choice @ ..160 => reader.read(&mut flow, choice % 2 == 0),
             ..240 => send_piece(&mut flow, input.arbitrary::<u16>()?.into()),
             _ if flow.answer().is_some() && flow.has_slot() => drop(flow.send(&Frame::Offer(input.arbitrary()?))),

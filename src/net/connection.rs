@@ -66,7 +66,7 @@ impl Connection {
 
     fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Self> {
         let (start, timeout) = (Instant::now(), options.connect_timeout);
-        let dial = Dial::new(CmId::resolved(address, timeout)?, options, start.elapsed())?;
+        let dial = Dial::new(CmId::resolved(address, timeout)?, options, start)?;
         let link = dial.start_within(timeout.saturating_sub(start.elapsed()))?;
         link.run(Open)?;
         link.opened();

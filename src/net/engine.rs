@@ -2,7 +2,7 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::arena::Arena;
 use super::close::Ending;
@@ -28,6 +28,8 @@ pub const SEGMENTS: usize = 3;
 /// The timer ticks four times in the peer timeout. The second since a sign of life sends a probe, and the
 /// fourth is the verdict.
 const TICKS: u32 = 4;
+/// How long a client on iWARP waits before it first probes again; see [`Engine::nudge`].
+const FIRST_NUDGE: Duration = Duration::from_millis(10);
 
 /// What a connection needs of its device and the system.
 pub struct Resources {
@@ -62,7 +64,6 @@ impl Resources {
         for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
             qp.recv(buf, 0)?;
         }
-        // From here on the queue is always armed, or has an unread event.
         cq.arm()?;
         Ok(Self { qp, cq, signals, window, beacon, slot_size })
     }
@@ -86,7 +87,13 @@ pub struct Engine {
     pub(super) failure: Option<Error>,
     /// Whether something has happened that another operation may be waiting for.
     pub(super) changed: bool,
+    /// Whether the next completion makes an event, or one is unread.
+    pub(super) armed: bool,
+    /// When the handshake began.
+    began: Instant,
     established: bool,
+    /// While a client on iWARP has yet to hear anything: how long it waits after its next probe.
+    nudging: Option<Duration>,
     /// Once the peer has broken a rule, nothing that it sent afterwards counts.
     distrusted: bool,
     /// Ticks since the last sign of life.
@@ -95,10 +102,16 @@ pub struct Engine {
 
 impl Engine {
     /// The accepting side knows the `peer`'s hello from the start.
-    pub fn new(id: CmId, resources: Resources, options: &ConnectionOptions, peer: Option<Hello>) -> Self {
+    pub fn new(
+        id: CmId,
+        resources: Resources,
+        options: &ConnectionOptions,
+        peer: Option<Hello>,
+        began: Instant,
+    ) -> Self {
         let Resources { qp, cq, signals, window, beacon, slot_size } = resources;
         let limits = cq.context().capabilities();
-        signals.set_timer(Some(options.connect_timeout));
+        signals.set_timer(Some(options.connect_timeout.saturating_sub(began.elapsed())));
 
         let max_message = options.max_message as u64;
         let lent = window.as_ref().map(Shared::remote);
@@ -106,6 +119,7 @@ impl Engine {
         let mut flow = Flow::new(ours, if peer.is_some() { Phase::Silent } else { Phase::Open });
         flow.peer = peer.unwrap_or_default();
         let landing = if limits.has(Features::READ_INTO_BUF) { Access::empty() } else { Access::REMOTE_WRITE };
+        let has_immediates = limits.has(Features::IMMEDIATES);
         Self {
             queue: Queue::new(qp, beacon),
             cq,
@@ -115,12 +129,15 @@ impl Engine {
             options: options.clone(),
             flow,
             inbox: Inbox::new(window, SLOTS.into()),
-            outbox: Outbox::new(Arena::new(options.window / 2, Access::empty())),
+            outbox: Outbox::new(Arena::new(options.window / 2, Access::empty()), has_immediates),
             landing: Arena::new(options.window / 8, landing),
             ending: Ending::default(),
             failure: None,
             changed: false,
+            armed: true,
+            began,
             established: false,
+            nudging: None,
             distrusted: false,
             silence: 0,
         }
@@ -132,7 +149,7 @@ impl Engine {
 
     /// Whether the handshake is over, whatever has happened since.
     pub(super) fn has_opened(&self) -> bool {
-        self.established && self.flow.phase > Phase::Silent
+        self.established && self.nudging.is_none() && self.flow.phase > Phase::Silent
     }
 
     /// Takes in the completions that are ready, and sends what they call for.
@@ -166,13 +183,18 @@ impl Engine {
         }
         if done.op() != Op::Recv {
             if self.queue.complete(done.token(), done.requests()) {
-                self.silence = 0;
+                self.heard();
             }
             return;
         }
-        self.silence = 0;
+        self.heard();
+        let placed = done.written().and(done.immediate());
         let Some(buf) = done.into_bufs().next().filter(|_| !self.distrusted) else { return };
-        match self.flow.receive(&buf) {
+        let frame = match placed {
+            Some(immediate) => self.flow.receive_immediate(immediate),
+            None => self.flow.receive(&buf),
+        };
+        match frame {
             Ok(frame) if frame.uses_slot() => self.inbox.push(frame, buf),
             Ok(frame) => {
                 self.repost(buf);
@@ -181,6 +203,14 @@ impl Engine {
                 }
             }
             Err(error) => self.distrust(&error),
+        }
+    }
+
+    #[inline]
+    fn heard(&mut self) {
+        self.silence = 0;
+        if self.nudging.take().is_some() {
+            self.start_ticking();
         }
     }
 
@@ -220,7 +250,7 @@ impl Engine {
     /// Acts on the descriptors that are readable, which makes them no longer so.
     pub(super) fn serve(&mut self, raised: Raised) {
         if raised.completions
-            && let Err(error) = self.rearm()
+            && let Err(error) = self.take_events()
         {
             self.fail(error);
         }
@@ -228,22 +258,35 @@ impl Engine {
         if raised.events {
             self.read_events();
         }
-        if raised.timer && self.signals.timer_expired() && self.failure.is_none() {
-            self.tick();
+        if raised.timer
+            && self.signals.timer_expired()
+            && self.failure.is_none()
+            && let Err(error) = self.tick()
+        {
+            let error = self.blame(error);
+            self.fail(error);
         }
         self.catch_up();
     }
 
-    fn rearm(&mut self) -> Result<()> {
-        let mut any = false;
+    fn take_events(&mut self) -> Result<()> {
         while self.signals.completions.wait(Duration::ZERO)?.is_some() {
-            any = true;
+            self.armed = false;
             // Arming gives one event. More come only from the crate itself, for a queue pair that has failed.
             if self.failure.is_none() {
                 break;
             }
         }
-        if any { self.cq.arm() } else { Ok(()) }
+        Ok(())
+    }
+
+    /// Makes ready to sleep. It is put off until then, so that on rxe its system call does not delay a reply.
+    pub(super) fn arm(&mut self) {
+        self.armed = true;
+        if let Err(error) = self.cq.arm() {
+            self.fail(error);
+        }
+        self.pump();
     }
 
     fn read_events(&mut self) {
@@ -271,10 +314,25 @@ impl Engine {
             self.flow.peer = Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?;
             // On iWARP the accepting side may not send until this has come.
             self.send_control(Frame::Ready)?;
+            if self.is_iwarp() {
+                self.nudge(FIRST_NUDGE)?;
+            }
         }
         self.established = true;
         self.start_ticking();
         Ok(())
+    }
+
+    /// siw answers a request before it starts to read the socket, and what comes in between lies there until more
+    /// does. So a client probes, at growing intervals, until it has heard something.
+    fn nudge(&mut self, wait: Duration) -> Result<()> {
+        self.nudging = Some(wait.saturating_mul(2));
+        self.signals.set_timer(Some(wait.min(self.options.connect_timeout.saturating_sub(self.began.elapsed()))));
+        self.probe()
+    }
+
+    fn probe(&mut self) -> Result<()> {
+        if self.queue.has_control_room(1) { self.queue.confirm(&self.flow.peer) } else { Ok(()) }
     }
 
     fn cannot_connect(&self, cause: &Error) -> Error {
@@ -289,28 +347,26 @@ impl Engine {
 
     /// Ticks are counted, and each sets the timer anew, so time in which nobody served the connection does not count
     /// against the peer.
-    fn tick(&mut self) {
+    fn tick(&mut self) -> Result<()> {
         let (peer, ConnectionOptions { connect_timeout, peer_timeout, .. }) = (self.peer, &self.options);
-        self.silence += 1;
         if !self.has_opened() {
-            return self.fail(failure!(TimedOut, "{peer} did not finish the handshake within {connect_timeout:?}"));
+            return match self.nudging.filter(|_| self.began.elapsed() < *connect_timeout) {
+                Some(wait) => self.nudge(wait),
+                None => Err(failure!(TimedOut, "{peer} did not finish the handshake within {connect_timeout:?}")),
+            };
         }
+        self.silence += 1;
         if self.silence >= TICKS {
-            return self.fail(failure!(
+            return Err(failure!(
                 Unreachable,
                 "{peer} has stopped answering: its machine or the link is down (see ConnectionOptions::peer_timeout, \
                  which is {:?})",
                 peer_timeout.unwrap_or_default()
             ));
         }
-        // A queue that is full at the first chance has another.
-        if self.silence >= 2
-            && self.queue.has_control_room(1)
-            && let Err(error) = self.queue.confirm(&self.flow.peer)
-        {
-            self.fail(error);
-        }
         self.start_ticking();
+        // A queue that is full at the first chance has another.
+        if self.silence >= 2 { self.probe() } else { Ok(()) }
     }
 
     #[cold]
@@ -334,8 +390,8 @@ impl Engine {
     fn ended(&self) -> Error {
         failure!(
             Disconnected,
-            "the connection to {} ended without being closed: the peer's process ended, it gave the connection up, or \
-             a device refused a READ or WRITE",
+            "the connection to {} ended without being closed: the peer's process ended, it gave the connection up, \
+             the link went down, or a device refused a READ or WRITE",
             self.peer
         )
     }

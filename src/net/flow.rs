@@ -124,6 +124,14 @@ impl Flow {
     /// Accounts for a frame that is being sent, and returns the credit that goes with it.
     #[inline]
     pub fn send(&mut self, frame: &Frame) -> Credit {
+        self.account(frame);
+        self.told = self.freed;
+        Credit { slots: self.told.slots as u16, window: self.told.window as u32 }
+    }
+
+    /// Accounts for a frame that is being sent as an immediate, which has no room for credit.
+    #[inline]
+    pub fn account(&mut self, frame: &Frame) {
         self.used.slots += u64::from(frame.uses_slot());
         match *frame {
             Frame::Placed(_, len) => self.used.window += padded(len),
@@ -136,8 +144,6 @@ impl Flow {
             }
             _ => {}
         }
-        self.told = self.freed;
-        Credit { slots: self.told.slots as u16, window: self.told.window as u32 }
     }
 
     /// The answer to this side's last offer; `None` until it has come.
@@ -178,6 +184,23 @@ impl Flow {
     #[inline]
     pub fn receive(&mut self, bytes: &[u8]) -> Result<Frame> {
         let (frame, credit) = Frame::parse(bytes)?;
+        self.admit(frame, credit)
+    }
+
+    /// Likewise for a WRITE with an immediate.
+    #[inline]
+    pub fn receive_immediate(&mut self, immediate: u32) -> Result<Frame> {
+        let total = if let Incoming::Pieces { total, .. } = self.incoming { total } else { 0 };
+        let (part, len) = Part::from_immediate(immediate, total);
+        if part.immediate(len).is_none() {
+            return Err(failure!(Protocol, "it began a message without telling its length"));
+        }
+        let unchanged = Credit { slots: self.returned.slots as u16, window: self.returned.window as u32 };
+        self.admit(Frame::Placed(part, len), unchanged)
+    }
+
+    #[inline]
+    fn admit(&mut self, frame: Frame, credit: Credit) -> Result<Frame> {
         let in_turn = match (self.phase, frame) {
             (Phase::Silent, frame) => frame == Frame::Ready,
             (_, Frame::Ready) | (Phase::Closed, _) => false,

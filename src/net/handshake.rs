@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::engine::{Engine, Resources};
 use super::link::{Link, Operation, Side};
@@ -40,12 +40,10 @@ impl Operation for Open {
 pub struct Dial(Engine);
 
 impl Dial {
-    /// `id` is resolved, which took `spent` of the time allowed.
-    pub fn new(id: CmId, options: &ConnectionOptions, spent: Duration) -> Result<Self> {
+    /// `id` is resolved, which `began` the time allowed.
+    pub fn new(id: CmId, options: &ConnectionOptions, began: Instant) -> Result<Self> {
         let resources = Resources::new(&id, options)?;
-        let engine = Engine::new(id, resources, options, None);
-        engine.signals.set_timer(Some(options.connect_timeout.saturating_sub(spent)));
-        Ok(Self(engine))
+        Ok(Self(Engine::new(id, resources, options, None, began)))
     }
 
     /// Whether [`start`](Self::start) may block: siw makes its TCP connection in there.
@@ -190,7 +188,7 @@ impl Acceptor {
         }
         let made = id.migrate(None).and_then(|()| Resources::new(&id, &self.options));
         let resources = made.inspect_err(|_| drop(id.reject(&Refusal::Resources.to_bytes())))?;
-        let engine = Engine::new(id, resources, &self.options, Some(hello));
+        let engine = Engine::new(id, resources, &self.options, Some(hello), Instant::now());
         match engine.id.start_accept(&engine.queue.qp, &engine.flow.ours.to_bytes()) {
             Ok(()) => {
                 let link = Link::new(engine);

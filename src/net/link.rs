@@ -156,7 +156,7 @@ impl Link {
         waker: Option<&Waker>,
     ) -> Option<Result<O::Output>> {
         let mut state = self.lock();
-        let outcome = step(&mut state.engine, operation, raised);
+        let outcome = step(&mut state.engine, operation, raised, raised.is_some() || waker.is_some());
         if let (None, Some(waker)) = (&outcome, waker) {
             // The others are woken for what this step changed, and this one only for what comes later.
             let changed = state.engine.changed;
@@ -185,11 +185,11 @@ impl Link {
     pub fn attempt<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
         let (this, other) = (O::SIDE as usize, 1 - O::SIDE as usize);
         let mut state = self.lock();
-        let mut outcome = step(&mut state.engine, &mut operation, None);
+        let mut outcome = step(&mut state.engine, &mut operation, None, false);
         let mut interest = if state.interest[this] == Interest::None { Interest::None } else { Interest::Owed };
         if outcome.is_none() {
             match self.raised() {
-                Ok(raised) => outcome = step(&mut state.engine, &mut operation, Some(raised)),
+                Ok(raised) => outcome = step(&mut state.engine, &mut operation, Some(raised), true),
                 Err(error) => outcome = Some(Err(error)),
             }
             // After a success there may be more, whose event has just been used up.
@@ -258,17 +258,31 @@ impl Link {
     }
 }
 
+/// If it gives `None` to a caller that `will_sleep`, the descriptors tell of whatever happens next.
 #[inline]
-fn step<O: Operation>(engine: &mut Engine, operation: &mut O, raised: Option<Raised>) -> Option<Result<O::Output>> {
+fn step<O: Operation>(
+    engine: &mut Engine,
+    operation: &mut O,
+    raised: Option<Raised>,
+    will_sleep: bool,
+) -> Option<Result<O::Output>> {
     match raised {
         Some(raised) => engine.serve(raised),
         None => engine.pump(),
     }
-    let outcome = operation.step(engine).map_err(|error| {
-        operation.abandon(engine);
-        engine.blame(error)
-    });
-    outcome.transpose()
+    let outcome = loop {
+        match operation.step(engine) {
+            Ok(None) if will_sleep && !engine.armed => engine.arm(),
+            Ok(outcome) => break outcome.map(Ok),
+            Err(error) => {
+                operation.abandon(engine);
+                break Some(Err(engine.blame(error)));
+            }
+        }
+    };
+    // This has used up the event that others sleep for, so one of them must arm the queue.
+    engine.changed |= raised.is_some() && !engine.armed;
+    outcome
 }
 
 impl AsFd for Link {

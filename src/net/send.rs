@@ -18,6 +18,7 @@ const OFFER_ABOVE: usize = 16 << 10;
 pub(super) struct Outbox {
     /// Plain slices are copied here for the device to read.
     pub staging: Arena,
+    has_immediates: bool,
     /// Whether a message is partly sent, so that others must wait their turn.
     pub busy: bool,
     /// What `try_send` could not post, and how far it has come.
@@ -25,8 +26,8 @@ pub(super) struct Outbox {
 }
 
 impl Outbox {
-    pub fn new(staging: Arena) -> Self {
-        Self { staging, busy: false, backlog: None }
+    pub fn new(staging: Arena, has_immediates: bool) -> Self {
+        Self { staging, has_immediates, busy: false, backlog: None }
     }
 
     #[inline]
@@ -134,9 +135,16 @@ impl Engine {
                 let (len, staging) = (to.len() as usize, &mut self.outbox.staging);
                 let (frame, mut bytes) = (Frame::Placed(part(len), len), [0; CONTROL_LEN]);
                 let (head, inline) = (frame.head_len(), frame.head_len() <= self.queue.qp.max_inline());
-                let staged = if inline { len } else { len + head };
-                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + 2)?);
+                let immediate = part(len).immediate(len).filter(|_| self.outbox.has_immediates);
+                let (staged, requests) =
+                    (if inline { len } else { len + head }, if immediate.is_some() { 1 } else { 2 });
+                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + requests)?);
                 data.runs(len, |at, run| staging.region().write_at(start + at, run))?;
+                if let Some(immediate) = immediate {
+                    self.flow.account(&frame);
+                    let write = Request::write(staging.span(start, len)?, to).immediate(immediate);
+                    return self.queue.post(write, false).map(|()| Some(len));
+                }
                 frame.write(self.flow.send(&frame), &mut bytes);
                 if inline {
                     self.queue.write_and_send(staging.span(start, len)?, to, &bytes[..head])?;

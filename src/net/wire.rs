@@ -139,6 +139,21 @@ pub struct Part {
     pub total: u64,
 }
 
+impl Part {
+    /// The immediate that stands for a `Placed` frame. The first of several pieces has none, as it must tell the total.
+    #[inline]
+    pub fn immediate(self, len: usize) -> Option<u32> {
+        (self.last || !self.first).then_some(u32::from(self.first) << 30 | u32::from(self.last) << 31 | len as u32)
+    }
+
+    /// The piece and its length, if a message of `total` bytes is under way.
+    #[inline]
+    pub fn from_immediate(immediate: u32, total: u64) -> (Self, usize) {
+        let (first, last, len) = (immediate & 1 << 30 != 0, immediate & 1 << 31 != 0, immediate % (1 << 30));
+        (Self { first, last, total: if first { len.into() } else { total } }, len as usize)
+    }
+}
+
 /// What one SEND means. The first four are data frames, which use up a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {

@@ -48,7 +48,7 @@ async fn resolve(address: SocketAddr, timeout: Duration) -> Result<CmId> {
 
 async fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Driver> {
     let start = Instant::now();
-    let dial = Dial::new(resolve(address, options.connect_timeout).await?, options, start.elapsed())?;
+    let dial = Dial::new(resolve(address, options.connect_timeout).await?, options, start)?;
     let link = match dial.blocks() {
         true => tokio::task::spawn_blocking(|| dial.start()).await.map_err(std::io::Error::from)??,
         false => dial.start()?,

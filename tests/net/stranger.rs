@@ -1,6 +1,7 @@
 //! A peer on the verbs layer that says whatever a test wants. Its bytes follow `docs/protocol.md`.
 
 use std::net::SocketAddr;
+use std::sync::mpsc;
 
 use rdma_verbs::{CmId, Completion, Connection, Listener, Op, RemoteSlice, Result, Shared};
 
@@ -60,12 +61,23 @@ impl Stranger {
 
     /// Shakes hands properly.
     pub fn join(listener: &Listener) -> (Self, Connection) {
+        let (accepted, waiting) = mpsc::channel::<()>();
         let visit = || {
             let mut stranger = Self::knock(listener.local_addr(), &hello(1, 8)).unwrap();
             stranger.send(&frame(READY, 0, 0, &[]));
+            // siw may overlook that until more comes.
+            let mut wait = BRIEF;
+            while waiting.recv_timeout(wait) == Err(mpsc::RecvTimeoutError::Timeout) {
+                stranger.end.qp.write(&[0][..], stranger.window(), 0).unwrap();
+                wait *= 2;
+            }
             stranger
         };
-        let (stranger, server) = both(visit, || listener.accept_timeout(PATIENCE).unwrap());
+        let accept = move || {
+            let _accepted = accepted;
+            listener.accept_timeout(PATIENCE).unwrap()
+        };
+        let (stranger, server) = both(visit, accept);
         server.set_recv_timeout(PATIENCE);
         server.set_send_timeout(PATIENCE);
         (stranger, server)

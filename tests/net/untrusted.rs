@@ -1,11 +1,12 @@
 //! A peer that keeps to the specification is understood, and one that does not is cut off.
 
-use rdma_verbs::{CmId, Connection, ErrorKind, Op, RemoteSlice};
+use rdma_verbs::{CmId, Connection, ErrorKind, Features, Op, RemoteSlice, Request};
 
 use crate::common::*;
 use crate::cost::allocations;
 use crate::stranger::*;
 use crate::support::devices;
+use crate::support::pair::devices_with;
 
 #[test]
 fn a_peer_written_from_the_specification_is_understood() {
@@ -86,6 +87,23 @@ fn each_offence_ends_that_connection_alone_with_its_cause() {
         }
         bystander.send(b"unharmed").unwrap();
         expect(&its_server, b"unharmed");
+    }
+}
+
+#[test]
+fn an_immediate_stands_for_a_frame_and_is_checked_like_one() {
+    for device in devices_with(Features::IMMEDIATES) {
+        let listener = listen(&device, &options());
+        for (immediate, cause) in
+            [(0x4000_0002, "without telling"), (0x8000_0002, "had not begun"), (u32::MAX, "placed")]
+        {
+            let (mut peer, server) = Stranger::join(&listener);
+            for immediate in [0xc000_0002, immediate] {
+                peer.end.qp.post(Request::write(&b"hi"[..], peer.window()).immediate(immediate)).unwrap();
+            }
+            expect(&server, b"hi");
+            fails(server.recv(), ErrorKind::Protocol, cause);
+        }
     }
 }
 
