@@ -33,7 +33,8 @@ impl Default for ConnectionOptions {
     fn default() -> Self {
         Self {
             max_message: 64 << 20,
-            window: 96 << 10,
+            // With this, a connection that has used everything stays within 256 KiB.
+            window: 88 << 10,
             spin: Duration::from_micros(50),
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
@@ -56,7 +57,7 @@ impl ConnectionOptions {
         self
     }
 
-    /// How many bytes the peer can send before this side reads any, from 4 KiB to 1 GiB; 96 KiB by default. A larger
+    /// How many bytes the peer can send before this side reads any, from 4 KiB to 1 GiB; 88 KiB by default. A larger
     /// window, on both sides, speeds up large plain slices. Up to 1.625 times as much memory is registered for it.
     pub fn window(mut self, bytes: usize) -> Self {
         self.window = bytes;

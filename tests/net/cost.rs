@@ -157,19 +157,22 @@ fn one_thread_serves_1000_connections() {
         let serve = || {
             poller.add(&listener, COUNT);
             let (mut servers, mut answered) = (Vec::<Connection>::new(), 0);
-            while answered < COUNT {
+            loop {
                 for key in poller.wait() {
                     while let Some(server) = (key == COUNT).then(|| now(listener.try_accept())).flatten() {
                         poller.add(&server, servers.len());
                         servers.push(server);
                     }
-                    while let Some(message) = servers.get(key).and_then(|server| now(server.try_recv())) {
-                        servers[key].try_send(&message.unwrap()).unwrap();
+                    while let Some(Some(message)) = servers.get(key).and_then(|server| now(server.try_recv())) {
+                        servers[key].try_send(&message).unwrap();
                         answered += 1;
+                        if answered == COUNT {
+                            // The clients may be leaving already.
+                            return servers;
+                        }
                     }
                 }
             }
-            servers
         };
         let visit = || {
             // The clients are small, to spare the test's time.
@@ -181,16 +184,10 @@ fn one_thread_serves_1000_connections() {
                 client.send(&n.to_be_bytes()).unwrap();
             }
             clients.iter().enumerate().for_each(|(n, client)| expect(client, &n.to_be_bytes()));
-            clients
         };
-        let start = std::time::Instant::now();
-        let _ends = both(visit, serve);
+        let ((), _servers) = both(visit, serve);
         let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / COUNT as u64);
-        println!(
-            "{}: {each:?} KiB resident and registered for a connection and its small client {:?}",
-            device.name,
-            start.elapsed()
-        );
+        println!("{}: {each:?} KiB resident and registered for each", device.name);
         assert!(each[0].max(each[1]) <= 256, "{each:?}");
     }
 }
@@ -209,11 +206,10 @@ fn a_connection_that_has_done_everything_takes_at_most_256_kib() {
             }
             ends
         };
-        let (_first, before, heap) = (work(), memory_kib(), allocations().bytes);
+        let (_first, before) = (work(), memory_kib());
         let _ends: Vec<_> = (0..PAIRS).map(|_| work()).collect();
         let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / (2 * PAIRS));
-        let heap = (allocations().bytes - heap) as u64 / PAIRS;
-        println!("{}: {each:?} KiB resident and registered for a connection; {heap}", device.name);
+        println!("{}: {each:?} KiB resident and registered for each", device.name);
         assert!(each[0].max(each[1]) <= 256, "{each:?}");
     }
 }

@@ -2,6 +2,7 @@
 
 // Some tests count allocations, descriptors or processor time.
 // scripts/test: threads=1
+// scripts/test: timeout=600
 
 #[path = "../support/mod.rs"]
 mod support;

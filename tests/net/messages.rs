@@ -7,7 +7,7 @@ use crate::support::devices;
 
 /// Each side of every threshold: inline, a slot, an offer, a piece and the window.
 const SIZES: [usize; 16] =
-    [0, 1, 63, 64, 65, 1007, 1008, 1009, 4097, 16_384, 16_385, 24_576, 24_577, 98_304, 98_305, 700_001];
+    [0, 1, 63, 64, 65, 1007, 1008, 1009, 4097, 16_384, 16_385, 22_528, 22_529, 90_112, 90_113, 700_001];
 
 #[test]
 fn messages_of_every_size_arrive_in_both_directions() {
@@ -100,11 +100,12 @@ fn the_accepting_side_can_speak_first() {
 
 #[test]
 fn a_message_of_64_mib_is_the_default_limit() {
+    // Untouched pages cost an emulated guest little, so only some are marked.
+    let mut message = vec![0; (64 << 20) + 1];
+    (0..message.len()).step_by(65_521).for_each(|at| message[at] = (at / 65_521) as u8 | 1);
     for device in devices() {
-        let (client, server) = pair(&device);
-        let mut message = pattern(1 << 16, 3).repeat(1 << 10);
-        both(|| client.send(&message).unwrap(), || expect(&server, &message));
-        message.push(0);
+        let (client, server) = pair_with(&device, &options().window(1 << 20));
+        both(|| client.send(&message[1..]).unwrap(), || expect(&server, &message[1..]));
         fails(client.send(&message), ErrorKind::MessageTooLarge, "at most 67108864");
     }
 }
@@ -173,7 +174,7 @@ fn a_reader_that_does_not_read_holds_the_sender_back() {
             let message = |n: usize| pattern(size, n as u8);
             client.set_send_timeout(BRIEF);
             let sent = (0..).take_while(|&n| client.send(&message(n)).is_ok()).count();
-            assert!((1..=64).contains(&sent) && sent * size <= 96 << 10, "{sent} messages of {size} bytes");
+            assert!((1..=64).contains(&sent) && sent * size <= 88 << 10, "{sent} messages of {size} bytes");
             client.set_send_timeout(PATIENCE);
             both(
                 || (sent..sent + 100).for_each(|n| client.send(&message(n)).unwrap()),
@@ -229,7 +230,7 @@ fn a_waiting_sender_puts_aside_no_more_than_the_limit() {
             (0..100).take_while(|_| end.send(&[7; 20_000]).is_ok()).count()
         };
         let sent = both(|| flood(&client), || flood(&server));
-        assert!(sent.0.max(sent.1) * 20_000 <= 200_000 + (96 << 10), "{sent:?}");
+        assert!(sent.0.max(sent.1) * 20_000 <= 200_000 + (88 << 10), "{sent:?}");
         (0..sent.0).for_each(|_| expect(&server, &[7; 20_000]));
         (0..sent.1).for_each(|_| expect(&client, &[7; 20_000]));
     }

@@ -28,7 +28,7 @@ fn seeds() -> impl Iterator<Item = Rng> {
 }
 
 fn settings(rng: &mut Rng) -> ConnectionOptions {
-    let options = options().max_message(LONGEST).window([10_000, 65_536, 98_304][rng.usize(..3)]);
+    let options = options().max_message(LONGEST).window([10_000, 65_536, 90_112][rng.usize(..3)]);
     if rng.u8(..4) == 0 { options.shared_pd() } else { options }
 }
 

@@ -12,7 +12,7 @@ use crate::support::pair::devices_with;
 fn a_peer_written_from_the_specification_is_understood() {
     for device in devices() {
         let (mut peer, server) = Stranger::join(&listen(&device, &options()));
-        assert_eq!(peer.hello[..24], *b"RDMV\x01\0\0\x18\0\0\x04\0\0\0\0\0\x04\0\0\0\0\x01\x80\0");
+        assert_eq!(peer.hello[..24], *b"RDMV\x01\0\0\x18\0\0\x04\0\0\0\0\0\x04\0\0\0\0\x01\x60\0");
         server.send(b"hi").unwrap();
         assert_eq!(peer.receive(), frame(CARRIED, WHOLE, 2, b"hi"));
 
@@ -57,7 +57,7 @@ fn offences() -> Vec<(Vec<Vec<u8>>, &'static str)> {
         (vec![bare(OFFER, u64::MAX)], "over the limit"),
         (vec![frame(CARRIED, WHOLE, 3, b"four")], "4 bytes, with 3"),
         (vec![frame(CARRIED, LAST, 1, b"x")], "had not begun"),
-        (vec![placed(98_305)], "placed 98305 bytes"),
+        (vec![placed(90_113)], "placed 90113 bytes"),
         (vec![crediting(3)], "credit for 1 frames"),
         (vec![crediting(4)], "16777216 bytes"),
         (vec![bare(CREDIT, 0)], "too little"),
