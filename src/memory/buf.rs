@@ -1,5 +1,6 @@
 //! Buffers: pieces of a region that pass between the program and the device.
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -16,10 +17,10 @@ pub(crate) const GRH_LEN: usize = 40;
 /// What a [`Buf`] points to. The segments are kept in the form that the provider reads, so posting copies nothing.
 #[repr(C)]
 struct Descriptor {
-    /// The first `len` bytes.
-    used: sys::ibv_sge,
     /// All `capacity` bytes.
     whole: sys::ibv_sge,
+    /// The first `len` bytes.
+    used: sys::ibv_sge,
     /// The domain's key; one more if the capacity is so large that the length matters to the device. So one
     /// comparison shows that a buffer may be posted.
     key: usize,
@@ -162,7 +163,7 @@ impl Buf {
     /// Where [`sge`](Self::sge) is kept. It stays there when the `Buf` moves.
     #[inline(always)]
     pub(crate) fn sge_ptr(&self, whole: bool) -> *mut sys::ibv_sge {
-        self.0.as_ptr().cast::<sys::ibv_sge>().wrapping_add(whole.into())
+        self.0.as_ptr().cast::<sys::ibv_sge>().wrapping_add((!whole).into())
     }
 
     /// Sets the length to `len` or the capacity, whichever is less, and returns it.
@@ -268,12 +269,13 @@ impl Bufs {
     /// Adds a buffer or a list at the front, so that what was used last is taken first.
     #[inline(always)]
     pub fn put(&mut self, bufs: impl Into<Self>) {
-        let mut bufs = bufs.into();
-        // SAFETY: the end of a list is empty, so nothing is overwritten. What was read is replaced without a drop.
+        let Some(first) = bufs.into().0 else { return };
+        let (descriptor, rest) = (first.0, ManuallyDrop::new(std::mem::replace(self, first.into())));
+        // SAFETY: `self` owns the descriptors now. The end of a list is empty, so nothing is overwritten.
         unsafe {
-            if let Some(end) = bufs.end(false) {
-                end.write(std::ptr::read(self));
-                std::ptr::write(self, bufs);
+            match &(*descriptor.as_ptr()).next.0 {
+                None => (&raw mut (*descriptor.as_ptr()).next).write(ManuallyDrop::into_inner(rest)),
+                Some(second) => hang_on(second.0, ManuallyDrop::into_inner(rest)),
             }
         }
     }
@@ -298,9 +300,16 @@ impl Bufs {
         }
     }
 
+    /// # Safety
+    /// The list has exactly one buffer.
     #[inline(always)]
-    pub(crate) fn first_mut(&mut self) -> Option<&mut Buf> {
-        self.0.as_mut()
+    pub(crate) unsafe fn only(&mut self) -> &mut Buf {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let buf = self.0.as_mut().unwrap_unchecked();
+            std::hint::assert_unchecked(buf.get().next.is_empty());
+            buf
+        }
     }
 
     /// Spreads `len` received bytes over the buffers, and notes the routing header in the first.
@@ -313,6 +322,23 @@ impl Bufs {
             len -= buf.set_received(len);
             rest = &mut buf.get_mut().next;
         }
+    }
+}
+
+/// Puts `rest` at the end of the list that `last` is in.
+///
+/// # Safety
+/// The caller owns that list.
+#[inline(never)]
+unsafe fn hang_on(mut last: NonNull<Descriptor>, rest: Bufs) {
+    // SAFETY: the caller's promise. The end of a list is empty, so nothing is overwritten.
+    unsafe {
+        // Two steps to a turn spare each a copy of the pointer.
+        while let Some(next) = &last.as_ref().next.0 {
+            let Some(after) = &next.get().next.0 else { return (&raw mut (*next.0.as_ptr()).next).write(rest) };
+            last = after.0;
+        }
+        (&raw mut (*last.as_ptr()).next).write(rest);
     }
 }
 

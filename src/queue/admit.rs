@@ -38,12 +38,6 @@ pub(super) struct List {
     pub(super) must_signal: bool,
 }
 
-/// Whether there is room, the queue is open, and `buf` is of its domain and not so large that its length matters.
-#[inline(always)]
-pub(super) fn is_ordinary(place: Place, buf: &Buf) -> bool {
-    place.has_room() && place.ledger().gate() == buf.key()
-}
-
 impl List {
     /// The segment of one buffer, for its `whole` capacity or its length.
     #[inline(always)]
@@ -173,7 +167,7 @@ impl Rules {
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
-        place: Place,
+        place: &mut Place,
         op: Op,
         data: &S,
         list: &mut List,
@@ -181,14 +175,12 @@ impl Rules {
         if let Some(buf) = data.lone().filter(|_| op != Op::Read) {
             let whole = op == Op::Recv;
             *list = List::of(buf, whole);
-            if !is_ordinary(place, buf) {
+            if !(place.has_room() && place.ledger().gate() == buf.key()) {
                 // SAFETY: the copy is not dropped, and does not outlive the call.
-                self.admit_slowly(
-                    place.ledger(),
-                    place.slot,
-                    ManuallyDrop::new(unsafe { std::ptr::read(buf) }),
-                    whole,
-                )?;
+                let copy = ManuallyDrop::new(unsafe { std::ptr::read(buf) });
+                let mut same = *place;
+                self.admit_slowly(&mut same, copy, whole)?;
+                *place = same;
                 list.must_signal = buf.len() > self.max_unsignalled as usize;
             }
             return Ok(());
@@ -209,10 +201,11 @@ impl Rules {
         unsafe { self.gather_into(op, data, &mut list) }.map(|()| list)
     }
 
-    /// Takes a copy of the buffer's pointer: a reference would keep the buffer out of a register.
+    /// Works on copies, since a reference would keep the originals out of registers. The place is taken up again
+    /// afterwards, so that no register has to hold it across this call.
     #[cold]
     #[inline(never)]
-    fn admit_slowly(&self, ledger: &Ledger, slot: Slot, buf: ManuallyDrop<Buf>, whole: bool) -> Result<(), Fault> {
+    fn admit_slowly(&self, place: &mut Place, buf: ManuallyDrop<Buf>, whole: bool) -> Result<(), Fault> {
         let (key, len) = (buf.key(), buf.sge(whole).length);
         if key & !1 != self.pd_key {
             return Err(Fault::OtherDomain);
@@ -220,7 +213,7 @@ impl Rules {
         if len > self.max_len {
             return Err(Fault::Length(len.into()));
         }
-        vacancy(ledger, slot)
+        vacancy(place.ledger(), place.slot)
     }
 }
 

@@ -1,4 +1,7 @@
 //! Several requests with one doorbell.
+//!
+//! A batch is first written down as a list for `ibv_post_send`, so none of the program's code runs while the provider
+//! holds a lock.
 
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -7,8 +10,9 @@ use std::ptr::null_mut;
 use super::admit::{List, merge_pins};
 use super::completion::Op;
 use super::ledger::{NO_PIN, Pin, Place, Slot, class};
+use super::provider::{describe, emit_list};
 use super::request::Header;
-use super::send::{describe, emit, fits_wr_api, rarely, signalled_class};
+use super::send::{rarely, signalled_class};
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
 use crate::{Bufs, Refused, sys};
@@ -19,11 +23,12 @@ struct Group {
     /// The end of the slot's buffers.
     end: *mut Bufs,
     pin: Pin,
-    /// How many more may go unsignalled, now and when the group began.
-    left: u32,
-    left_before: u32,
+    /// How many unsignalled requests are in the slots just before.
+    run: u32,
+    /// Where in the list the group begins, and the place that has to be signalled.
+    first: *mut sys::ibv_send_wr,
+    limit: *mut sys::ibv_send_wr,
     /// Of the last member.
-    op: Op,
     token: u64,
 }
 
@@ -31,11 +36,26 @@ impl Group {
     /// # Safety
     /// The caller is the poster, and `slot` is free.
     #[inline(always)]
-    unsafe fn at(slot: Slot, left: u32) -> Self {
+    unsafe fn at(slot: Slot, first: *mut sys::ibv_send_wr, run: u32, max_run: u32) -> Self {
         // SAFETY: the caller's promise.
         let end = unsafe { slot.put_bufs(Bufs::default()) };
-        Self { slot, end, pin: NO_PIN, left, left_before: left, op: Op::Send, token: 0 }
+        Self { slot, end, pin: NO_PIN, run, first, limit: first.wrapping_add((max_run - run) as usize), token: 0 }
     }
+
+    #[inline(always)]
+    fn members(&self, wr: *mut sys::ibv_send_wr) -> u32 {
+        ((wr.addr() - self.first.addr()) / size_of::<sys::ibv_send_wr>()) as u32
+    }
+}
+
+/// One bit for each opcode whose requests can go through `ibv_wr_*` in a row, and one for all other requests.
+mod kinds {
+    use crate::sys;
+
+    pub(super) const WRITE: u32 = 1 << sys::IBV_WR_RDMA_WRITE;
+    pub(super) const SEND: u32 = 1 << sys::IBV_WR_SEND;
+    pub(super) const READ: u32 = 1 << sys::IBV_WR_RDMA_READ;
+    pub(super) const OTHER: u32 = 1 << 31;
 }
 
 /// Collects the requests of [`SendQueue::batch`]. What they borrow must outlive `'data`, which is the whole call.
@@ -45,20 +65,18 @@ pub struct Batch<'queue, 'data, T: Transport> {
     /// The step that the next request takes.
     slot: Slot,
     group: Group,
-    /// Not null while requests go straight into the provider's queue, between `ibv_wr_start` and `ibv_wr_complete`.
-    ///
-    /// The program's code runs meanwhile, with the provider's lock on the send queue held. Only posting takes that
-    /// lock in rxe and mlx5, which the `&mut` rules out, and the program never owns the batch, so it cannot forget it.
-    ex: *mut sys::ibv_qp_ex,
-    /// Where the list for `ibv_post_send` goes on.
+    /// The gate as the batch began. Nothing is salvaged during a batch, and its end looks at the gate again.
+    key: usize,
+    markers: [u64; 2],
+    kinds: u32,
+    /// Where the list goes on.
     wr: *mut sys::ibv_send_wr,
     sges: *mut sys::ibv_sge,
     data: PhantomData<fn(&'data ()) -> &'data ()>,
 }
 
 impl<T: Transport> SendQueue<T> {
-    /// Posts all that `fill` pushes with one doorbell, which on most devices is the largest cost of a request. If a
-    /// request with several segments, none, or an atomic follows plainer ones, it may take two.
+    /// Posts all that `fill` pushes with one doorbell, which on most devices is the largest cost of a request.
     ///
     /// What was pushed is posted however `fill` ends, so after an error the earlier requests are under way.
     ///
@@ -84,59 +102,46 @@ impl<T: Transport> SendQueue<T> {
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
     ) -> Result<R, PostError> {
-        let (ex, wr, sges) = (self.ex, self.wrs.start(), self.sges.start());
-        self.ledger.set_batching(true);
-        // SAFETY: the batch borrows `self`, which makes it the poster and holds the ledger and the queue pair. The slot
-        // at `head` is free, and `finish` ends what `wr_start` begins.
+        let (wr, sges, markers) = (self.wrs.start(), self.sges.start(), self.markers);
+        // SAFETY: the batch borrows `self`, which makes it the poster and holds the ledger. The slot at `head` is free.
         let (start, group) = unsafe {
-            if !ex.is_null() {
-                (*ex).wr_start.unwrap_unchecked()(ex);
-            }
-            (Place::of(&self.ledger), Group::at(self.ledger.head(), self.max_run - self.run))
+            let start = Place::of(&self.ledger);
+            (start, Group::at(start.slot, wr, self.run, self.max_run))
         };
-        let mut batch = Batch { queue: self, start, slot: start.slot, group, ex, wr, sges, data: PhantomData };
+        let (key, slot, data) = (start.ledger().begin_batch(), start.slot, PhantomData);
+        let mut batch = Batch { queue: self, start, slot, group, key, markers, kinds: 0, wr, sges, data };
         // A `Drop` would do the same, but would keep the batch's fields out of registers.
         let filled = catch_unwind(AssertUnwindSafe(|| fill(&mut batch)));
         batch.finish();
         filled.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
-    /// Posts what was emitted since `ibv_wr_start`, if `any`.
-    ///
     /// # Safety
-    /// `ibv_wr_start` has been called, and not yet ended.
+    /// `wrs` up to before `end` describe checked requests of these `kinds`, at least one, whose slots are sealed.
     #[inline(always)]
-    unsafe fn end_emitting(&self, any: bool) {
-        // SAFETY: the caller's promise.
+    unsafe fn post_list(&self, end: *mut sys::ibv_send_wr, kinds: u32) {
+        let (first, ex) = (self.wrs.start(), self.ex);
+        // SAFETY: as in `post`.
         unsafe {
-            if !any {
-                return sys::ibv_wr_abort(self.ex);
-            }
-            let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
+            let code = match kinds {
+                kinds::WRITE if !ex.is_null() => emit_list::<{ sys::IBV_WR_RDMA_WRITE }>(ex, first, end),
+                kinds::SEND if !ex.is_null() => emit_list::<{ sys::IBV_WR_SEND }>(ex, first, end),
+                kinds::READ if !ex.is_null() => emit_list::<{ sys::IBV_WR_RDMA_READ }>(ex, first, end),
+                _ => {
+                    let (last, mut bad) = (end.sub(1), null_mut());
+                    (*last).next = null_mut();
+                    let code = (self.post_send)(self.qp, first, &mut bad);
+                    // siw returns 0 when it has taken only the start of a list.
+                    if code != 0 || !bad.is_null() {
+                        self.give_up(code, bad);
+                    }
+                    (*last).next = end;
+                    return;
+                }
+            };
             if code != 0 {
                 self.control.shared().post_failed(code, "ibv_wr_complete");
             }
-        }
-    }
-
-    /// # Safety
-    /// `wrs` up to before `end` describe checked requests, whose slots are sealed.
-    #[inline(always)]
-    unsafe fn post_list(&self, end: *mut sys::ibv_send_wr) {
-        let first = self.wrs.start();
-        if end == first {
-            return;
-        }
-        // SAFETY: as in `post`.
-        unsafe {
-            let (last, mut bad) = (end.sub(1), null_mut());
-            (*last).next = null_mut();
-            let code = (self.post_send)(self.qp, first, &mut bad);
-            // siw returns 0 when it has taken only the start of a list.
-            if code != 0 || !bad.is_null() {
-                self.give_up(code, bad);
-            }
-            (*last).next = end;
         }
     }
 
@@ -171,79 +176,78 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         T: Carries<O>,
     {
         let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges));
-        let place = self.start.at(self.slot);
+        let mut place = self.start.at(self.slot);
         // SAFETY: the batch has the poster's `&mut`. At most `depth` steps have room, and the scratch arrays have space
-        // for one request more than that.
+        // for one request more than that. The short path makes the checks of `admit`.
         unsafe {
-            // The body of most batches gets a straight path of its own.
-            if header.may_go_unsignalled(&list) && data.lone().is_some() {
-                if self.group.left > 0 && self.queue.admit_quickly(place, &header, &data, &mut list) {
-                    self.add(place, &mut header, data.into_bufs(), &list, true);
+            if let Some(buf) = data.lone() {
+                let list = List { pin: header.route.pin, ..List::of(buf, false) };
+                let unsignalled = header.may_go_unsignalled(&list);
+                if header.op != Op::Read
+                    && !(unsignalled && self.wr == self.group.limit)
+                    && place.has_room()
+                    && buf.key() == self.key
+                    && self.queue.check(&header, &list).is_ok()
+                {
+                    self.add(place.next, &mut header, data.into_bufs(), &list, unsignalled);
                     return Ok(());
                 }
-                rarely();
+                if header.op != Op::Read {
+                    rarely();
+                }
             }
-            if let Err(fault) = self.queue.admit(place, &mut header, &data, &mut list) {
+            if let Err(fault) = self.queue.admit(&mut place, &mut header, &data, &mut list) {
                 return Err(Refused { error: self.queue.explain(header.op, fault), value: data.into_bufs() });
             }
-            let unsignalled = header.may_go_unsignalled(&list) && self.group.left > 0;
-            self.add(place, &mut header, data.into_bufs(), &list, unsignalled);
+            let unsignalled = header.may_go_unsignalled(&list) && self.wr != self.group.limit;
+            self.add(place.next, &mut header, data.into_bufs(), &list, unsignalled);
         }
         Ok(())
     }
 
     /// # Safety
-    /// The request has been admitted at `place`, where the batch stands.
+    /// The request has been admitted where the batch stands, and `next` is the slot after that.
     #[inline(always)]
-    unsafe fn add(&mut self, place: Place, header: &mut Header, mut bufs: Bufs, list: &List, unsignalled: bool) {
-        let (queue, group) = (&*self.queue, &mut self.group);
+    unsafe fn add(&mut self, next: Slot, header: &mut Header, mut bufs: Bufs, list: &List, unsignalled: bool) {
+        let (wr, group) = (self.wr, &mut self.group);
+        let is_plain = list.count == 1 && header.flags & sys::IBV_SEND_INLINE == 0 && !T::DATAGRAM;
+        self.kinds |= if is_plain { 1 << header.opcode } else { kinds::OTHER };
         // SAFETY: the caller's promise; the group's slot has had room.
         unsafe {
             let end = bufs.end(list.lone).unwrap_or(group.end);
             std::mem::replace(&mut group.end, end).write(bufs);
-            (group.pin, self.slot) = (merge_pins(group.pin, list.pin), place.next);
+            (group.pin, self.slot, self.wr) = (merge_pins(group.pin, list.pin), next, wr.add(1));
             let wr_id = if unsignalled {
-                (group.left, group.op, group.token) = (group.left - 1, header.op, header.token);
-                queue.markers[header.op as usize & 1]
+                group.token = header.token;
+                self.markers[header.op as usize & 1]
             } else {
                 header.flags |= sys::IBV_SEND_SIGNALED;
-                let (run, members) = (queue.max_run - group.left_before, group.left_before - group.left);
-                let class = signalled_class(group.slot, list, run, members);
+                let class = signalled_class(group.slot, list, group.run, group.members(wr));
                 group.slot.seal(class, header.op, group.pin, header.token);
-                std::mem::replace(group, Group::at(place.next, queue.max_run)).slot.wr_id()
+                std::mem::replace(group, Group::at(next, self.wr, 0, self.queue.max_run)).slot.wr_id()
             };
-            if !self.ex.is_null() {
-                if fits_wr_api(header, list) {
-                    return emit::<T>(self.ex, wr_id, header, list.sges);
-                }
-                self.ex = null_mut();
-                queue.end_emitting(place.slot != self.start.slot);
-            }
-            describe::<T>(self.wr, wr_id, header, list);
-            self.wr = self.wr.add(1);
+            describe::<T>(wr, wr_id, header, list);
             self.sges = self.sges.add(if list.lone { 0 } else { list.count as usize });
         }
     }
 
     #[inline(always)]
     fn finish(self) {
-        let (ledger, Group { slot, pin, left, left_before, op, token, .. }) = (self.start.ledger(), &self.group);
-        self.queue.run = self.queue.max_run - left;
-        // SAFETY: `push` has emitted or described every request, and put its buffers in a slot that had room.
+        let (ledger, group, members) = (self.start.ledger(), &self.group, self.group.members(self.wr));
+        self.queue.run = group.run + members;
+        // SAFETY: `push` has described every request, and put its buffers in a slot that had room.
         unsafe {
-            if left != left_before {
-                slot.tally(0, left_before - left);
-                slot.seal(class::UNSIGNALLED, *op, *pin, *token);
+            if members > 0 {
+                let op = if (*self.wr.sub(1)).wr_id == self.markers[0] { Op::Send } else { Op::Write };
+                group.slot.tally(0, members);
+                group.slot.seal(class::UNSIGNALLED, op, group.pin, group.token);
             }
-            if self.ex.is_null() {
-                self.queue.post_list(self.wr);
-            } else {
-                self.queue.end_emitting(self.slot != self.start.slot);
+            if self.kinds != 0 {
+                self.queue.post_list(self.wr, self.kinds);
             }
             ledger.commit(self.slot);
         }
-        ledger.set_batching(false);
-        if !ledger.is_still_open() {
+        if !ledger.end_batch() {
             self.queue.control.shared().flush_again();
         }
     }

@@ -154,6 +154,7 @@ impl Slot {
         unsafe { self.0.as_ref() }
     }
 
+    #[inline(always)]
     pub(super) fn ledger(&self) -> &Ledger {
         // SAFETY: the type's invariant.
         unsafe { &*self.entry().ledger }
@@ -266,6 +267,13 @@ impl Slot {
     pub(super) unsafe fn with_bufs<R>(self, access: impl FnOnce(&mut Bufs) -> R) -> R {
         // SAFETY: the load is the caller's.
         self.entry().load.with_mut(|load| access(unsafe { &mut (*load).bufs }))
+    }
+
+    /// How many requests this `AFTER_RUN` slot stands for, if it holds them all and none has failed.
+    #[inline(always)]
+    pub(super) fn whole_run(self) -> Option<u32> {
+        let entry = self.entry();
+        (entry.run.load(Relaxed) | self.ledger().unreported.load(Relaxed) == 0).then(|| entry.count.load(Relaxed))
     }
 
     /// Moves the buffers of the unsignalled slots before this one into it, and frees those. Returns how many requests
@@ -463,10 +471,20 @@ impl Ledger {
         status.inspect(|_| self.unreported.store(0, Relaxed))
     }
 
-    /// Begins or ends a batch. End it after the commit, and before the look at the gate.
+    /// Keeps salvage away until the batch ends, and returns the gate.
     #[inline(always)]
-    pub(super) fn set_batching(&self, batching: bool) {
-        self.batching.store(batching, Release);
+    pub(super) fn begin_batch(&self) -> usize {
+        self.batching.store(true, Release);
+        // As in `is_still_open`.
+        std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        self.gate()
+    }
+
+    /// Ends a batch after its commit, and returns whether the gate [is still open](Self::is_still_open).
+    #[inline(always)]
+    pub(super) fn end_batch(&self) -> bool {
+        self.batching.store(false, Release);
+        self.is_still_open()
     }
 
     /// Read this after [`Slot::has_room`]: a slot that was salvaged is then never filled again.

@@ -20,6 +20,7 @@ mod flow_rule;
 mod interleavings;
 mod ledger;
 mod loan;
+mod provider;
 mod qp;
 mod qp_builder;
 mod qp_create;

@@ -117,12 +117,12 @@ impl<T: Transport> RecvQueue<T> {
         // SAFETY: `&mut self` makes this the poster, which stands at `head`. Once the request has been checked, the
         // ledger or an attachment keeps what it names alive.
         unsafe {
-            let (place, mut list, rules) =
+            let (mut place, mut list, rules) =
                 (Place::of(&self.ledger), List::at(self.builder.sges()), &self.builder.rules);
             let admitted = if T::DATAGRAM {
                 rules.gather_into(Op::Recv, &into, &mut list).and_then(|()| vacancy(place.ledger(), place.slot))
             } else {
-                rules.admit(place, Op::Recv, &into, &mut list)
+                rules.admit(&mut place, Op::Recv, &into, &mut list)
             };
             if let Err(fault) = admitted {
                 return Err(Refused { error: self.explain(fault), value: into.into_bufs() });

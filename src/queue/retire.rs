@@ -3,6 +3,7 @@
 use super::completion::{IS_DATAGRAM, Op, Source, Status};
 use super::ledger::{Slot, State, class};
 use super::scratch::Scratch;
+use super::send::rarely;
 use super::{Completion, Fields};
 use crate::ffi::debug_as;
 use crate::memory::GRH_LEN;
@@ -201,14 +202,19 @@ impl<F: Fields> Iterator for Completions<'_, F> {
                 let state = slot.state();
                 if state == State::of_entry((*wc).status, (*wc).opcode) {
                     let mut done = completion(&*wc, (SUCCESS, state.op(), 1), slot.empty(), polled.advance(wc));
-                    let buf = done.bufs.first_mut().unwrap_unchecked();
+                    let buf = done.bufs.only();
                     if done.opcode & sys::IBV_WC_RECV != 0 {
                         done.len = buf.set_received(done.len);
                     }
                     return Some(done);
                 }
-                let plain = (*wc).status == SUCCESS && state.class() == class::SIGNALLED;
-                let requests = if plain { 1 } else { polled.prepare() };
+                // Reading the status again lets the comparison above take it straight from memory.
+                rarely();
+                let requests = match ((&raw const (*wc).status).read_volatile(), state.class()) {
+                    (SUCCESS, class::SIGNALLED) => 1,
+                    (SUCCESS, class::AFTER_RUN) => slot.whole_run().unwrap_or_else(|| polled.prepare()),
+                    _ => polled.prepare(),
+                };
                 if requests > 0 {
                     return Some(completion(
                         &*wc,

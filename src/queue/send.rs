@@ -4,9 +4,10 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::admit::{Fault, List, Rules, Scene, is_ordinary, merge_pins};
+use super::admit::{Fault, List, Rules, Scene, merge_pins};
 use super::completion::Op;
-use super::ledger::{Ledger, NO_PIN, Place, Slot, class};
+use super::ledger::{Ledger, NO_PIN, Pin, Place, Slot, class};
+use super::provider::{describe, emit, fits_wr_api, label};
 use super::request::Header;
 use super::scratch::Scratch;
 use super::segments::sealed::Segments;
@@ -96,29 +97,31 @@ impl<T: Transport> SendQueue<T> {
         // until this call returns.
         unsafe {
             let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges.start()));
-            let place = Place::of(&self.ledger);
-            if let Err(fault) = self.admit(place, &mut header, &data, &mut list) {
+            let mut place = Place::of(&self.ledger);
+            if let Err(fault) = self.admit(&mut place, &mut header, &data, &mut list) {
                 return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() });
             }
-            let run = self.run;
-            let (class, wr_id) = if header.may_go_unsignalled(&list) && run < self.max_run {
-                self.run = run + 1;
+            place.slot.put_bufs(data.into_bufs());
+            let wr_id = if header.may_go_unsignalled(&list) && self.run < self.max_run {
+                self.run += 1;
                 place.slot.tally(0, 1);
-                (class::UNSIGNALLED, self.markers[header.op as usize & 1])
+                place.slot.seal(class::UNSIGNALLED, header.op, list.pin, header.token);
+                self.markers[header.op as usize & 1]
             } else {
                 header.flags |= sys::IBV_SEND_SIGNALED;
-                let class = signalled_class(place.slot, &list, run, 0);
-                if class == class::AFTER_RUN {
-                    self.run = 0;
+                if self.run == 0 {
+                    place.slot.seal(signalled_class(place.slot, &list, 0, 0), header.op, list.pin, header.token);
+                } else {
+                    self.end_run(place.slot, header.op, list.pin, header.token);
+                    place = Place::of(&self.ledger);
                 }
-                (class, place.slot.wr_id())
+                place.slot.wr_id()
             };
-            place.slot.fill(class, header.op, list.pin, data.into_bufs(), header.token);
-            let ex = self.ex;
-            if !ex.is_null() && fits_wr_api(&header, &list) {
-                (*ex).wr_start.unwrap_unchecked()(ex);
-                emit::<T>(ex, wr_id, &header, list.sges);
-                let code = (*ex).wr_complete.unwrap_unchecked()(ex);
+            if !self.ex.is_null() && fits_wr_api(&header, &list) {
+                label(self.ex, wr_id, &header);
+                (*self.ex).wr_start.unwrap_unchecked()(self.ex);
+                emit::<T>(|| self.ex, &header, list.sges);
+                let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
                 // Providers that have `ibv_wr_*` flush sends which come after a failure, so the gate needs no look.
                 place.ledger().commit(place.next);
                 if code != 0 {
@@ -133,6 +136,18 @@ impl<T: Transport> SendQueue<T> {
         }
     }
 
+    /// Seals `slot` for a signalled request that follows unsignalled ones.
+    ///
+    /// # Safety
+    /// As for [`Slot::seal`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn end_run(&mut self, slot: Slot, op: Op, pin: Pin, token: u64) {
+        slot.tally(std::mem::take(&mut self.run), 1);
+        // SAFETY: the caller's promise.
+        unsafe { slot.seal(class::AFTER_RUN, op, pin, token) };
+    }
+
     /// Checks a request, completes its flags, and puts its segments and all its pins in `list`.
     ///
     /// # Safety
@@ -140,7 +155,7 @@ impl<T: Transport> SendQueue<T> {
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
-        place: Place,
+        place: &mut Place,
         header: &mut Header,
         data: &S,
         list: &mut List,
@@ -152,17 +167,9 @@ impl<T: Transport> SendQueue<T> {
         self.check(header, list)
     }
 
-    /// Whether `data` is one ordinary buffer that [`admit`](Self::admit) would take, which it then has done.
-    #[inline(always)]
-    pub(super) fn admit_quickly<S: Segments>(&self, place: Place, header: &Header, data: &S, list: &mut List) -> bool {
-        let Some(buf) = data.lone().filter(|buf| is_ordinary(place, buf)) else { return false };
-        let lone = List { pin: header.route.pin, ..List::of(buf, false) };
-        self.check(header, &lone).map(|()| *list = lone).is_ok()
-    }
-
     /// The checks that depend on the operation.
     #[inline(always)]
-    fn check(&self, header: &Header, list: &List) -> Result<(), Fault> {
+    pub(super) fn check(&self, header: &Header, list: &List) -> Result<(), Fault> {
         let Header { op, opcode, remote, route, .. } = *header;
         let atomic = matches!(op, Op::CompareSwap | Op::FetchAdd);
         let needs = match opcode {
@@ -253,7 +260,6 @@ impl Header {
 #[inline(always)]
 pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -> u8 {
     if run | members != 0 {
-        rarely();
         slot.tally(run, members + 1);
         class::AFTER_RUN
     } else if list.lone && list.pin == NO_PIN {
@@ -267,80 +273,6 @@ pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -
 #[cold]
 #[inline(always)]
 pub(super) fn rarely() {}
-
-/// The rest goes through `ibv_post_send`, which may be mixed with `ibv_wr_*`.
-#[inline(always)]
-pub(super) fn fits_wr_api(header: &Header, list: &List) -> bool {
-    list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ
-}
-
-/// Fills in what the provider reads of `wr` for this request, except `next`.
-///
-/// # Safety
-/// `wr` is writable.
-#[inline(always)]
-pub(super) unsafe fn describe<T: Transport>(wr: *mut sys::ibv_send_wr, wr_id: u64, header: &Header, list: &List) {
-    // SAFETY: the caller's promise.
-    let wr = unsafe { &mut *wr };
-    let Header { op, opcode, flags, word, remote, operands, route, .. } = *header;
-    (wr.wr_id, wr.sg_list, wr.num_sge) = (wr_id, list.sges, list.count as i32);
-    (wr.opcode, wr.send_flags) = (opcode, flags);
-    if matches!(opcode, sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM | sys::IBV_WR_SEND_WITH_INV) {
-        wr.__bindgen_anon_1.imm_data = word;
-    }
-    if T::XRC {
-        wr.qp_type.xrc.remote_srqn = route.qp_num;
-    }
-    match op {
-        Op::Send if T::DATAGRAM => {
-            (wr.wr.ud.ah, wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (route.ah, route.qp_num, route.qkey);
-        }
-        // siw looks for the key here.
-        Op::Send if opcode == sys::IBV_WR_SEND_WITH_INV => wr.wr.rdma.rkey = word,
-        Op::Write | Op::Read => (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (remote.addr, remote.rkey),
-        Op::CompareSwap | Op::FetchAdd => {
-            (wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (remote.addr, remote.rkey);
-            (wr.wr.atomic.compare_add, wr.wr.atomic.swap) = (operands[0], operands[1]);
-        }
-        _ => {}
-    }
-}
-
-/// Builds one request through `ibv_wr_*`.
-///
-/// # Safety
-/// `ibv_wr_start` has been called, the request [fits](fits_wr_api), and `sge` is its segment. The queue pair was
-/// created with every operation that its transport carries, so the functions are there.
-#[inline(always)]
-pub(super) unsafe fn emit<T: Transport>(
-    ex: *mut sys::ibv_qp_ex,
-    wr_id: u64,
-    header: &Header,
-    sge: *const sys::ibv_sge,
-) {
-    let Header { opcode, flags, word, remote, route, .. } = *header;
-    // SAFETY: the caller's promise.
-    unsafe {
-        ((*ex).wr_id, (*ex).wr_flags) = (wr_id, flags);
-        match opcode {
-            sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, remote.rkey, remote.addr),
-            sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
-            sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, remote.rkey, remote.addr),
-            sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, word),
-            _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, remote.rkey, remote.addr, word),
-        }
-        if T::DATAGRAM {
-            (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, route.ah, route.qp_num, route.qkey);
-        }
-        let sys::ibv_sge { addr, length, lkey } = *sge;
-        if flags & sys::IBV_SEND_INLINE == 0 {
-            (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
-        } else {
-            let data = std::ptr::with_exposed_provenance_mut(addr as usize);
-            (*ex).wr_set_inline_data.unwrap_unchecked()(ex, data, length as usize);
-        }
-    }
-}
 
 /// Declares the short forms of `post` in an `impl<T: Transport>` block.
 macro_rules! short_forms {
