@@ -122,6 +122,7 @@ pub struct Error(Repr);
 
 /// A busy program meets a full queue and a call that would block all the time, so those two do not allocate.
 #[derive(Clone)]
+#[repr(u8)]
 enum Repr {
     Bare(ErrorKind),
     Full { send: bool, depth: u32 },
@@ -135,7 +136,20 @@ struct Detail {
     private_data: Vec<u8>,
 }
 
+impl Repr {
+    const VARIANTS: u8 = 3;
+}
+
 impl Error {
+    /// Tells the compiler that an error from a cold function is one. `Ok` is kept as a spare value of the tag, so it
+    /// would otherwise take the call for one that may return to the caller's loop, and save registers for it.
+    #[inline(always)]
+    pub(crate) fn vouched(self) -> Self {
+        // SAFETY: a `repr(u8)` enum begins with its tag, which counts the variants from zero.
+        unsafe { std::hint::assert_unchecked((&raw const self.0).cast::<u8>().read() < Repr::VARIANTS) };
+        self
+    }
+
     /// Makes an error, for protocols built on this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {

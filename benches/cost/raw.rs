@@ -1,4 +1,4 @@
-//! `unsafe` posting and polling, line for line as in C.
+//! `unsafe` posting and polling, with every field written as in C.
 
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
@@ -63,12 +63,14 @@ fn cost_post_write_batch(qp: &RawQp, memory: Memory, wrs: &mut [sys::ibv_send_wr
             let wr = unsafe { &mut *wrs.add(n) };
             (wr.wr_id, wr.sg_list) = ((first + n) as u64, sge.write(memory.sge((first + n) * SIZE)));
             (wr.num_sge, wr.opcode) = (1, sys::IBV_WR_RDMA_WRITE);
-            wr.send_flags = if n == BATCH - 1 { sys::IBV_SEND_SIGNALED } else { 0 };
-            wr.next = if n == BATCH - 1 { null_mut() } else { wrs.wrapping_add(n + 1) };
+            (wr.send_flags, wr.next) = (0, wrs.wrapping_add(n + 1));
             (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey) = (memory.addr + WRITE_AT as u64, memory.rkey);
         }
-        // SAFETY: the list is whole, and names `memory`.
-        unsafe { qp.post_send(wrs) }?;
+        // SAFETY: the list is whole once its end is marked, and names `memory`.
+        unsafe {
+            ((*wrs.add(BATCH - 1)).send_flags, (*wrs.add(BATCH - 1)).next) = (sys::IBV_SEND_SIGNALED, null_mut());
+            qp.post_send(wrs)?;
+        }
     }
     Ok(())
 }

@@ -17,10 +17,10 @@ pub(crate) const GRH_LEN: usize = 40;
 /// What a [`Buf`] points to. The segments are kept in the form that the provider reads, so posting copies nothing.
 #[repr(C)]
 struct Descriptor {
-    /// All `capacity` bytes.
-    whole: sys::ibv_sge,
     /// The first `len` bytes.
     used: sys::ibv_sge,
+    /// All `capacity` bytes.
+    whole: sys::ibv_sge,
     /// The domain's key; one more if the capacity is so large that the length matters to the device. So one
     /// comparison shows that a buffer may be posted.
     key: usize,
@@ -163,7 +163,7 @@ impl Buf {
     /// Where [`sge`](Self::sge) is kept. It stays there when the `Buf` moves.
     #[inline(always)]
     pub(crate) fn sge_ptr(&self, whole: bool) -> *mut sys::ibv_sge {
-        self.0.as_ptr().cast::<sys::ibv_sge>().wrapping_add((!whole).into())
+        self.0.as_ptr().cast::<sys::ibv_sge>().wrapping_add(whole.into())
     }
 
     /// Sets the length to `len` or the capacity, whichever is less, and returns it.

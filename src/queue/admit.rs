@@ -1,13 +1,12 @@
 //! The checks that come before every post, since providers do not make them all, and what their failures say.
 
-use std::mem::ManuallyDrop;
-
 use super::attach::Attachments;
 use super::completion::Op;
 use super::ledger::{EVERY_PIN, Ledger, NO_PIN, Pin, Place, Slot};
 use super::segments::sealed::{Origin, Segments};
+use super::send::rarely;
 use crate::error::error;
-use crate::{Buf, Context, Error, Features, Pd, sys};
+use crate::{Buf, Context, Error, Features, Pd, PostError, Refused, sys};
 
 /// What one work queue takes.
 #[derive(Clone, Copy)]
@@ -167,7 +166,7 @@ impl Rules {
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
-        place: &mut Place,
+        place: Place,
         op: Op,
         data: &S,
         list: &mut List,
@@ -176,11 +175,14 @@ impl Rules {
             let whole = op == Op::Recv;
             *list = List::of(buf, whole);
             if !(place.has_room() && place.ledger().gate() == buf.key()) {
-                // SAFETY: the copy is not dropped, and does not outlive the call.
-                let copy = ManuallyDrop::new(unsafe { std::ptr::read(buf) });
-                let mut same = *place;
-                self.admit_slowly(&mut same, copy, whole)?;
-                *place = same;
+                rarely();
+                if buf.key() & !1 != self.pd_key {
+                    return Err(Fault::OtherDomain);
+                }
+                if list.len > self.max_len {
+                    return Err(Fault::Length(list.len.into()));
+                }
+                vacancy(place.ledger(), place.slot)?;
                 list.must_signal = buf.len() > self.max_unsignalled as usize;
             }
             return Ok(());
@@ -200,21 +202,11 @@ impl Rules {
         // SAFETY: the caller's promise.
         unsafe { self.gather_into(op, data, &mut list) }.map(|()| list)
     }
+}
 
-    /// Works on copies, since a reference would keep the originals out of registers. The place is taken up again
-    /// afterwards, so that no register has to hold it across this call.
-    #[cold]
-    #[inline(never)]
-    fn admit_slowly(&self, place: &mut Place, buf: ManuallyDrop<Buf>, whole: bool) -> Result<(), Fault> {
-        let (key, len) = (buf.key(), buf.sge(whole).length);
-        if key & !1 != self.pd_key {
-            return Err(Fault::OtherDomain);
-        }
-        if len > self.max_len {
-            return Err(Fault::Length(len.into()));
-        }
-        vacancy(place.ledger(), place.slot)
-    }
+#[inline(always)]
+pub(super) fn refuse(error: Error, data: impl Segments) -> Result<(), PostError> {
+    Err(Refused { error: error.vouched(), value: data.into_bufs() })
 }
 
 /// A closed queue is reported before a full one, since waiting does not mend it.

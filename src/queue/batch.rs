@@ -6,8 +6,9 @@
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::null_mut;
+use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::admit::{List, merge_pins};
+use super::admit::{List, merge_pins, refuse};
 use super::completion::Op;
 use super::ledger::{NO_PIN, Pin, Place, Slot, class};
 use super::provider::{describe, emit_list};
@@ -15,7 +16,7 @@ use super::request::Header;
 use super::send::{rarely, signalled_class};
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
-use crate::{Bufs, Refused, sys};
+use crate::{Bufs, sys};
 
 /// The unsignalled requests that wait for a signalled one to share their slot with.
 struct Group {
@@ -176,28 +177,27 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         T: Carries<O>,
     {
         let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges));
-        let mut place = self.start.at(self.slot);
+        let place = self.start.at(self.slot);
         // SAFETY: the batch has the poster's `&mut`. At most `depth` steps have room, and the scratch arrays have space
         // for one request more than that. The short path makes the checks of `admit`.
         unsafe {
-            if let Some(buf) = data.lone() {
+            if let Some(buf) = data.lone().filter(|_| header.op != Op::Read) {
                 let list = List { pin: header.route.pin, ..List::of(buf, false) };
                 let unsignalled = header.may_go_unsignalled(&list);
-                if header.op != Op::Read
-                    && !(unsignalled && self.wr == self.group.limit)
+                if !(unsignalled && self.wr == self.group.limit)
                     && place.has_room()
                     && buf.key() == self.key
                     && self.queue.check(&header, &list).is_ok()
                 {
                     self.add(place.next, &mut header, data.into_bufs(), &list, unsignalled);
+                    // Keeps the compiler from merging the end of this path with that of the other.
+                    compiler_fence(Ordering::Release);
                     return Ok(());
                 }
-                if header.op != Op::Read {
-                    rarely();
-                }
+                rarely();
             }
-            if let Err(fault) = self.queue.admit(&mut place, &mut header, &data, &mut list) {
-                return Err(Refused { error: self.queue.explain(header.op, fault), value: data.into_bufs() });
+            if let Err(fault) = self.queue.admit(place, &mut header, &data, &mut list) {
+                return refuse(self.queue.explain(header.op, fault), data);
             }
             let unsignalled = header.may_go_unsignalled(&list) && self.wr != self.group.limit;
             self.add(place.next, &mut header, data.into_bufs(), &list, unsignalled);

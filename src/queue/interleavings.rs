@@ -72,13 +72,14 @@ impl Queue {
     /// Posts as `SendQueue::batch` does: for each of `groups`, requests of which only the last is signalled. `device`
     /// gets the groups' slots. Returns how many requests were taken before the gate closed.
     fn batch(&self, groups: &[Range<usize>], device: impl FnOnce(&[Slot])) -> usize {
-        self.ledger.set_batching(true);
+        let was_open = self.ledger.begin_batch() != 0;
         let (mut step, mut slots, mut taken) = (self.ledger.head(), Vec::new(), 0);
         for tokens in groups {
             let slot = step;
             // SAFETY: one thread posts, and the slot at which it stands is free.
             unsafe { slot.put_bufs(Bufs::default()) };
-            let count = tokens.clone().take_while(|_| self.admits(step).then(|| step = step.next()).is_some()).count();
+            let admits = |step: Slot| (was_open && step.has_room()) || self.admits(step);
+            let count = tokens.clone().take_while(|_| admits(step).then(|| step = step.next()).is_some()).count();
             if count == 0 {
                 break;
             }
@@ -97,7 +98,7 @@ impl Queue {
         device(&slots);
         // SAFETY: the slots have been filled.
         unsafe { self.ledger.commit(step) };
-        self.ledger.set_batching(false);
+        self.ledger.end_batch();
         taken
     }
 

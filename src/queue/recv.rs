@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::admit::{Fault, List, Rules, Scene, vacancy};
+use super::admit::{Fault, List, Rules, Scene, refuse, vacancy};
 use super::completion::Op;
 use super::ledger::{Ledger, Place, Slot, class};
 use super::scratch::Scratch;
@@ -117,15 +117,15 @@ impl<T: Transport> RecvQueue<T> {
         // SAFETY: `&mut self` makes this the poster, which stands at `head`. Once the request has been checked, the
         // ledger or an attachment keeps what it names alive.
         unsafe {
-            let (mut place, mut list, rules) =
+            let (place, mut list, rules) =
                 (Place::of(&self.ledger), List::at(self.builder.sges()), &self.builder.rules);
             let admitted = if T::DATAGRAM {
                 rules.gather_into(Op::Recv, &into, &mut list).and_then(|()| vacancy(place.ledger(), place.slot))
             } else {
-                rules.admit(&mut place, Op::Recv, &into, &mut list)
+                rules.admit(place, Op::Recv, &into, &mut list)
             };
             if let Err(fault) = admitted {
-                return Err(Refused { error: self.explain(fault), value: into.into_bufs() });
+                return refuse(self.explain(fault), into);
             }
             let wr = self.builder.enter(place.slot, T::DATAGRAM, (into, list), token);
             let code = (self.post_recv)(self.qp, wr, &raw mut self.bad);

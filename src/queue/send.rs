@@ -4,7 +4,7 @@ use std::ops::Deref;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::admit::{Fault, List, Rules, Scene, merge_pins};
+use super::admit::{Fault, List, Rules, Scene, merge_pins, refuse};
 use super::completion::Op;
 use super::ledger::{Ledger, NO_PIN, Pin, Place, Slot, class};
 use super::provider::{describe, emit, fits_wr_api, label};
@@ -98,8 +98,8 @@ impl<T: Transport> SendQueue<T> {
         unsafe {
             let (Request { mut header, data, .. }, mut list) = (request, List::at(self.sges.start()));
             let mut place = Place::of(&self.ledger);
-            if let Err(fault) = self.admit(&mut place, &mut header, &data, &mut list) {
-                return Err(Refused { error: self.explain(header.op, fault), value: data.into_bufs() });
+            if let Err(fault) = self.admit(place, &mut header, &data, &mut list) {
+                return refuse(self.explain(header.op, fault), data);
             }
             place.slot.put_bufs(data.into_bufs());
             let wr_id = if header.may_go_unsignalled(&list) && self.run < self.max_run {
@@ -155,7 +155,7 @@ impl<T: Transport> SendQueue<T> {
     #[inline(always)]
     pub(super) unsafe fn admit<S: Segments>(
         &self,
-        place: &mut Place,
+        place: Place,
         header: &mut Header,
         data: &S,
         list: &mut List,
@@ -271,7 +271,7 @@ pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -
 
 /// Marks a branch as unlikely.
 #[cold]
-#[inline(always)]
+#[inline]
 pub(super) fn rarely() {}
 
 /// Declares the short forms of `post` in an `impl<T: Transport>` block.
@@ -280,7 +280,7 @@ macro_rules! short_forms {
         /// Sends `data` to the peer's next receive; short for [`Request::send`].
         ///
         /// # Errors
-        /// As [`post`](SendQueue::post).
+        /// As [`post`](crate::SendQueue::post).
         #[inline(always)]
         #[doc(alias("ibv_post_send", "rdma_post_send", "rdma_post_sendv"))]
         pub fn send(&mut self, data: impl Gather, token: u64) -> Result<(), PostError>
@@ -293,7 +293,7 @@ macro_rules! short_forms {
         /// Sends a datagram; short for [`Request::send_to`].
         ///
         /// # Errors
-        /// As [`post`](SendQueue::post).
+        /// As [`post`](crate::SendQueue::post).
         #[inline(always)]
         #[doc(alias = "rdma_post_ud_send")]
         pub fn send_to<'a>(
@@ -311,7 +311,7 @@ macro_rules! short_forms {
         /// Copies `data` into the peer's memory; short for [`Request::write`].
         ///
         /// # Errors
-        /// As [`post`](SendQueue::post).
+        /// As [`post`](crate::SendQueue::post).
         #[inline(always)]
         #[doc(alias("rdma_post_write", "rdma_post_writev"))]
         pub fn write(&mut self, data: impl Gather, to: $crate::RemoteSlice, token: u64) -> Result<(), PostError>
@@ -324,7 +324,7 @@ macro_rules! short_forms {
         /// Fills `into` from the peer's memory; short for [`Request::read`].
         ///
         /// # Errors
-        /// As [`post`](SendQueue::post).
+        /// As [`post`](crate::SendQueue::post).
         #[inline(always)]
         #[doc(alias("rdma_post_read", "rdma_post_readv"))]
         pub fn read(
