@@ -122,7 +122,7 @@ pub struct Error(Repr);
 
 /// A busy program meets a full queue and a call that would block all the time, so those two do not allocate.
 #[derive(Clone)]
-#[repr(u8)]
+#[repr(usize)]
 enum Repr {
     Bare(ErrorKind),
     Full { send: bool, depth: u32 },
@@ -137,7 +137,7 @@ struct Detail {
 }
 
 impl Repr {
-    const VARIANTS: u8 = 3;
+    const VARIANTS: usize = 3;
 }
 
 impl Error {
@@ -145,8 +145,8 @@ impl Error {
     /// would otherwise take the call for one that may return to the caller's loop, and save registers for it.
     #[inline(always)]
     pub(crate) fn vouched(self) -> Self {
-        // SAFETY: a `repr(u8)` enum begins with its tag, which counts the variants from zero.
-        unsafe { std::hint::assert_unchecked((&raw const self.0).cast::<u8>().read() < Repr::VARIANTS) };
+        // SAFETY: a `repr(usize)` enum begins with its tag, which counts the variants from zero.
+        unsafe { std::hint::assert_unchecked((&raw const self.0).cast::<usize>().read() < Repr::VARIANTS) };
         self
     }
 

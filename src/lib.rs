@@ -1,4 +1,76 @@
-//! Safe RDMA verbs at the cost of C.
+//! Safe RDMA for InfiniBand, RoCE and iWARP, at the cost of C, over libibverbs and librdmacm.
+//!
+//! | For | Start from |
+//! |---|---|
+//! | Messages and one-sided operations, as easy as sockets | [`Connection`], [`Listener`] |
+//! | Bytes, with `io::Read` and `io::Write` | [`Stream`] |
+//! | Async | the module `tokio`, with the feature of that name |
+//! | Verbs | [`CmId`] or [`Device`], then [`Context`], [`Pd`], [`Cq`] and [`Qp`] |
+//! | The counterpart of a C function | a search for its name; [`sys`] has the function itself |
+//!
+//! # The verbs layer
+//!
+//! Posting moves a [`Buf`] into the queue, and its [`Completion`] hands it back.
+//!
+//! ```
+//! use rdma_verbs::{CmId, Cq, Error, ErrorKind, Pd, Qp, Result};
+//! use std::time::Duration;
+//!
+//! const TIMEOUT: Duration = Duration::from_secs(30);
+//!
+//! fn queues(id: &CmId) -> Result<(Pd, Cq, Qp)> {
+//!     let context = id.context()?;
+//!     let (pd, cq) = (context.alloc_pd()?, context.cq(32).build()?);
+//!     let qp = pd.qp().send_depth(16).recv_depth(16).build(&cq, &cq)?;
+//!     Ok((pd, cq, qp))
+//! }
+//!
+//! # let devices = std::env::var("RDMA_VERBS_DEVICES").expect("scripts/test names the devices");
+//! # for ip in devices.split(',').filter_map(|device| Some(device.split_once('=')?.1)) {
+//! // `ip` is an address of an RDMA device.
+//! let listener = CmId::listening((ip, 7471))?;
+//! let server = std::thread::spawn(move || -> Result<Vec<u8>> {
+//!     let id = listener.next_request(TIMEOUT)?.ok_or(ErrorKind::TimedOut)?;
+//!     let (pd, mut cq, mut qp) = queues(&id)?;
+//!     qp.recv(pd.alloc(4096)?.into_buf()?, 0)?;
+//!     id.accept(&qp, &[], TIMEOUT)?;
+//!
+//!     let done = cq.wait(TIMEOUT)?.next().ok_or(ErrorKind::TimedOut)?;
+//!     done.status()?;
+//!     id.wait_disconnected(TIMEOUT)?;
+//!     Ok(done.into_bufs().flat_map(|buf| buf.to_vec()).collect())
+//! });
+//!
+//! let id = CmId::resolved((ip, 7471), TIMEOUT)?;
+//! let (pd, mut cq, mut qp) = queues(&id)?;
+//! id.connect(&qp, &[], TIMEOUT)?;
+//! let mut buf = pd.alloc(4096)?.into_buf()?;
+//! buf.set(b"hello")?;
+//! qp.send(buf, 0)?;
+//! cq.wait(TIMEOUT)?.next().ok_or(ErrorKind::TimedOut)?.status()?;
+//! id.disconnect()?;
+//!
+//! assert_eq!(server.join().expect("the server does not panic")?, b"hello");
+//! # }
+//! # Ok::<(), Error>(())
+//! ```
+//!
+//! # Which memory
+//!
+//! | You want to | Use | From |
+//! |---|---|---|
+//! | Fill bytes and send them, or receive and look at them | [`Buf`] | [`Pd::alloc`] or [`Pd::register`], then [`Mr::into_bufs`] |
+//! | Send the same bytes many times, or let peers read them | [`Frozen`] | [`Mr::freeze`] |
+//! | Let peers write, or READ on every transport | [`Shared`] | [`Pd::alloc_shared`] |
+//! | Let a peer fill a `Buf`, with no copy | [`Loan`] | [`Qp::lend`] |
+//! | Use a GPU's memory | [`DeviceRegion`] | [`Pd::register_dmabuf`] |
+//! | Send a few bytes with no registration | `&[u8]` | up to [`QpControl::max_inline`] |
+//!
+//! A frozen, shared or device region is [attached](QpControl::attach) to a queue pair once, and requests then name
+//! [`Span`]s of it. A peer's memory is named by a [`RemoteSlice`].
+//!
+//! Handles are owned and `Send`, and can be dropped in any order. Devices differ, so test their [`Capabilities`]; what
+//! one lacks gives an [`Error`] that names the feature and the device.
 
 #[cfg(feature = "rdma-sys")]
 pub mod rdma_sys;
@@ -8,6 +80,9 @@ pub mod tokio;
 
 #[cfg(doctest)]
 mod compile_fail;
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+mod readme {}
 mod error;
 mod ffi;
 mod wait;

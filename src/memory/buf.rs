@@ -333,9 +333,12 @@ impl Bufs {
 unsafe fn hang_on(mut last: NonNull<Descriptor>, rest: Bufs) {
     // SAFETY: the caller's promise. The end of a list is empty, so nothing is overwritten.
     unsafe {
-        // Two steps to a turn spare each a copy of the pointer.
+        // Two steps to a turn spare each a copy of the pointer, as long as the fence keeps their ends apart.
         while let Some(next) = &last.as_ref().next.0 {
-            let Some(after) = &next.get().next.0 else { return (&raw mut (*next.0.as_ptr()).next).write(rest) };
+            let Some(after) = &next.get().next.0 else {
+                (&raw mut (*next.0.as_ptr()).next).write(rest);
+                return std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::Release);
+            };
             last = after.0;
         }
         (&raw mut (*last.as_ptr()).next).write(rest);

@@ -124,10 +124,10 @@ impl<T: Transport> SendQueue<T> {
         let (first, ex) = (self.wrs.start(), self.ex);
         // SAFETY: as in `post`.
         unsafe {
-            let code = match kinds {
-                kinds::WRITE if !ex.is_null() => emit_list::<{ sys::IBV_WR_RDMA_WRITE }>(ex, first, end),
-                kinds::SEND if !ex.is_null() => emit_list::<{ sys::IBV_WR_SEND }>(ex, first, end),
-                kinds::READ if !ex.is_null() => emit_list::<{ sys::IBV_WR_RDMA_READ }>(ex, first, end),
+            let code = match if ex.is_null() { kinds::OTHER } else { kinds } {
+                kinds::WRITE => emit_list::<{ sys::IBV_WR_RDMA_WRITE }>(ex, first, end),
+                kinds::SEND => emit_list::<{ sys::IBV_WR_SEND }>(ex, first, end),
+                kinds::READ => emit_list::<{ sys::IBV_WR_RDMA_READ }>(ex, first, end),
                 _ => {
                     let (last, mut bad) = (end.sub(1), null_mut());
                     (*last).next = null_mut();
@@ -238,7 +238,8 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         // SAFETY: `push` has described every request, and put its buffers in a slot that had room.
         unsafe {
             if members > 0 {
-                let op = if (*self.wr.sub(1)).wr_id == self.markers[0] { Op::Send } else { Op::Write };
+                rarely();
+                let op = if (*self.wr.sub(1)).wr_id == self.queue.markers[0] { Op::Send } else { Op::Write };
                 group.slot.tally(0, members);
                 group.slot.seal(class::UNSIGNALLED, op, group.pin, group.token);
             }

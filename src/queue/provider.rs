@@ -92,7 +92,7 @@ pub(super) unsafe fn emit<T: Transport>(
 ///
 /// # Safety
 /// The caller is the poster of `ex`. There is at least one request, and each has this opcode and one segment that is
-/// not inline.
+/// not inline. Those without flags have one `wr_id`.
 #[inline(never)]
 pub(super) unsafe fn emit_list<const OPCODE: u32>(
     ex: *mut sys::ibv_qp_ex,
@@ -102,20 +102,41 @@ pub(super) unsafe fn emit_list<const OPCODE: u32>(
     // SAFETY: the caller's promise, and as in `emit`.
     unsafe {
         (*ex).wr_start.unwrap_unchecked()(ex);
-        loop {
-            ((*ex).wr_id, (*ex).wr_flags) = ((*wr).wr_id, (*wr).send_flags);
-            let to = &raw const (*wr).wr.rdma;
-            match OPCODE {
-                sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
-                sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
-                _ => (*ex).wr_send.unwrap_unchecked()(ex),
+        while wr != end {
+            let flags = (*wr).send_flags;
+            ((*ex).wr_id, (*ex).wr_flags) = ((*wr).wr_id, flags);
+            if flags != 0 {
+                wr = emit_listed::<OPCODE>(ex, wr);
+                continue;
             }
-            let sys::ibv_sge { addr, length, lkey } = *(*wr).sg_list;
-            (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
-            wr = wr.add(1);
-            if wr == end {
-                return (*ex).wr_complete.unwrap_unchecked()(ex);
+            // The provider only reads the label, so it serves a whole run.
+            while wr != end && (*wr).send_flags == 0 {
+                wr = emit_listed::<OPCODE>(ex, wr);
             }
         }
+        (*ex).wr_complete.unwrap_unchecked()(ex)
+    }
+}
+
+/// Builds one request of a list, and returns the next.
+///
+/// # Safety
+/// As for [`emit_list`], which has labelled it.
+#[inline(always)]
+unsafe fn emit_listed<const OPCODE: u32>(
+    ex: *mut sys::ibv_qp_ex,
+    wr: *const sys::ibv_send_wr,
+) -> *const sys::ibv_send_wr {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let to = &raw const (*wr).wr.rdma;
+        match OPCODE {
+            sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
+            sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
+            _ => (*ex).wr_send.unwrap_unchecked()(ex),
+        }
+        let sys::ibv_sge { addr, length, lkey } = *(*wr).sg_list;
+        (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
+        wr.add(1)
     }
 }
