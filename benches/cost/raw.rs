@@ -115,8 +115,8 @@ fn cost_poll_empty(cq: &RawCq) -> Result<()> {
 pub fn run(listener: &CmId, pd: &Pd) -> Result<()> {
     let region = pd.alloc_shared(MEMORY, Access::REMOTE_WRITE)?;
     // SAFETY: the region is alive.
-    let memory =
-        Memory { addr: region.remote().addr(), lkey: unsafe { (*region.as_raw()).lkey }, rkey: region.remote().rkey() };
+    let lkey = unsafe { (*region.as_raw()).lkey };
+    let memory = Memory { addr: region.remote().addr(), lkey, rkey: region.remote().rkey() };
     let cq = pd.context().cq(2 * DEPTH as u32);
     let (send_cq, recv_cq) = (cq.build_raw()?, cq.build_raw()?);
     let (sender, receiver) = (builder(pd).build_raw(&send_cq, &recv_cq)?, builder(pd).build_raw(&send_cq, &recv_cq)?);

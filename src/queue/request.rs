@@ -179,6 +179,8 @@ impl<S: Gather> Request<op::Write, S> {
 impl<S: Scatter> Request<op::Read, S> {
     /// Fills the length of `into` from the start of `from`. See
     /// [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF) for where it can land.
+    ///
+    /// Do not probe a siw peer with a READ of no bytes: one that is busy sending answers wrongly, and the connection ends.
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
     pub fn read(into: S, from: RemoteSlice) -> Self {
