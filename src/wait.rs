@@ -54,13 +54,12 @@ pub(crate) fn until<T>(
     }
 }
 
-/// Repeats a call that a signal has made start over, this time with the signals that have handlers held back: if they
-/// came faster than the call takes, it would never end. Those that kill or stop the process still do so at once.
+/// Makes a call that cannot be resumed, with the signals that have handlers held back from this thread. Those that kill
+/// or stop the process still do so at once.
 pub(crate) fn uninterrupted(mut call: impl FnMut() -> Result<(), i32>) -> Result<(), i32> {
-    let mut result = call();
-    while result == Err(libc::EINTR) {
+    loop {
         // SAFETY: zeros are valid for all three structures, which the calls fill. The thread's mask is put back.
-        unsafe {
+        let result = unsafe {
             let (mut handled, mut usual, mut action): (_, _, libc::sigaction) = std::mem::zeroed();
             libc::sigemptyset(&mut handled);
             for signal in 1..=libc::SIGRTMAX() {
@@ -69,11 +68,14 @@ pub(crate) fn uninterrupted(mut call: impl FnMut() -> Result<(), i32>) -> Result
                 }
             }
             libc::pthread_sigmask(libc::SIG_BLOCK, &handled, &mut usual);
-            result = call();
+            let result = call();
             libc::pthread_sigmask(libc::SIG_SETMASK, &usual, std::ptr::null_mut());
+            result
+        };
+        if result != Err(libc::EINTR) {
+            return result;
         }
     }
-    result
 }
 
 pub(crate) fn set_nonblocking(fd: BorrowedFd<'_>) -> Result<()> {

@@ -20,6 +20,7 @@ use crate::{Ownership, Protocol, sys};
 /// # Safety
 /// The identifier is alive and used by nothing else, and the private data outlives the call.
 pub(super) unsafe fn connect(id: *mut sys::rdma_cm_id, parameters: &mut sys::rdma_conn_param) -> Result<(), i32> {
+    // After a signal siw starts its TCP connection over, from a port that the first attempt may still hold.
     // SAFETY: the caller's promise.
     crate::wait::uninterrupted(|| check(unsafe { sys::rdma_connect(id, parameters) }))
 }

@@ -240,6 +240,11 @@ impl CmId {
                     return Ok(());
                 }
                 Ok(Err(libc::ECONNREFUSED)) => refused(&peer),
+                Ok(Err(errno @ (libc::EADDRNOTAVAIL | libc::EADDRINUSE))) => {
+                    let cause =
+                        "TCP still holds the local port, from an earlier connection (try again with a new CmId)";
+                    Error::explained(ErrorKind::AddrInUse, errno, format!("cannot connect to {peer}: {cause}"))
+                }
                 Ok(Err(errno @ libc::ETIMEDOUT)) => unresolved(&peer, errno),
                 Ok(Err(errno)) => Error::os(errno, "rdma_connect", format_args!("connect to {peer}")),
                 Err(overdue) => {

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use super::close::{Close, Flush, Shutdown};
-use super::handshake::{Dial, Open, unknown_name};
+use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
 use super::link::{Link, Side};
 use super::receive::{Recv, RecvInto};
 use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
@@ -56,7 +56,13 @@ impl Connection {
     pub fn connect_with(address: impl ToSocketAddrs, options: &ConnectionOptions) -> Result<Self> {
         let (options, mut first_error) = (options.checked()?, None);
         for address in address.to_socket_addrs().map_err(|cause| unknown_name(Some(cause)))? {
-            match Self::dial(address, &options) {
+            let mut dialled = Self::dial(address, &options);
+            for _ in 0..REDIALS {
+                if needs_redial(&dialled) {
+                    dialled = Self::dial(address, &options);
+                }
+            }
+            match dialled {
                 Ok(connection) => return Ok(connection),
                 Err(error) => first_error = first_error.or(Some(error)),
             }

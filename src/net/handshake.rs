@@ -73,6 +73,14 @@ impl Dial {
     }
 }
 
+/// How often a client tries another local port.
+pub const REDIALS: usize = 16;
+
+/// rdma_cm picks a port without asking TCP, where on siw an earlier connection may still hold it. That fails at once.
+pub fn needs_redial<T>(dialled: &Result<T>) -> bool {
+    dialled.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+}
+
 pub fn no_answer(peer: SocketAddr) -> Error {
     failure!(TimedOut, "cannot connect to {peer}: no answer in time (see ConnectionOptions::connect_timeout)")
 }

@@ -11,7 +11,7 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 use super::driver::{Driver, Owner};
 use super::{EventChannel, Stream};
 use crate::net::close::{Close, Flush, Shutdown};
-use crate::net::handshake::{Dial, Open, no_answer, unknown_name};
+use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
 use crate::net::receive::{Recv, RecvInto};
 use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
 use crate::net::send::{Send, SendFrom};
@@ -80,7 +80,16 @@ impl Connection {
         let (options, mut first_error) = (options.checked()?, None);
         let addresses: Vec<_> = lookup_host(address).await.map_err(|cause| unknown_name(Some(cause)))?.collect();
         for address in addresses {
-            let dialled = tokio::time::timeout(options.connect_timeout, dial(address, &options)).await;
+            let attempts = async {
+                let mut dialled = dial(address, &options).await;
+                for _ in 0..REDIALS {
+                    if needs_redial(&dialled) {
+                        dialled = dial(address, &options).await;
+                    }
+                }
+                dialled
+            };
+            let dialled = tokio::time::timeout(options.connect_timeout, attempts).await;
             match dialled.unwrap_or_else(|_| Err(no_answer(address))) {
                 Ok(driver) => return Ok(Self::new(driver)),
                 Err(error) => first_error = first_error.or(Some(error)),
