@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rdma_verbs::Result;
 
-use crate::support::TestDevice;
+use crate::support::{TestDevice, fresh_port};
 use crate::{sockets, verbs};
 
 /// One end of a connection. A peer that has gone is an error.
@@ -64,6 +64,10 @@ pub struct Case {
 }
 
 impl Case {
+    pub fn on_fresh_port(&self) -> Self {
+        Self { address: SocketAddr::new(self.address.ip(), fresh_port()), ..self.clone() }
+    }
+
     pub fn listen(&self, limits: Limits) -> Result<Acceptor> {
         match self.layer {
             Layer::Verbs => verbs::listen(self.address, limits),

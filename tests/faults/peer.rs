@@ -105,7 +105,11 @@ fn process() {
 
 fn be_struck(parts: Vec<(Case, Option<Acceptor>)>, strike: Strike) {
     let (messages, together, steps) = (messages(), Barrier::new(parts.len()), AtomicUsize::new(0));
-    let begin = |phase| drop((phase == strike.phase).then(|| together.wait()));
+    let begin = |phase| {
+        if phase == strike.phase {
+            together.wait();
+        }
+    };
     let step = |phase| {
         if phase == strike.phase && steps.fetch_add(1, Ordering::Relaxed) + 1 == strike.steps {
             // Sleeping would let the other threads finish the phase.

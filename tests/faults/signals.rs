@@ -1,13 +1,12 @@
 //! Signals that interrupt every system call which can be.
 
-use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rdma_verbs::{CmId, Error, ErrorKind};
 
 use crate::isolation::{isolated, on_wires};
-use crate::layer::{Case, Limits, cases, each};
+use crate::layer::{Limits, cases, each};
 use crate::script::{connected, converse, script};
 use crate::support::devices;
 use crate::support::pair::{End, PATIENCE};
@@ -62,6 +61,11 @@ fn a_signal_neither_ends_a_wait_nor_starts_it_again() {
         let start = Instant::now();
         assert!(call() && (WAIT..PATIENCE).contains(&start.elapsed()), "it returned after {:?}", start.elapsed());
     }
+    #[track_caller]
+    fn is_late(error: Option<Error>) -> bool {
+        assert_eq!(error.as_ref().map(Error::kind), Some(ErrorKind::TimedOut), "{error:?}");
+        true
+    }
     let on_every_device = || {
         for device in devices() {
             let (mut end, _peer) = device.pair();
@@ -75,15 +79,12 @@ fn a_signal_neither_ends_a_wait_nor_starts_it_again() {
             let listener = CmId::listening(address).unwrap();
             times_out(|| listener.next_request(WAIT).unwrap().is_none());
             let client = End::new(CmId::resolved(address, PATIENCE).unwrap(), |builder| builder);
-            times_out(|| client.id.connect(&client.qp, &[], WAIT).unwrap_err().kind() == ErrorKind::TimedOut);
+            times_out(|| is_late(client.id.connect(&client.qp, &[], WAIT).err()));
         }
         each(cases(&devices()), |case| {
-            let is_late = |error: Option<Error>| error.is_some_and(|error| error.kind() == ErrorKind::TimedOut);
             let (mut client, _server) = connected(case, Limits { call: WAIT, ..Limits::TOLERANT }).unwrap();
             times_out(|| is_late(client.recv(1).err()));
-            let mut accept = Case { address: SocketAddr::new(case.address.ip(), 0), ..case.clone() }
-                .listen(Limits::TOLERANT)
-                .unwrap();
+            let mut accept = case.on_fresh_port().listen(Limits::TOLERANT).unwrap();
             times_out(|| is_late(accept(WAIT).err()));
         });
     };

@@ -48,7 +48,10 @@ pub fn listen(address: SocketAddr, limits: Limits) -> Result<Acceptor> {
 
 pub fn connect(address: SocketAddr, limits: Limits) -> Result<Talker> {
     let mut program = Program::new(CmId::resolved(address, limits.handshake)?, limits)?;
-    let answer = program.id.connect(&program.qp, &program.mailbox.remote().to_bytes(), limits.handshake)?;
+    let answer = match program.id.connect(&program.qp, &program.mailbox.remote().to_bytes(), limits.handshake) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse => return connect(address, limits),
+        answer => answer?,
+    };
     program.peer = Some(RemoteSlice::from_bytes(&answer.private_data)?);
     program.is_unanswered = true;
     Ok(program)

@@ -24,6 +24,7 @@ pub struct Wires(Vec<[End; 2]>);
 pub struct Laid<'a>(&'a Wires);
 
 const NETWORK: &str = "203.0.113";
+const ETHERNET: &str = "02:00:00:00:71";
 
 fn shell(script: &str) {
     run(Command::new("sh").args(["-ec", script]), PATIENCE).success();
@@ -50,12 +51,17 @@ impl Wires {
 
     fn routes(&self) -> String {
         self.each_end(|End { link, host, other, .. }| {
-            format!("link set {link} up\nroute replace {NETWORK}.{other} dev {link} src {NETWORK}.{host} table {host}")
+            // The kernel's resolver can miss an ARP reply that comes at once, and then waits seconds for another.
+            format!(
+                "link set {link} up\nroute replace {NETWORK}.{other} dev {link} src {NETWORK}.{host} table {host}\n\
+                 neigh replace {NETWORK}.{other} dev {link} lladdr {ETHERNET}:{other:02x} nud permanent"
+            )
         })
     }
 
     pub fn lay(&self) -> Laid<'_> {
-        let pair = |[near, far]: &[End; 2]| format!("link add {} type veth peer name {}\n", near.link, far.link);
+        let name = |End { link, host, .. }: &End| format!("name {link} address {ETHERNET}:{host:02x}");
+        let pair = |[near, far]: &[End; 2]| format!("link add {} type veth peer {}\n", name(near), name(far));
         let mut links: String = self.0.iter().map(pair).collect();
         links += "rule add pref 100 lookup local\nrule del pref 0\n";
         links += &self.each_end(|End { link, host, other, .. }| {
