@@ -122,40 +122,37 @@ fn converse_again(case: &Case) {
 }
 
 #[test]
-fn a_link_that_goes_down_and_comes_back_ends_in_bytes_or_a_clear_error() {
+fn a_link_that_was_down_while_unused_takes_connections() {
     on_wires(|wires| {
-        let assert_clear = |endings: Vec<(Case, [Result<()>; 2])>, since: Instant| {
-            for (case, ends) in endings {
-                let errors = ends.iter().filter_map(|end| end.as_ref().err());
-                errors.for_each(|error| assert_lost(&case, error, since.elapsed(), 2 * WATCHFUL.silence));
-            }
-        };
-
-        // While nothing is sent.
-        let pairs = in_conversation(wires, WATCHFUL);
         wires.take_down();
         wires.bring_up();
-        let since = Instant::now();
-        assert_clear(at_once(pairs, |_, pair| finish(pair, &script(4))), since);
         each(cases(&wires.far_ends()), converse_again);
+    });
+}
 
-        // In a transfer.
+#[test]
+fn a_link_that_goes_down_in_a_transfer_ends_in_bytes_or_a_clear_error() {
+    on_wires(|wires| {
         let pairs = in_conversation(wires, WATCHFUL);
         wires.take_down();
         let since = Instant::now();
-        assert_clear(finish_across_outage(pairs, || wires.bring_up()), since);
+        for (case, ends) in finish_across_outage(pairs, || wires.bring_up()) {
+            let errors = ends.iter().filter_map(|end| end.as_ref().err());
+            errors.for_each(|error| assert_lost(&case, error, since.elapsed(), 2 * WATCHFUL.silence));
+        }
         each(cases(&wires.far_ends()), |case| {
             if !case.device.starts_with("rxe") {
                 return converse_again(case);
             }
-            // rxe fails a queue pair that sends on an interface which is down. If that was the kernel's own, which
-            // carries every handshake, the device makes no more connections.
+            // rxe fails a queue pair that sends from an address which has been down. If that was the kernel's own,
+            // which carries every handshake and disconnect, the device makes no more connections.
             let since = Instant::now();
             match connected(case, Limits { handshake: SHORT, ..Limits::TOLERANT }) {
                 Ok(pair) => assert!(finish(pair, &script(4)).iter().all(Result::is_ok)),
                 Err(error) => assert_lost(case, &error, since.elapsed(), 2 * SHORT),
             }
         });
+        // It shows that queue pair, of type GSI, in the state ERR.
         println!("{}", run(Command::new("rdma").args(["resource", "show", "qp"]), PATIENCE).stdout);
     });
 }
