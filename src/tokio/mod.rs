@@ -5,10 +5,15 @@
 //! of its futures is awaited. The runtime needs its I/O and time drivers.
 //!
 //! ```no_run
+//! # use rdma_verbs::ErrorKind;
 //! # async fn demo() -> rdma_verbs::Result<()> {
 //! let listener = rdma_verbs::tokio::Listener::bind("0.0.0.0:7471").await?;
 //! loop {
-//!     let connection = listener.accept().await?;
+//!     let connection = match listener.accept().await {
+//!         // One client too many has been turned away, and the listener still works.
+//!         Err(error) if matches!(error.kind(), ErrorKind::Exhausted | ErrorKind::LockedMemory) => continue,
+//!         accepted => accepted?,
+//!     };
 //!     tokio::spawn(async move {
 //!         while let Some(message) = connection.recv().await? {
 //!             connection.send(&message).await?;
