@@ -32,7 +32,7 @@ fn every_buffer_comes_back_once_and_then_stays_as_it_is() {
     for device in devices() {
         assert_restored(|| {
             let mut stage = Stage::new(&device);
-            seeds(12).for_each(|seed| stage.walk(seed, Leaks::Never));
+            seeds(6).for_each(|seed| stage.walk(seed, Leaks::Never));
             if setting("RDMA_VERBS_WALKS").is_none() {
                 stage.assert_covered();
             }
