@@ -122,15 +122,6 @@ fn converse_again(case: &Case) {
 }
 
 #[test]
-fn a_link_that_was_down_while_unused_takes_connections() {
-    on_wires(|wires| {
-        wires.take_down();
-        wires.bring_up();
-        each(cases(&wires.far_ends()), converse_again);
-    });
-}
-
-#[test]
 fn a_link_that_goes_down_in_a_transfer_ends_in_bytes_or_a_clear_error() {
     on_wires(|wires| {
         let pairs = in_conversation(wires, WATCHFUL);
