@@ -35,7 +35,7 @@
 //!     qp.recv(pd.alloc(4096)?.into_buf()?, 0)?;
 //!     id.accept(&qp, &[], TIMEOUT)?;
 //!
-//!     let done = cq.wait(TIMEOUT)?.next().ok_or(ErrorKind::TimedOut)?;
+//!     let done = cq.wait_one(TIMEOUT)?;
 //!     done.status()?;
 //!     id.wait_disconnected(TIMEOUT)?;
 //!     Ok(done.into_bufs().flat_map(|buf| buf.to_vec()).collect())
@@ -47,7 +47,7 @@
 //! let mut buf = pd.alloc(4096)?.into_buf()?;
 //! buf.set(b"hello")?;
 //! qp.send(buf, 0)?;
-//! cq.wait(TIMEOUT)?.next().ok_or(ErrorKind::TimedOut)?.status()?;
+//! cq.wait_one(TIMEOUT)?.status()?;
 //! id.disconnect()?;
 //!
 //! assert_eq!(server.join().expect("the server does not panic")?, b"hello");
@@ -61,7 +61,8 @@
 //! |---|---|---|
 //! | Fill bytes and send them, or receive and look at them | [`Buf`] | [`Pd::alloc`] or [`Pd::register`], then [`Mr::into_bufs`] |
 //! | Send the same bytes many times, or let peers read them | [`Frozen`] | [`Mr::freeze`] |
-//! | Let peers write, or READ on every transport | [`Shared`] | [`Pd::alloc_shared`] |
+//! | Let peers write | [`Shared`] | [`Pd::alloc_shared`] |
+//! | READ from a peer, on every transport | [`Shared`] | [`Pd::alloc_for_reads`] |
 //! | Let a peer fill a `Buf`, with no copy | [`Loan`] | [`Qp::lend`] |
 //! | Use a GPU's memory | [`DeviceRegion`] | [`Pd::register_dmabuf`] |
 //! | Send a few bytes with no registration | `&[u8]` | up to [`QpControl::max_inline`] |

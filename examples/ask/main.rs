@@ -40,7 +40,7 @@ fn ask(host: &str, port: u16, text: &str) -> Result<()> {
     qp.send(question, 2)?;
 
     for _ in 0..2 {
-        let done = cq.wait(timeout)?.next().ok_or_else(|| Error::new(ErrorKind::TimedOut, "no answer came"))?;
+        let done = cq.wait_one(timeout)?;
         done.status()?;
         if done.token() == 1 {
             done.into_bufs().for_each(|answer| println!("{}", answer.escape_ascii()));

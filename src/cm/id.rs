@@ -49,7 +49,7 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 /// let (mut qp, mut cq) = queues(&id)?;
 /// qp.recv(qp.pd().alloc(64)?.into_buf()?, 0)?;
 /// id.accept(&qp, &[], timeout)?;
-/// let done = cq.wait(timeout)?.next().expect("a message comes");
+/// let done = cq.wait_one(timeout)?;
 /// done.status()?;
 /// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"hello"[..]));
 /// id.disconnect()?;

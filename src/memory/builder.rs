@@ -44,6 +44,16 @@ impl Pd {
         self.mr().alloc_shared(len, access)
     }
 
+    /// A region for READs to land in, on any device. Peers may write to it only where the transport demands that,
+    /// which is without [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF).
+    ///
+    /// # Errors
+    /// As [`alloc`](Self::alloc).
+    pub fn alloc_for_reads(&self, len: usize) -> Result<Shared> {
+        let is_private = self.context().capabilities().has(crate::Features::READ_INTO_BUF);
+        self.alloc_shared(len, if is_private { Access::empty() } else { Access::REMOTE_WRITE })
+    }
+
     /// Starts a region with huge pages, on-demand paging or relaxed ordering.
     pub fn mr(&self) -> MrBuilder<'_> {
         MrBuilder { pd: self, huge_pages: false, implicit: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }

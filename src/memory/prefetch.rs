@@ -37,7 +37,7 @@ impl Registration {
             return Err(error!(InvalidInput, "cannot prefetch a pinned region: make it with MrBuilder::on_demand"));
         }
         let (start, end) = (range.start_bound().map(|&at| at as u64), range.end_bound().map(|&at| at as u64));
-        let (offset, len) = bounds(start, end, len as u64)?;
+        let (offset, len) = bounds(start, end, len as u64, "region")?;
         let advice = match what {
             Prefetch::Read => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH,
             Prefetch::Write => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE,

@@ -39,7 +39,7 @@ impl RemoteSlice {
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless the range lies within it.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<u64>) -> Result<Self> {
-        let (offset, len) = bounds(range.start_bound().cloned(), range.end_bound().cloned(), self.len)?;
+        let (offset, len) = bounds(range.start_bound().cloned(), range.end_bound().cloned(), self.len, "remote slice")?;
         Ok(Self { addr: self.addr + offset, len, rkey: self.rkey })
     }
 
@@ -89,9 +89,9 @@ impl RemoteSlice {
     }
 }
 
-/// The offset and length of a range within `size` bytes.
+/// The offset and length of a range within the `size` bytes `of` something.
 #[inline]
-pub(crate) fn bounds(start: Bound<u64>, end: Bound<u64>, size: u64) -> Result<(u64, u64)> {
+pub(crate) fn bounds(start: Bound<u64>, end: Bound<u64>, size: u64, of: &str) -> Result<(u64, u64)> {
     let start = match start {
         Bound::Included(at) => u128::from(at),
         Bound::Excluded(at) => u128::from(at) + 1,
@@ -103,12 +103,12 @@ pub(crate) fn bounds(start: Bound<u64>, end: Bound<u64>, size: u64) -> Result<(u
         Bound::Unbounded => u128::from(size),
     };
     if start > end || end > u128::from(size) {
-        return Err(outside(start, end, size));
+        return Err(outside(start, end, size, of));
     }
     Ok((start as u64, (end - start) as u64))
 }
 
 #[cold]
-fn outside(start: u128, end: u128, size: u64) -> Error {
-    error!(OutOfBounds, "the range {start}..{end} does not lie within the region's {size} bytes")
+fn outside(start: u128, end: u128, size: u64, of: &str) -> Error {
+    error!(OutOfBounds, "the range {start}..{end} does not lie within the {of}'s {size} bytes")
 }

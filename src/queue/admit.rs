@@ -241,8 +241,9 @@ impl Scene<'_> {
             Fault::Segments(count) => self.too_many(count),
             Fault::Inline(len) => error!(
                 InlineTooLarge,
-                "cannot post {op} with {len} bytes inline: this queue pair was created with max_inline = {} (raise it \
-                 with QpBuilder::max_inline, up to the Pd::max_inline of {device}, or post a Buf)",
+                "cannot post {op} with {len} bytes inline: a plain slice goes inline, and this queue pair was created \
+                 with max_inline = {} (post a Buf or a Span; for some hundred bytes at most, raise it with \
+                 QpBuilder::max_inline, up to the Pd::max_inline of {device})",
                 rules.max_inline
             ),
             Fault::Length(len) if self.datagram && op != Op::Recv => error!(
@@ -271,7 +272,7 @@ impl Scene<'_> {
             Fault::ReadSink => error!(
                 Unsupported,
                 "cannot post a READ into memory that peers cannot write: {device} lacks Features::READ_INTO_BUF (read \
-                 into a span of a Shared that has Access::REMOTE_WRITE, which works on every device)"
+                 into a span of a Shared from Pd::alloc_for_reads, or one with Access::REMOTE_WRITE)"
             ),
             Fault::NotOnHost if op == Op::Recv => error!(
                 Unsupported,

@@ -203,7 +203,7 @@ debug_as!([] Ah, "Ah", |this| device: this.0.pd.context().name());
 /// let ah = pd.create_ah(&sender.path_to(&receiver.endpoint()?)?)?;
 /// let to = sender.destination(&ah, receiver.number(), receiver.qkey())?;
 /// sender.send_to(b"ping", &to, 0)?;
-/// let datagram = receives.wait(timeout)?.next().expect("it is not lost");
+/// let datagram = receives.wait_one(timeout)?;
 /// assert_eq!(datagram.source().map(|source| source.qp_num), Some(sender.number()));
 /// assert_eq!(datagram.into_bufs().next().as_deref(), Some(&b"ping"[..]));
 /// # Ok::<(), Error>(())

@@ -79,7 +79,8 @@ pub struct Batch<'queue, 'data, T: Transport> {
 impl<T: Transport> SendQueue<T> {
     /// Posts all that `fill` pushes with one doorbell, which on most devices is the largest cost of a request.
     ///
-    /// What was pushed is posted however `fill` ends, so after an error the earlier requests are under way.
+    /// What was pushed is posted however `fill` ends, so after an error or a panic the earlier requests are under way.
+    /// The last of them is then signalled, so that all are reported.
     ///
     /// ```no_run
     /// # use rdma_verbs::*;
@@ -113,7 +114,7 @@ impl<T: Transport> SendQueue<T> {
         let mut batch = Batch { queue: self, start, slot, group, key, markers, kinds: 0, wr, sges, data };
         // A `Drop` would do the same, but would keep the batch's fields out of registers.
         let filled = catch_unwind(AssertUnwindSafe(|| fill(&mut batch)));
-        batch.finish();
+        batch.finish(|| !matches!(filled, Ok(Ok(_))));
         filled.unwrap_or_else(|panic| resume_unwind(panic))
     }
 
@@ -232,16 +233,24 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     }
 
     #[inline(always)]
-    fn finish(self) {
+    fn finish(self, was_cut_short: impl FnOnce() -> bool) {
         let (ledger, group, members) = (self.start.ledger(), &self.group, self.group.members(self.wr));
         self.queue.run = group.run + members;
         // SAFETY: `push` has described every request, and put its buffers in a slot that had room.
         unsafe {
             if members > 0 {
                 rarely();
-                let op = if (*self.wr.sub(1)).wr_id == self.queue.markers[0] { Op::Send } else { Op::Write };
-                group.slot.tally(0, members);
-                group.slot.seal(class::UNSIGNALLED, op, group.pin, group.token);
+                let last = &mut *self.wr.sub(1);
+                let op = if last.wr_id == self.queue.markers[0] { Op::Send } else { Op::Write };
+                let (class, run) = if was_cut_short() {
+                    (last.wr_id, last.send_flags) = (group.slot.wr_id(), last.send_flags | sys::IBV_SEND_SIGNALED);
+                    self.queue.run = 0;
+                    (class::AFTER_RUN, group.run)
+                } else {
+                    (class::UNSIGNALLED, 0)
+                };
+                group.slot.tally(run, members);
+                group.slot.seal(class, op, group.pin, group.token);
             }
             if self.kinds != 0 {
                 self.queue.post_list(self.wr, self.kinds);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::cq_shared::{CqShared, PollCq};
 use super::retire::{BATCH, Polled};
 use super::salvage::Salvage;
-use super::{Completions, Fields, fields, loan};
+use super::{Completion, Completions, Fields, fields, loan};
 use crate::error::error;
 use crate::ffi::{check, debug_as, lock};
 use crate::memory::tick;
@@ -202,6 +202,22 @@ impl<F: Fields> Cq<F> {
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completions<'_, F>> {
         self.sleep_until_refilled(timeout.into())?;
         Ok(self.polled.iter(true))
+    }
+
+    /// Sleeps until there is a completion, and takes just that one. Its [`status`](Completion::status) is still to be
+    /// looked at.
+    ///
+    /// # Errors
+    /// [`TimedOut`](crate::ErrorKind::TimedOut) once `timeout` has passed; otherwise as [`wait`](Self::wait).
+    pub fn wait_one(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completion<F>> {
+        let timeout = timeout.into();
+        self.wait(timeout)?.next().ok_or_else(|| {
+            error!(
+                TimedOut,
+                "no completion came in {:?} (an unsignalled request has none, and a receive waits for the peer)",
+                timeout.unwrap_or_default()
+            )
+        })
     }
 
     fn sleep_until_refilled(&mut self, timeout: Option<Duration>) -> Result<()> {

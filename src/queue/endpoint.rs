@@ -23,7 +23,7 @@ const VERSION: u8 = 1;
 ///
 /// let theirs = pd.register(b"far away".to_vec())?.freeze(Access::REMOTE_READ)?;
 /// near.read(pd.alloc(4)?.into_buf()?, theirs.remote().slice(4..)?, 0)?;
-/// let done = cq.wait(timeout)?.next().expect("the READ ends");
+/// let done = cq.wait_one(timeout)?;
 /// done.status()?;
 /// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"away"[..]));
 /// # Ok::<(), Error>(())

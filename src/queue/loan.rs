@@ -106,7 +106,7 @@ impl Drop for Lease {
 /// # let (mut qp, mut peer) = (pd.qp().build(&cq, &cq)?, pd.qp().build(&cq, &cq)?);
 /// # qp.connect(&peer.endpoint()?)?;
 /// # peer.connect(&qp.endpoint()?)?;
-/// let mut finish = || cq.wait(timeout)?.next().expect("the request ends").status();
+/// let mut finish = || cq.wait_one(timeout)?.status();
 /// let loan = qp.lend(pd.alloc_mw(MwType::Two)?, pd.alloc(6)?.into_buf()?, Access::REMOTE_WRITE, 0)?;
 /// finish()?;
 /// peer.write(b"filled", loan.remote(), 0)?;

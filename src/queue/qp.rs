@@ -87,6 +87,11 @@ impl<T: Transport> Qp<T> {
         self.send.batch(fill)
     }
 
+    /// How many requests of the send queue have not been handed back; see [`SendQueue::in_flight`].
+    pub fn in_flight(&self) -> u32 {
+        self.send.in_flight()
+    }
+
     /// Separates the halves, for different threads. The queue pair lives until both are dropped.
     pub fn split(self) -> (SendQueue<T>, RecvQueue<T>) {
         (self.send, self.recv)

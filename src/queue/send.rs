@@ -136,6 +136,12 @@ impl<T: Transport> SendQueue<T> {
         }
     }
 
+    /// How many requests have been posted and not yet handed back by a completion. It looks at every place in the
+    /// queue, so on a fast path add up [`Completion::requests`](crate::Completion::requests) instead.
+    pub fn in_flight(&self) -> u32 {
+        self.ledger.busy()
+    }
+
     /// Seals `slot` for a signalled request that follows unsignalled ones.
     ///
     /// # Safety

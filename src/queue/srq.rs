@@ -220,7 +220,7 @@ pub struct SrqInfo {
 /// # peer.connect(&qp.endpoint()?)?;
 ///
 /// peer.send(b"hello", 0)?;
-/// let done = cq.wait(timeout)?.next().expect("a message comes");
+/// let done = cq.wait_one(timeout)?;
 /// assert_eq!((done.qp_num(), done.received()), (qp.number(), 5));
 /// srq.recv(done.into_bufs(), 0)?;
 /// # Ok::<(), Error>(())

@@ -204,3 +204,20 @@ fn any_mix_of_signalling_batches_and_reads_never_stalls_and_ends_each_request_on
         }
     }
 }
+
+#[test]
+fn a_batch_that_is_cut_short_signals_its_last_request() {
+    for device in devices() {
+        let (mut client, server) = device.pair_with(|qp| qp.send_depth(16));
+        let target = server.sink(20);
+        let write = |at: u64| Request::write(b"x", target.remote().slice(at..).unwrap()).token(at).signalled(false);
+        client.qp.post(write(0)).unwrap();
+        let posted = client.qp.batch(|batch| (1..20).try_for_each(|at| batch.push(write(at))));
+        fails(posted, ErrorKind::QueueFull, &[]);
+        assert_eq!(client.qp.in_flight(), 16);
+        let ended = [(); 2].map(|()| client.cq.wait_one(PATIENCE).unwrap()).map(|done| (done.token(), done.requests()));
+        assert_eq!((ended, client.qp.in_flight()), ([(8, 9), (15, 7)], 0));
+        eventually("the WRITEs land", || contents(&target) == *b"xxxxxxxxxxxxxxxx\0\0\0\0");
+        fails(client.cq.wait_one(Duration::from_millis(1)), ErrorKind::TimedOut, &["1ms"]);
+    }
+}

@@ -380,3 +380,17 @@ fn a_batch_posts_what_was_pushed_before_an_error_or_a_panic() {
         assert_eq!((client.done().op(), bytes(&server.done())), (Op::Send, b"!".to_vec()));
     }
 }
+
+#[test]
+fn a_region_for_reads_takes_them_and_is_open_only_where_it_must_be() {
+    for device in devices() {
+        let (mut client, server) = device.pair();
+        let source = server.qp.pd().alloc_shared(5, Access::REMOTE_READ).unwrap();
+        source.write_at(0, b"fetch").unwrap();
+        let sink = client.qp.attach(&client.qp.pd().alloc_for_reads(5).unwrap()).unwrap();
+        client.qp.read(sink.span(..).unwrap(), source.remote(), 0).unwrap();
+        client.cq.wait_one(PATIENCE).unwrap().status().unwrap();
+        assert_eq!(contents(&sink), b"fetch");
+        assert_eq!(sink.access().is_empty(), sink.pd().context().capabilities().has(Features::READ_INTO_BUF));
+    }
+}
