@@ -54,6 +54,12 @@ cases! {
     inline_data_that_ends_before_its_batch: "E0597",
         "rc.batch(|batch| { let data = vec![0u8]; batch.push(Request::send(&data[..])) })?;",
         "let data = vec![0u8]; rc.batch(|batch| { batch.push(Request::send(&data[..])) })?;";
+    swapping_the_batches_of_two_queues: "E0521",
+        "let mut other = rc.pd().qp().build(&cq, &cq)?; rc.batch(|a| other.batch(|b| Ok(std::mem::swap(a, b))))?;",
+        "let mut other = rc.pd().qp().build(&cq, &cq)?; rc.batch(|a| other.batch(|b| Ok(drop((&a, b)))))?;";
+    a_destination_that_ends_before_its_batch: "E0597",
+        "ud.batch(|batch| { let to = to; batch.push(Request::send_to(buf, &to)) })?;",
+        "ud.batch(|batch| { let to = &to; batch.push(Request::send_to(buf, to)) })?;";
     inline_data_mixed_with_registered_data: "E0277",
         "rc.send((buf, &[0u8; 8]), 0)?;",
         "rc.send((buf, mr.into_buf()?), 0)?;";

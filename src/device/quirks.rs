@@ -29,8 +29,12 @@ pub(crate) struct Quirks {
     /// `arming_for_solicited_messages_ignores_the_others` shows it.
     pub(crate) ignores_solicited: bool,
     /// A window opens its whole region: rxe checks a peer's range against that alone.
-    /// `a_window_does_not_reach_the_neighbouring_buffers` shows it.
+    /// `a_window_does_not_reach_the_neighbouring_buffers` shows it. And closing a window does not wait for a packet
+    /// that is being copied through it, as deregistering does.
     pub(crate) unbounded_windows: bool,
+    /// A peer's READ that has begun goes on after its source is deregistered. That is siw;
+    /// `a_read_under_way_sees_nothing_that_is_written_after_a_thaw` shows it.
+    pub(crate) reads_after_deregistration: bool,
     /// rxe marks an invalidation with the kernel's bit, which in verbs is `IBV_WC_IP_CSUM_OK`.
     pub(crate) misplaced_invalidate_flag: bool,
     /// siw reports each of the two READ depths as the other; `read_depths_of_16_and_128_agree_on_16` shows it.
@@ -53,6 +57,7 @@ impl Quirks {
             needs_segment: vendor_id == SIW,
             ignores_solicited: vendor_id == SIW,
             unbounded_windows: vendor_id == RXE,
+            reads_after_deregistration: vendor_id == SIW,
             misplaced_invalidate_flag: vendor_id == RXE,
             swapped_read_depths: vendor_id == SIW,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::pages::Pages;
 use super::pd::IMPLICIT;
 use super::{Pd, RemoteSlice};
 use crate::error::error;
@@ -41,6 +42,9 @@ impl Access {
 /// # Safety
 /// The bytes must be initialised and writable. Until the value is dropped or next used, they must stay where they are,
 /// and nothing but the returned pointer may read or write them. For a file mapping that includes other processes.
+///
+/// On siw, a peer's READ of a [frozen](crate::Mr::freeze) region of your type can go on after the region is thawed or
+/// dropped. End the connection before those pages hold anything that the peer must not see.
 pub unsafe trait Memory: Any + Send + Sync {
     /// The bytes. Called once for each registration, after which the value is not moved.
     fn bytes(&mut self) -> NonNull<[u8]>;
@@ -272,13 +276,43 @@ impl Region {
         Self { registration, bytes: backing.bytes(), backing: Some(backing) }
     }
 
-    /// Replaces the registration with one that has other `flags`, and so other keys.
+    /// Lets peers read the region, or stops them, under a new registration and so with other keys.
+    ///
+    /// Where a READ outlasts the registration, peers read only a mapping of the crate's, which is unmapped afterwards.
+    /// So what such a READ still holds is never written again. A `Memory` of the program's own type stays in place.
+    /// While peers read a copy, `original` has the memory that it was made from.
     ///
     /// # Safety
-    /// As for [`new`](Self::new), and peers can at most read under either registration.
-    pub(super) unsafe fn register_anew(&mut self, flags: u32) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.replace(&self.registration.pd.clone(), flags) }
+    /// Nothing else uses the region, peers can at most read it, and nothing writes to it while they can.
+    pub(super) unsafe fn set_readable(&mut self, readable: bool, original: &mut Option<Backing>) -> Result<()> {
+        let (pd, right) = (self.registration.pd.clone(), sys::IBV_ACCESS_REMOTE_READ);
+        let flags = self.registration.flags & !right | if readable { right } else { 0 };
+        let moves = |at: &Backing| if readable { at.is::<Vec<u8>>() || at.is::<Box<[u8]>>() } else { at.is::<Pages>() };
+        if !(pd.context().quirks().reads_after_deregistration && self.backing.as_ref().is_some_and(moves)) {
+            // SAFETY: the caller's promise.
+            return unsafe { self.replace(&pd, flags) };
+        }
+        let copy = if original.is_none() { Some(self.copy()?) } else { None };
+        let bytes = copy.as_ref().or(original.as_ref()).map_or(self.bytes, Backing::bytes);
+        // SAFETY: the caller's promise. The bytes become the region's own, or are leaked unless `other` has ended.
+        let mut other = unsafe { Registration::new(&pd, bytes, flags) }?;
+        if !self.registration.end() {
+            if !other.end() {
+                std::mem::forget(copy.or_else(|| original.take()));
+            }
+            return Err(still_registered());
+        }
+        let left = std::mem::replace(&mut self.backing, copy.or_else(|| original.take()));
+        (self.registration, self.bytes, *original) = (other, bytes, left.filter(|_| readable));
+        Ok(())
+    }
+
+    /// The same bytes in a new mapping. Nothing may be writing them.
+    fn copy(&self) -> Result<Backing> {
+        let copy = Backing::new(Pages::map(self.bytes.len(), false)?);
+        // SAFETY: both have that length, and the mapping is new.
+        unsafe { copy.bytes().cast::<u8>().copy_from_nonoverlapping(self.bytes.cast(), self.bytes.len()) };
+        Ok(copy)
     }
 
     /// Gives the region another domain and other flags: in place if the device can, and otherwise anew.

@@ -54,6 +54,8 @@ pub(super) struct Lease {
     /// Empty once handed back.
     parts: Mutex<Option<(Mw, Buf)>>,
     closure: Arc<Closure>,
+    /// A recall has been posted. Only the poster uses it.
+    recalled: AtomicBool,
     remote: RemoteSlice,
     kind: MwType,
     /// The identity of the queue pair, and where its receives complete.
@@ -154,13 +156,12 @@ impl Loan {
 
 debug_as!([] Loan, "Loan", |this| remote: this.remote());
 
-/// A region of just the bytes of `buf`, if the device needs one to keep a peer within them.
+/// A region of just the bytes of `buf`, if the device needs one to keep a peer within them and to shut it out.
 ///
 /// # Safety
 /// `buf` outlives the result.
 unsafe fn fence(buf: &Buf) -> Result<Option<Registration>> {
-    // SAFETY: the buffer keeps its region alive.
-    if !buf.pd().context().quirks().unbounded_windows || unsafe { (*buf.as_raw()).length } == buf.len() {
+    if !buf.pd().context().quirks().unbounded_windows {
         return Ok(None);
     }
     let flags = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_MW_BIND;
@@ -172,8 +173,9 @@ impl<T: Connected> SendQueue<T> {
     /// Opens `window` on the length of `buf`, so that the peer can use those bytes, and no others, as `access` says.
     /// The request completes as [`Op::Lend`].
     ///
-    /// rxe lets a window's key reach its whole region. So there a buffer that is only part of one is registered once
-    /// more for the time of the loan, which takes two system calls and counts against the locked-memory limit.
+    /// rxe lets a window's key reach its whole region, and lets a packet land just after the window has closed. So
+    /// there the buffer is registered once more for the time of the loan, which takes two system calls and counts
+    /// against the locked-memory limit.
     ///
     /// # Errors
     /// With the window and the buffer: as [`post`](Self::post); [`InvalidInput`](crate::ErrorKind::InvalidInput) for an
@@ -205,6 +207,7 @@ impl<T: Connected> SendQueue<T> {
             fence: Mutex::new(fence),
             parts: Mutex::new(Some((window, buf))),
             closure: closure.clone(),
+            recalled: AtomicBool::new(false),
             remote: RemoteSlice { addr, len: length, rkey },
             kind,
             queue: shared.attachments.id,
@@ -232,15 +235,21 @@ impl<T: Connected> SendQueue<T> {
     /// Closes a loan's window without a system call, once earlier READs have finished. The request completes as
     /// [`Op::Recall`], after which the loan can be [reclaimed](Loan::reclaim).
     ///
+    /// If the peer may [invalidate](crate::Request::invalidate) the window, just reclaim the loan: rxe's kernel driver
+    /// does not check that a window is open before it closes it.
+    ///
     /// # Errors
     /// As [`post`](Self::post); [`InvalidInput`](crate::ErrorKind::InvalidInput) for a loan of another queue pair, or
-    /// one whose window has been deallocated by a reset.
+    /// one that has been recalled, or whose window the peer or a reset is known to have closed.
     #[doc(alias("ibv_wr_local_inv", "IBV_WR_LOCAL_INV"))]
     pub fn recall(&mut self, loan: &Loan, token: u64) -> Result<()> {
         let lease = &loan.0;
         let raw = lock(&lease.parts).as_ref().map_or(null_mut(), |(mw, _)| mw.as_raw());
         if lease.queue != self.control.shared().attachments.id || raw.is_null() {
             return Err(error!(InvalidInput, "cannot recall a loan that this queue pair does not have: reclaim it"));
+        }
+        if lease.recalled.load(Ordering::Relaxed) || lease.closure.closed.load(Ordering::Acquire) {
+            return Err(error!(InvalidInput, "cannot recall a loan that is recalled or closed already: reclaim it"));
         }
         self.window_room(Op::Recall)?;
         let mut wr = sys::ibv_send_wr { send_flags: sys::IBV_SEND_FENCE, ..Default::default() };
@@ -256,7 +265,9 @@ impl<T: Connected> SendQueue<T> {
         }
         // SAFETY: there is room. The window is ended only through the loan, which is borrowed, or by a reset or drop
         // of this queue pair.
-        unsafe { self.post_on_window(Op::Recall, lease, wr, token) }
+        unsafe { self.post_on_window(Op::Recall, lease, wr, token) }?;
+        lease.recalled.store(true, Ordering::Relaxed);
+        Ok(())
     }
 
     fn window_room(&self, op: Op) -> Result<()> {

@@ -327,19 +327,22 @@ impl QpShared {
     }
 
     /// Closes the windows that are bound to the queue pair: some devices cannot destroy or reset it before.
-    fn revoke_leases(&self) {
+    ///
+    /// Dropping the result can run the program's code.
+    fn revoke_leases(&self) -> Vec<Arc<Lease>> {
         let leases: Vec<_> = std::mem::take(&mut lock(&self.state).leases).iter().filter_map(Weak::upgrade).collect();
         if !leases.is_empty() {
             // A binding that is still queued must not run once its window's key is free for another.
             self.fail(|| error!(QpFailed, "it was dropped"));
             leases.iter().for_each(|lease| lease.revoke());
         }
+        leases
     }
 
     /// Takes the queue pair to RESET, and gives it new ledgers. Nobody may be posting.
     pub(super) fn reset(self: &Arc<Self>) -> Result<()> {
         self.fail(|| error!(QpFailed, "it is being reset"));
-        self.revoke_leases();
+        drop(self.revoke_leases());
         let mut state = lock(&self.state);
         let fresh = ledgers(&self.parents.pd, self.kind, state.ledgers.each_ref().map(|ledger| ledger.depth()))?;
         let reserve = |side: usize| {
@@ -400,7 +403,8 @@ impl Drop for QpShared {
             return;
         }
         self.context().hub().unwatch(self.raw().addr());
-        self.revoke_leases();
+        // Kept to the end, so that a panic in a `Memory`'s drop cannot skip the destruction.
+        let _leases = self.revoke_leases();
         let mut state = lock(&self.state);
         for (gid, lid) in state.groups.drain(..) {
             // SAFETY: the queue pair is alive. If this fails so does the destruction, which is handled.

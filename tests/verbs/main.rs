@@ -16,6 +16,7 @@ mod memory;
 mod raw;
 mod refusal;
 mod signalling;
+mod soundness;
 mod srq;
 mod threads;
 mod transfer;
