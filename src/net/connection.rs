@@ -1,6 +1,7 @@
 //! Blocking connections for messages.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Range, RangeBounds};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -11,7 +12,7 @@ use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
 use super::link::{Link, Side};
 use super::receive::{Recv, RecvInto};
 use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use super::send::{Send, SendFrom};
+use super::send::{Send, SendFrom, SendVectored};
 use super::{ConnectionOptions, Message, Stream};
 #[cfg(doc)]
 use crate::{Access, ErrorKind::*, Features, Frozen, Listener};
@@ -90,6 +91,14 @@ impl Connection {
     #[inline]
     pub fn send(&self, message: &[u8]) -> Result<()> {
         self.0.run(Send::new(message))
+    }
+
+    /// Sends `parts` as one message, such as a header and a body, without joining them first.
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    pub fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
+        self.0.run(SendVectored::new(parts))
     }
 
     /// Like [`send`](Self::send), without waiting. If only the start of a long message fits, the rest is copied and

@@ -260,6 +260,61 @@ impl Operation for Send<'_> {
     }
 }
 
+/// As [`Send`], for a message in several slices.
+pub struct SendVectored<'a, 'b> {
+    /// The slices that are not wholly posted, and how much of the first is.
+    parts: &'a [IoSlice<'b>],
+    skip: usize,
+    progress: Progress,
+}
+
+impl<'a, 'b> SendVectored<'a, 'b> {
+    pub fn new(parts: &'a [IoSlice<'b>]) -> Self {
+        Self { parts, skip: 0, progress: Progress::new(parts.size()) }
+    }
+
+    /// Posts one piece, which spans slices unless it begins inside one.
+    fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        let progress = self.progress;
+        let part = |len| progress.part(len == progress.left);
+        let len = ready!(match self.skip {
+            0 => engine.send_piece(self.parts, usize::MAX, part)?,
+            skip => engine.send_piece(&self.parts[0][skip..], usize::MAX, part)?,
+        });
+        (self.progress.left, self.progress.begun, self.skip) = (progress.left - len, true, self.skip + len);
+        while let Some((first, rest)) = self.parts.split_first().filter(|(first, _)| first.len() <= self.skip) {
+            (self.parts, self.skip) = (rest, self.skip - first.len());
+        }
+        Ok(Some(()))
+    }
+}
+
+impl Operation for SendVectored<'_, '_> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        engine.may_send(self.progress.total)?;
+        while (self.progress.begun || !engine.outbox.busy) && self.piece(engine)?.is_some() {
+            if self.progress.left == 0 {
+                if engine.outbox.busy {
+                    engine.end_turn();
+                }
+                return Ok(Some(()));
+            }
+            engine.outbox.busy = true;
+        }
+        engine.put_aside().map(|()| None)
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        if self.progress.begun {
+            engine.end_turn();
+        }
+    }
+}
+
 /// Sends as many bytes as can go at once, each piece as a message.
 pub struct SendBytes<'a, P: ?Sized>(pub &'a P);
 

@@ -1,6 +1,7 @@
 //! Connections for messages, in tasks.
 
 use std::fmt;
+use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use crate::net::close::{Close, Flush, Shutdown};
 use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
 use crate::net::receive::{Recv, RecvInto};
 use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use crate::net::send::{Send, SendFrom};
+use crate::net::send::{Send, SendFrom, SendVectored};
 use crate::net::within;
 use crate::{Attachable, CmEventKind, CmId, ConnectionOptions, Message, Pd, PortSpace, RemoteSlice, Result, Shared};
 
@@ -101,6 +102,11 @@ impl Connection {
     /// Sends a message; see [`send`](crate::Connection::send).
     pub async fn send(&self, message: &[u8]) -> Result<()> {
         self.driver().run(Send::new(message)).await
+    }
+
+    /// Sends several slices as one message; see [`send_vectored`](crate::Connection::send_vectored).
+    pub async fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
+        self.driver().run(SendVectored::new(parts)).await
     }
 
     /// Sends a range of a region with no copy; see [`send_from`](crate::Connection::send_from).

@@ -1,5 +1,7 @@
 //! Messages arrive whole and in order, and a slow reader holds the sender back.
 
+use std::io::IoSlice;
+
 use rdma_verbs::{Access, ErrorKind};
 
 use crate::common::*;
@@ -29,6 +31,27 @@ fn messages_of_every_size_arrive_in_both_directions() {
             };
             both(ask, echo);
         }
+    }
+}
+
+#[test]
+fn slices_arrive_as_one_message() {
+    let cuts = [(0, 0), (8, 8), (8, 40), (8, 2000), (1008, 1009), (50_000, 50_003), (8, 300_000)];
+    let bytes = pattern(300_000, 3);
+    let parts = |(head, all): (usize, usize)| [&[], &bytes[..head], &[], &bytes[head..all], &[]].map(IoSlice::new);
+    for device in devices() {
+        for options in [options(), options().shared_pd()] {
+            let (client, server) = pair_with(&device, &options);
+            let send = || cuts.into_iter().for_each(|cut| client.send_vectored(&parts(cut)).unwrap());
+            both(send, || cuts.into_iter().for_each(|(_, all)| expect(&server, &bytes[..all])));
+        }
+        block_on(async {
+            let [client, server] = task_pair(&device, &options()).await;
+            let parts = parts((8, 300_000));
+            let (sent, received) = tokio::join!(client.send_vectored(&parts), server.recv());
+            sent.unwrap();
+            assert!(*received.unwrap().unwrap() == *bytes);
+        });
     }
 }
 
