@@ -3,16 +3,18 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::address::first_that_works;
+use super::address::{first_that_works, is_held_by_tcp};
 use super::channel::Stage;
 use super::handshake::timed_out;
 use super::{CmEventKind, CmId, Established, PortSpace};
 use crate::error::error;
 use crate::wait::Deadline;
-use crate::{QpControl, Result, Transport};
+use crate::{Protocol, QpControl, Result, Transport};
 
 /// How many requests may wait for a [`CmId::listening`]; the kernel's own limit.
 const BACKLOG: u32 = 1024;
+/// How often [`CmId::resolved`] looks for a local port that TCP does not hold.
+const PORT_DRAWS: u32 = 16;
 
 impl CmId {
     /// An identifier for a reliable connection to `address`, ready to [`connect`](Self::connect). Of a name with
@@ -24,8 +26,17 @@ impl CmId {
     #[doc(alias = "rdma_create_ep")]
     pub fn resolved(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
         first_that_works(address, |address| {
-            let id = Self::new(PortSpace::TCP)?;
-            id.resolve(address, timeout).map(|()| id)
+            let mut draws = 1;
+            loop {
+                let id = Self::new(PortSpace::TCP)?;
+                id.resolve(address, timeout)?;
+                // rdma_cm draws the local port without asking TCP, whose ports iWARP shares.
+                let is_iwarp = id.context()?.capabilities().protocol == Protocol::IWARP;
+                if !(is_iwarp && draws < PORT_DRAWS && id.local_addr().is_some_and(is_held_by_tcp)) {
+                    return Ok(id);
+                }
+                draws += 1;
+            }
         })
     }
 

@@ -1,6 +1,6 @@
 //! Addresses, names, links and multicast. These tests change the network, so they run only in the lab.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
 use rdma_verbs::*;
@@ -203,4 +203,19 @@ fn members_of_a_multicast_group_get_its_datagrams_until_they_leave() {
         drop(stays.qp);
         assert_eq!(next(&mut stays.cq).code(), Status::FLUSHED, "a member can be destroyed");
     });
+}
+
+#[test]
+fn on_iwarp_a_local_port_that_tcp_holds_is_passed_over() {
+    const RANGE: &str = "/proc/sys/net/ipv4/ip_local_port_range";
+    for device in lab_devices().filter(|device| device.open().capabilities().protocol == Protocol::IWARP) {
+        let peer = device.fresh_address();
+        let usual = std::fs::read_to_string(RANGE).unwrap();
+        let _narrow = Change::new(&format!("echo 61000 61015 > {RANGE}"), &format!("echo {} > {RANGE}", usual.trim()));
+        let _held: Vec<_> = (61000..61004).map(|port| TcpListener::bind((peer.ip(), port)).unwrap()).collect();
+        for _ in 0..30 {
+            let port = CmId::resolved(peer, PATIENCE).unwrap().local_addr().unwrap().port();
+            assert!((61004..=61015).contains(&port), "it took the port {port}");
+        }
+    }
 }

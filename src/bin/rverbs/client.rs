@@ -204,6 +204,12 @@ fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
 }
 
 fn resolve(source: Option<SocketAddr>, server: SocketAddr, timeout: Duration) -> rdma_verbs::Result<CmId> {
+    // This way avoids the local ports that TCP still holds, and the route nearly always leads from the source.
+    let routed = CmId::resolved(server, timeout);
+    let from = routed.as_ref().ok().and_then(CmId::local_addr).map(|address| address.ip());
+    if source.is_none_or(|source| Some(source.ip()) == from) {
+        return routed;
+    }
     let id = CmId::new(PortSpace::TCP)?;
     source.map(|source| id.bind(source)).transpose()?;
     id.resolve(server, timeout).map(|()| id)
