@@ -76,7 +76,7 @@ impl Events {
     }
 
     /// Handles one batch, and returns whether there was one. A failed request is an error.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, sleep: bool, handle: impl FnMut(Event) -> Result<()>) -> Result<bool> {
         match self {
             Self::Plain(cq) => poll(cq, sleep, |_| None, handle),
@@ -85,7 +85,7 @@ impl Events {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn poll<F: Fields>(
     cq: &mut Cq<F>,
     sleep: bool,

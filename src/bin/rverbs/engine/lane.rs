@@ -145,6 +145,25 @@ impl<'a> Lane<'a> {
         Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index, 0)))?)
     }
 
+    /// Posts a latency test's message. The usual kind takes a short path, since all of it is in the figure.
+    #[inline(always)]
+    pub fn post_round(&mut self, serial: u64, memory: &Memory) -> Result<()> {
+        let Self { pair, shape, .. } = self;
+        let Spec { op, size, segments, inline, verify, .. } = shape.spec;
+        let (Pair::Rc(qp), Op::Send | Op::Write, 1, false) = (pair, op, segments, verify) else {
+            return self.post(serial..serial + 1, false, memory);
+        };
+        let signalled = shape.signals(self.unsignalled + 1, true, false);
+        (self.posted, self.unsignalled) = (self.posted + 1, (self.unsignalled + 1) * u32::from(!signalled));
+        let token = Purpose::Data.token(shape.index, self.posted);
+        // Without verifying there is one slot.
+        Ok(if inline {
+            post_one(qp, op, &memory.inline[..size as usize], shape.remote, token, signalled)
+        } else {
+            post_one(qp, op, shape.from[0], shape.remote, token, signalled)
+        }?)
+    }
+
     /// Posts the messages with these serial numbers, with one doorbell. `ends` signals the last whatever the interval.
     #[inline]
     pub fn post(&mut self, serials: Range<u64>, ends: bool, memory: &Memory) -> Result<()> {
@@ -194,6 +213,22 @@ impl<'a> Lane<'a> {
     pub fn flush(&mut self) -> Result<()> {
         let Pair::Rc(qp) = self.pair else { bail!("only a reliable connection can be flushed") };
         Ok(qp.read(self.shape.spare, self.shape.remote, Purpose::Flush.token(self.shape.index, self.posted))?)
+    }
+}
+
+#[inline(always)]
+fn post_one(
+    qp: &mut Qp,
+    op: Op,
+    data: impl Gather,
+    to: RemoteSlice,
+    token: u64,
+    signalled: bool,
+) -> Result<(), PostError> {
+    if op == Op::Send {
+        qp.post(Request::send(data).token(token).signalled(signalled))
+    } else {
+        qp.post(Request::write(data, to).token(token).signalled(signalled))
     }
 }
 

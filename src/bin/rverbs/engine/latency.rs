@@ -53,7 +53,7 @@ impl<'a> Rounds<'a> {
             self.make_room(watch)?;
             self.compose()?;
             let began = Instant::now();
-            self.parts.lanes[self.turn].post(self.round..self.round + 1, false, self.parts.memory)?;
+            self.parts.lanes[self.turn].post_round(self.round, self.parts.memory)?;
             let arrival = self.await_message(watch)?;
             let ended = Instant::now();
 
@@ -80,14 +80,14 @@ impl<'a> Rounds<'a> {
             }
             self.verify()?;
             self.compose()?;
-            self.parts.lanes[self.turn].post(self.round..self.round + 1, false, self.parts.memory)?;
+            self.parts.lanes[self.turn].post_round(self.round, self.parts.memory)?;
             self.next_round()?;
             watch.posted += 1;
             watch.busy(Instant::now())?;
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn make_room(&mut self, watch: &mut Watch) -> Result<()> {
         while self.parts.lanes[self.turn].in_flight() >= self.parts.plan.spec.depth {
             if !self.poll_round()? {
@@ -98,7 +98,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Writes this round's message. The slot is free, as the peer has answered the last one.
-    #[inline]
+    #[inline(always)]
     fn compose(&mut self) -> Result<()> {
         let Spec { op, verify, .. } = self.parts.plan.spec;
         if verify && !op.fetches() {
@@ -107,7 +107,7 @@ impl<'a> Rounds<'a> {
         if op == Op::Write { self.parts.memory.raise_flag(self.round) } else { Ok(()) }
     }
 
-    #[inline]
+    #[inline(always)]
     fn await_message(&mut self, watch: &mut Watch) -> Result<Arrival> {
         let Spec { op, sleep, transport, .. } = self.parts.plan.spec;
         loop {
@@ -140,7 +140,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// Takes a batch of completions, and returns whether there was one.
-    #[inline]
+    #[inline(always)]
     fn poll_round(&mut self) -> Result<bool> {
         let Spec { op, size, sleep, .. } = self.parts.plan.spec;
         self.parts.events.poll(sleep, |event| {
@@ -157,11 +157,13 @@ impl<'a> Rounds<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn verify(&mut self) -> Result<()> {
-        if !self.parts.plan.spec.verify {
-            return Ok(());
-        }
+        if self.parts.plan.spec.verify { self.check_bytes() } else { Ok(()) }
+    }
+
+    #[inline(never)]
+    fn check_bytes(&mut self) -> Result<()> {
         let began = Instant::now();
         loop {
             let last_try = self.parts.plan.spec.op != Op::Write || began.elapsed() > STRAGGLERS;
@@ -173,7 +175,7 @@ impl<'a> Rounds<'a> {
     }
 
     /// The housekeeping, which is kept out of the time of a round.
-    #[inline]
+    #[inline(always)]
     fn next_round(&mut self) -> Result<()> {
         if self.parts.plan.spec.op == Op::Send {
             self.parts.lanes[self.turn].receive(self.parts.memory.in_slots)?;

@@ -88,7 +88,7 @@ impl Memory {
         0x80 | round as u8
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn raise_flag(&mut self, round: u64) -> Result<()> {
         if self.plan.spec.inline {
             self.inline[self.covered] = Self::flag(round);
