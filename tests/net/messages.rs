@@ -45,6 +45,7 @@ fn slices_arrive_as_one_message() {
             let send = || cuts.into_iter().for_each(|cut| client.send_vectored(&parts(cut)).unwrap());
             both(send, || cuts.into_iter().for_each(|(_, all)| expect(&server, &bytes[..all])));
         }
+        #[cfg(feature = "tokio")]
         block_on(async {
             let [client, server] = task_pair(&device, &options()).await;
             let parts = parts((8, 300_000));
