@@ -388,6 +388,10 @@ impl Engine {
 
     #[cold]
     fn ended(&self) -> Error {
+        // An unsignalled request that got no answer has no completion of its own, and the flushes may come first.
+        if let Some(cause) = self.queue.qp.failure().filter(|cause| cause.kind() == ErrorKind::Unreachable) {
+            return failure!(Unreachable, "the connection to {} failed: {cause}", self.peer);
+        }
         failure!(
             Disconnected,
             "the connection to {} ended without being closed: the peer's process ended, it gave the connection up, \
