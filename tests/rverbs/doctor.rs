@@ -48,7 +48,10 @@ macro_rules! in_the_lab {
 
 in_the_lab! {
     fn a_missing_provider_library_is_found() {
-        let hidden = format!("unshare --mount sh -ec 'mount -t tmpfs none /etc/libibverbs.d; {DOCTOR}'");
+        // An rdma-core outside the system lists its providers under its own prefix.
+        let prefix = r#"$(ldd $RVERBS | sed -n "s|.*=> \(.*\)/lib/.*libibverbs.*|\1|p")"#;
+        let hide = format!("for at in /etc {prefix}/etc; do [ ! -d $at/libibverbs.d ] || mount -t tmpfs none $at/libibverbs.d; done");
+        let hidden = format!("unshare --mount sh -ec '{hide}; {DOCTOR}'");
         assert!(remedy(&hidden, "missing provider library").ends_with("ibverbs-providers"));
     }
 
