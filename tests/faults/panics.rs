@@ -67,7 +67,7 @@ fn a_panic_in_a_batch_or_among_completions_loses_no_request() {
                     fall()
                 });
             }
-            assert!(client.cq.poll().unwrap().is_empty() && server.cq.poll().unwrap().is_empty());
+            assert!(client.cq.poll().unwrap().next().is_none() && server.cq.poll().unwrap().is_empty());
         }
     });
 }

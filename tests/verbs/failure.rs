@@ -92,7 +92,8 @@ fn writes_and_reads_in_flight_come_back_once_each() {
             back.sort();
             assert!(back.iter().copied().eq(0..12), "{back:?}");
             drop(kept);
-            assert!(client.cq.poll().unwrap().is_empty());
+            // The entries of flushed unsignalled requests may come late, and yield nothing.
+            assert!(client.cq.poll().unwrap().next().is_none());
         }
     }
 }

@@ -120,7 +120,7 @@ fn unsignalled_requests_with_none_after_them_come_back_when_the_queue_pair_ends(
             let back = ended(&mut client.cq, 3);
             assert!(back.iter().all(|done| done.code() == Status::FLUSHED), "{back:?}");
             assert_eq!(back.iter().flat_map(bytes).collect::<Vec<_>>(), [1, 2, 3]);
-            assert!(client.cq.poll().unwrap().is_empty());
+            assert!(client.cq.poll().unwrap().next().is_none());
         }
     }
 }
