@@ -52,6 +52,11 @@ bitflags::bitflags! {
         const IMPLICIT_PAGING = 1 << 18;
         /// Limiting the rate at which a queue pair sends.
         const RATE_LIMIT = 1 << 19;
+        /// A READ that reports success has all of its bytes. rxe lacks this: when packets are lost or reordered, it can
+        /// report success for a part of a READ, and fail the queue pair just afterwards. Without this flag, trust a
+        /// READ of more than one packet once a later request has succeeded too, as [`Connection`](crate::Connection)
+        /// does.
+        const TRUE_READ_STATUS = 1 << 20;
     }
 }
 
@@ -162,6 +167,7 @@ fn features(ex: &sys::ibv_device_attr_ex, protocol: Protocol) -> Features {
         | Features::ACCEPTOR_SENDS_FIRST;
     [
         (not_iwarp, protocol != Protocol::IWARP),
+        (Features::TRUE_READ_STATUS, attr.vendor_id != super::quirks::RXE),
         (Features::ATOMICS, attr.atomic_cap != sys::IBV_ATOMIC_NONE),
         (Features::WINDOWS_TYPE_1, flag(sys::IBV_DEVICE_MEM_WINDOW)),
         (Features::WINDOWS_TYPE_2, flag(sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)),

@@ -2,7 +2,7 @@
 
 use crate::sys;
 
-const RXE: u32 = 0xff_ffff;
+pub(super) const RXE: u32 = 0xff_ffff;
 const SIW: u32 = 0x62_6d74;
 const MELLANOX: u32 = 0x02c9;
 

@@ -1,10 +1,12 @@
 //! A send queue whose requests are numbered, so that one count says how far it has come.
 
 use super::wire::Hello;
-use crate::{Attached, Carries, Gather, Qp, Reliable, RemoteSlice, Request, Result, Shared, op};
+use crate::{Attached, Carries, Features, Gather, Qp, Reliable, RemoteSlice, Request, Result, Scatter, Shared, op};
 
 /// Marks, in a token, a request whose completion shows that the peer is there.
 const SIGN_OF_LIFE: u64 = 1 << 63;
+/// The smallest MTU.
+const ONE_PACKET: usize = 256;
 
 pub struct Queue {
     pub qp: Qp,
@@ -69,6 +71,13 @@ impl Queue {
         self.qp.batch(|batch| batch.push(write).and_then(|()| batch.push(Request::send(frame).token(token + 1))))?;
         self.posted += 2;
         Ok(())
+    }
+
+    /// Posts a READ of `len` bytes, which are there once everything posted so far has retired.
+    pub fn read(&mut self, into: impl Scatter, len: usize, from: RemoteSlice, peer: &Hello) -> Result<()> {
+        self.post(Request::read(into, from), true)?;
+        let is_trusted = len <= ONE_PACKET || self.qp.pd().context().capabilities().has(Features::TRUE_READ_STATUS);
+        if is_trusted { Ok(()) } else { self.confirm(peer) }
     }
 
     /// Posts a READ of the `peer`'s beacon. Its device answers once everything before has arrived, whatever its program

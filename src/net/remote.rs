@@ -215,7 +215,7 @@ impl Operation for Read<'_> {
             let (queue, arena) = (&mut engine.queue, self.own.as_mut().unwrap_or(&mut engine.landing));
             let len = (self.from.len() as usize).min(arena.largest()).min(LONGEST);
             let start = ready!(arena.take(queue, len, HELD)?);
-            queue.post(Request::read(arena.span(start, len)?, self.from), true)?;
+            queue.read(arena.span(start, len)?, len, self.from, &engine.flow.peer)?;
             self.flights[free] = Some(Flight { start, len, until: queue.posted() });
             self.from = self.from.slice(len as u64..)?;
         }
@@ -273,7 +273,7 @@ impl Operation for ReadInto {
                 (range.start, len) = (range.start + taken, len + taken);
                 self.ranges.pop_if(|range| range.start == range.end);
             }
-            engine.queue.post(Request::read(spans, self.from), true)?;
+            engine.queue.read(spans, len, self.from, &engine.flow.peer)?;
             (self.from, self.sink.until) = (self.from.slice(len as u64..)?, engine.queue.posted());
         }
         engine.outcome(self.sink.until)

@@ -181,6 +181,8 @@ impl<S: Scatter> Request<op::Read, S> {
     /// [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF) for where it can land.
     ///
     /// Do not probe a siw peer with a READ of no bytes: one that is busy sending answers wrongly, and the connection ends.
+    /// On a network that loses or reorders packets, see
+    /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
     pub fn read(into: S, from: RemoteSlice) -> Self {

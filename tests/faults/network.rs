@@ -3,13 +3,13 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rdma_verbs::{ErrorKind, Result};
+use rdma_verbs::{Access, Connection, ErrorKind, Features, Listener, Result};
 
 use crate::isolation::on_wires;
 use crate::layer::{Case, Layer, Limits, SHORT, Talker, at_once, cases, each};
 use crate::script::{answer, ask, assert_lost, both, connected, converse, finish, script};
-use crate::support::pair::PATIENCE;
-use crate::support::run;
+use crate::support::pair::{PATIENCE, contents, pattern};
+use crate::support::{TestDevice, run};
 use crate::wire::Wires;
 
 /// Gives up on a silent device soon, but not so soon that a loaded machine looks like one.
@@ -52,6 +52,43 @@ fn loss_delay_and_reordering_change_no_byte() {
         };
         each(cases(&wires.far_ends()), |case| assert!((0..4).any(|_| succeeds(case))));
         assert!(!wires.dropped().contains(&0), "netem dropped nothing on a wire");
+    });
+}
+
+/// An acknowledgement that comes in the middle of a READ's answer makes rxe report the READ as done.
+#[test]
+fn reordering_never_passes_part_of_a_read_for_the_whole() {
+    on_wires(|wires| {
+        let pair = |device: &TestDevice| {
+            let listener = Listener::bind(device.fresh_address()).unwrap();
+            both(|| Connection::connect(listener.local_addr()).unwrap(), || listener.accept().unwrap())
+        };
+        let pairs: Vec<_> = wires.far_ends().iter().flat_map(|device| [(); 6].map(|()| pair(device))).collect();
+        wires.netem("delay 5ms reorder 30%");
+        let bytes = pattern(5000, 1);
+        let read = |client: &Connection, from, direct| -> Result<Vec<u8>> {
+            let (sink, mut copy) = (client.pd().alloc_shared(bytes.len(), Access::REMOTE_WRITE)?, vec![0; bytes.len()]);
+            client.send(b"to be acknowledged")?;
+            match direct {
+                true => client.read_into(&sink, .., from).map(|()| contents(&sink)),
+                false => client.read(&mut copy, from).map(|()| copy),
+            }
+        };
+        for (index, (client, server)) in pairs.iter().enumerate() {
+            let source = server.pd().register(bytes.clone()).unwrap().freeze(Access::REMOTE_READ).unwrap();
+            for _ in 0..8 {
+                match read(client, source.remote(), index % 2 == 0) {
+                    Ok(copy) => assert!(copy == bytes, "{client:?} passed a READ with wrong bytes"),
+                    Err(error) => {
+                        assert!(!client.pd().context().capabilities().has(Features::TRUE_READ_STATUS), "{error}");
+                        assert_eq!(error.kind(), ErrorKind::Disconnected, "{error}");
+                    }
+                }
+            }
+        }
+        wires.netem("delay 0ms reorder 0%");
+        // A failed end does not answer, so the other need not linger.
+        pairs.into_iter().for_each(|(client, server)| _ = both(|| drop(client), || drop(server)));
     });
 }
 

@@ -8,7 +8,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use rdma_verbs::{Access, Attached, Buf, CmId, Cq, Error, ErrorKind, Op, Protocol, Qp, RemoteSlice, Request, Result};
-use rdma_verbs::{Completion, Shared};
+use rdma_verbs::{Completion, Features, Shared};
 
 use crate::layer::{Acceptor, Limits, Talk, Talker};
 use crate::script::LONGEST;
@@ -155,13 +155,23 @@ impl Talk for Program {
             self.note_posted(posted)?;
         }
         if is_long {
+            // A late acknowledgement of the WRITEs can cut such a READ short, and only the next request shows that.
+            if !self.cq.context().capabilities().has(Features::TRUE_READ_STATUS) {
+                self.work_until(|program| program.sending == 0)?;
+            }
             let posted = self.qp.read(self.mailbox.span(LONGEST..LONGEST + message.len())?, peer, 0);
+            self.note_posted(posted)?;
+            let posted = self.qp.write(&[0][..], peer.slice(2 * LONGEST as u64 - 1..)?, 0);
             self.note_posted(posted)?;
             self.work_until(|program| program.sending == 0)?;
             self.qp.failure().map_or(Ok(()), Err)?;
             let mut copy = vec![0; message.len()];
             self.mailbox.read_at(LONGEST, &mut copy)?;
-            assert!(copy == message, "a READ did not bring back what had been written");
+            let wrong: Vec<_> = (0..copy.len()).filter(|&at| copy[at] != message[at]).collect();
+            if let (Some(&first), Some(last)) = (wrong.first(), wrong.last()) {
+                let (count, len, seen) = (wrong.len(), copy.len(), &copy[first..copy.len().min(first + 16)]);
+                panic!("a READ of {len} bytes brought {count} wrong ones, in {first}..={last}: {seen:02x?}");
+            }
             let posted = self.qp.send((), 0);
             self.note_posted(posted)?;
         }
