@@ -14,6 +14,20 @@ const STEPS: u32 = 16;
 /// How often a spinning thread looks at the descriptors, and how long one sleeps that could not get a bell.
 const GLANCE: Duration = Duration::from_millis(10);
 
+/// The time of one call that has had to wait.
+struct Clock {
+    start: Instant,
+    timeout: Option<Duration>,
+    /// When it last looked at the descriptors, counted from the start.
+    glanced: Duration,
+}
+
+impl Clock {
+    fn start(timeout: Option<Duration>) -> Self {
+        Self { start: Instant::now(), timeout, glanced: Duration::ZERO }
+    }
+}
+
 impl Wake for Bell {
     fn wake(self: Arc<Self>) {
         self.ring();
@@ -38,52 +52,62 @@ impl Link {
     }
 
     /// Runs `operation` within its side's timeout.
-    #[inline]
-    pub fn run<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
-        self.step(&mut operation, None, None).unwrap_or_else(|| {
-            let timeout = self.lock().timeouts[O::SIDE as usize];
-            self.run_for(operation, timeout)
-        })
+    #[inline(always)]
+    pub fn run<O: Operation>(&self, operation: O) -> Result<O::Output> {
+        self.run_within(operation, || self.lock().timeouts[O::SIDE as usize])
     }
 
-    pub fn run_for<O: Operation>(&self, mut operation: O, timeout: Option<Duration>) -> Result<O::Output> {
-        self.wait(&mut operation, timeout).unwrap_or_else(|error| {
-            self.abandon(&mut operation);
-            Err(error)
+    pub fn run_for<O: Operation>(&self, operation: O, timeout: Option<Duration>) -> Result<O::Output> {
+        self.run_within(operation, || timeout)
+    }
+
+    /// An operation that finishes in its first step never looks at the clock or its timeout.
+    #[inline(always)]
+    fn run_within<O: Operation>(&self, mut operation: O, timeout: impl Fn() -> Option<Duration>) -> Result<O::Output> {
+        let (mut steps, mut clock) = (1, None);
+        loop {
+            if let Some(outcome) = self.spin(&mut operation) {
+                return outcome;
+            }
+            steps -= 1;
+            if steps == 0 {
+                let clock = clock.get_or_insert_with(|| Clock::start(timeout()));
+                if let Some(outcome) = self.pause(&mut operation, clock) {
+                    return outcome;
+                }
+                steps = STEPS;
+            }
+        }
+    }
+
+    /// What is done between two runs of steps. Once the time for spinning is over, it sleeps until the end.
+    #[inline(never)]
+    fn pause<O: Operation>(&self, operation: &mut O, clock: &mut Clock) -> Option<Result<O::Output>> {
+        let spent = clock.start.elapsed();
+        let waited = if spent >= self.spin.min(clock.timeout.unwrap_or(Duration::MAX)) {
+            let sleeper = self.sleepers.take();
+            let waited = self.sleep(operation, sleeper.as_ref(), clock).map(Some);
+            lock(&self.sleepers.0).extend(sleeper);
+            waited
+        } else if spent - clock.glanced >= GLANCE {
+            clock.glanced = spent;
+            self.raised().map(|raised| self.step(operation, Some(raised), None))
+        } else {
+            std::thread::yield_now();
+            Ok(None)
+        };
+        waited.unwrap_or_else(|error| {
+            self.abandon(operation);
+            Some(Err(error))
         })
     }
 
     /// The outer error is of the waiting, and the inner one the operation's.
-    fn wait<O: Operation>(&self, operation: &mut O, timeout: Option<Duration>) -> Result<Result<O::Output>> {
-        let spin = self.spin.min(timeout.unwrap_or(Duration::MAX));
-        let start = (timeout.is_some() || !spin.is_zero()).then(Instant::now);
-        let elapsed = || start.map_or(Duration::ZERO, |start| start.elapsed());
-        let (mut spent, mut glanced) = (Duration::ZERO, Duration::ZERO);
-        while spent < spin {
-            let mut raised = None;
-            if spent - glanced >= GLANCE {
-                (raised, glanced) = (Some(self.raised()?), spent);
-            }
-            for _ in 0..STEPS {
-                if let Some(outcome) = self.step(operation, raised.take(), None) {
-                    return Ok(outcome);
-                }
-            }
-            spent = elapsed();
-        }
-        let sleeper = self.sleepers.take();
-        let outcome =
-            self.sleep(operation, sleeper.as_ref(), || timeout.map(|all| (all, all.saturating_sub(elapsed()))));
-        lock(&self.sleepers.0).extend(sleeper);
-        outcome
-    }
-
-    /// `time` gives the timeout and what is left of it.
     fn sleep<O: Operation>(
         &self,
         operation: &mut O,
         sleeper: Option<&(Arc<Bell>, Waker)>,
-        time: impl Fn() -> Option<(Duration, Duration)>,
+        clock: &Clock,
     ) -> Result<Result<O::Output>> {
         let (bell, waker) = sleeper.map(|(bell, waker)| (&**bell, waker)).unzip();
         let (mut raised, mut expired) = (None, None);
@@ -94,7 +118,7 @@ impl Link {
             if let Some(timeout) = expired {
                 return Err(self.timed_out(O::ACTION, timeout));
             }
-            let (timeout, left) = time().unzip();
+            let (timeout, left) = (clock.timeout, clock.timeout.map(|all| all.saturating_sub(clock.start.elapsed())));
             let nap = if bell.is_some() { left } else { Some(left.map_or(GLANCE, |left| left.min(GLANCE))) };
             let woken = self.signals.wait(bell, nap);
             if let Some(waker) = waker {

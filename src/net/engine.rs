@@ -152,30 +152,51 @@ impl Engine {
         self.established && self.nudging.is_none() && self.flow.phase > Phase::Silent
     }
 
-    /// Takes in the completions that are ready, and sends what they call for.
-    #[inline]
+    /// Takes in one batch of completions, and sends what they call for. More may be ready.
+    #[inline(always)]
     pub(super) fn pump(&mut self) {
-        if self.drain() {
+        if self.take_batch() {
             self.catch_up();
         }
     }
 
-    /// Says whether there was a completion. It stops after as many as the queue holds, so a peer cannot keep it here.
-    #[inline]
-    fn drain(&mut self) -> bool {
-        for count in 0..Queue::DEPTH + RECEIVES {
-            match self.cq.poll().map(|mut batch| batch.next()) {
-                Ok(Some(done)) => self.complete(done),
-                Ok(None) => return count > 0,
+    /// As [`pump`](Self::pump), for all that are ready.
+    pub(super) fn pump_all(&mut self) {
+        self.drain();
+        self.catch_up();
+    }
+
+    /// Takes in all that are ready. The batches are few, so a peer cannot keep it here.
+    fn drain(&mut self) {
+        for _ in 0..Queue::DEPTH + RECEIVES {
+            if !self.take_batch() {
+                break;
+            }
+        }
+    }
+
+    /// Says whether there was a batch.
+    #[inline(always)]
+    fn take_batch(&mut self) -> bool {
+        loop {
+            let (done, was_last) = match self.cq.poll() {
+                Ok(batch) if batch.is_empty() => return false,
+                Ok(mut batch) => (batch.next(), batch.is_empty()),
                 Err(error) => {
                     self.fail(error);
                     return false;
                 }
+            };
+            if let Some(done) = done {
+                self.complete(done);
+            }
+            if was_last {
+                return true;
             }
         }
-        true
     }
 
+    #[inline(always)]
     fn complete(&mut self, done: Completion) {
         self.changed = true;
         if done.code() != Status::SUCCESS {
@@ -214,14 +235,14 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn repost(&mut self, buf: Buf) {
         // It is refused only by a queue pair that has failed, and a completion or an event tells of that.
         let _ = self.queue.qp.recv(buf, 0);
     }
 
     /// Sends what needs no operation to drive it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn catch_up(&mut self) {
         let is_due = self.flow.owes_credit() || self.inbox.answer.is_some() || self.outbox.has_backlog();
         if (is_due || self.ending.is_due()) && self.has_opened() && self.failure.is_none() {
@@ -286,7 +307,7 @@ impl Engine {
         if let Err(error) = self.cq.arm() {
             self.fail(error);
         }
-        self.pump();
+        self.pump_all();
     }
 
     fn read_events(&mut self) {

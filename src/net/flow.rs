@@ -122,7 +122,7 @@ impl Flow {
     }
 
     /// Accounts for a frame that is being sent, and returns the credit that goes with it.
-    #[inline]
+    #[inline(always)]
     pub fn send(&mut self, frame: &Frame) -> Credit {
         self.account(frame);
         self.told = self.freed;
@@ -130,7 +130,7 @@ impl Flow {
     }
 
     /// Accounts for a frame that is being sent as an immediate, which has no room for credit.
-    #[inline]
+    #[inline(always)]
     pub fn account(&mut self, frame: &Frame) {
         self.used.slots += u64::from(frame.uses_slot());
         match *frame {
@@ -162,7 +162,7 @@ impl Flow {
     }
 
     /// The oldest data frame has been read, and its receive posted again.
-    #[inline]
+    #[inline(always)]
     pub fn free(&mut self, frame: &Frame) {
         self.freed.slots += 1;
         if let Frame::Placed(_, len) = *frame {
@@ -175,20 +175,27 @@ impl Flow {
         self.freed.window.checked_rem(self.ours.window_len() as u64).unwrap_or(0) as usize
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn owes_credit(&self) -> bool {
         self.freed.since(self.told).is_half_of(&self.ours)
     }
 
     /// Checks a SEND from the peer against every rule, and accounts for it. After an error the state is of no use.
-    #[inline]
+    #[inline(always)]
     pub fn receive(&mut self, bytes: &[u8]) -> Result<Frame> {
-        let (frame, credit) = Frame::parse(bytes)?;
-        self.admit(frame, credit)
+        match Frame::parse_whole(bytes) {
+            // The same rules, compiled for this one shape.
+            Some((frame, credit)) => self.admit(frame, credit),
+            None => self.receive_any(bytes),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_any(&mut self, bytes: &[u8]) -> Result<Frame> {
+        Frame::parse(bytes).and_then(|(frame, credit)| self.admit(frame, credit))
     }
 
     /// Likewise for a WRITE with an immediate.
-    #[inline]
     pub fn receive_immediate(&mut self, immediate: u32) -> Result<Frame> {
         let total = if let Incoming::Pieces { total, .. } = self.incoming { total } else { 0 };
         let (part, len) = Part::from_immediate(immediate, total);
@@ -199,7 +206,7 @@ impl Flow {
         self.admit(Frame::Placed(part, len), unchanged)
     }
 
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, frame: Frame, credit: Credit) -> Result<Frame> {
         let in_turn = match (self.phase, frame) {
             (Phase::Silent, frame) => frame == Frame::Ready,
@@ -243,7 +250,7 @@ impl Flow {
         Ok(frame)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_credit(&mut self, credit: Credit) -> Result<Count> {
         let new = Count {
             slots: credit.slots.wrapping_sub(self.returned.slots as u16).into(),
@@ -264,7 +271,7 @@ impl Flow {
         Ok(new)
     }
 
-    #[inline]
+    #[inline(always)]
     fn allowed(&self, total: u64) -> Result<u64> {
         let limit = self.ours.max_message;
         if total > limit {
@@ -284,7 +291,7 @@ impl Flow {
     }
 
     /// A first piece abandons whatever was under way.
-    #[inline]
+    #[inline(always)]
     fn piece(&mut self, Part { first, last, total }: Part, len: usize) -> Result<()> {
         let left = match self.incoming {
             _ if first => self.allowed(total)?,

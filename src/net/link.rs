@@ -55,6 +55,8 @@ pub(super) struct State {
     pub timeouts: [Option<Duration>; 2],
     interest: [Interest; 2],
     ringing: bool,
+    /// Whether a waker has been added since all were last woken.
+    is_awaited: bool,
 }
 
 pub struct Link {
@@ -85,7 +87,13 @@ impl Link {
             linger: engine.options.linger,
             open: AtomicBool::new(false),
             process: std::process::id(),
-            state: Mutex::new(State { engine, timeouts: [None; 2], interest: [Interest::None; 2], ringing: false }),
+            state: Mutex::new(State {
+                engine,
+                timeouts: [None; 2],
+                interest: [Interest::None; 2],
+                ringing: false,
+                is_awaited: false,
+            }),
         }
     }
 
@@ -114,19 +122,20 @@ impl Link {
     }
 
     /// Wakes whoever waits, if the engine has changed.
-    #[inline]
-    fn unlock(&self, state: MutexGuard<'_, State>) {
-        if self.release(state) {
+    #[inline(always)]
+    fn unlock(&self, mut state: MutexGuard<'_, State>) {
+        if self.take_change(&mut state) && std::mem::take(&mut state.is_awaited) {
+            drop(state);
             self.waiters.wake_all();
         }
     }
 
     /// Says whether the engine has changed.
-    #[inline]
-    fn release(&self, mut state: MutexGuard<'_, State>) -> bool {
+    #[inline(always)]
+    fn take_change(&self, state: &mut State) -> bool {
         let changed = std::mem::take(&mut state.engine.changed);
         if state.interest != [Interest::None; 2] {
-            self.tell_event_loop(&mut state, changed);
+            self.tell_event_loop(state, changed);
         }
         changed
     }
@@ -147,8 +156,16 @@ impl Link {
         make(&self.lock().engine)
     }
 
+    /// Steps `operation` once, for a caller that does not sleep.
+    #[inline(always)]
+    pub(super) fn spin<O: Operation>(&self, operation: &mut O) -> Option<Result<O::Output>> {
+        let mut state = self.lock();
+        let outcome = step(&mut state.engine, operation, None, false);
+        self.unlock(state);
+        outcome
+    }
+
     /// Steps `operation` once, after acting on `raised`. If it cannot finish, `waker` is woken at the next change.
-    #[inline]
     pub(crate) fn step<O: Operation>(
         &self,
         operation: &mut O,
@@ -159,10 +176,10 @@ impl Link {
         let outcome = step(&mut state.engine, operation, raised, raised.is_some() || waker.is_some());
         if let (None, Some(waker)) = (&outcome, waker) {
             // The others are woken for what this step changed, and this one only for what comes later.
-            let changed = state.engine.changed;
-            let others = changed.then(|| self.waiters.take());
+            let others = self.take_change(&mut state).then(|| self.waiters.take());
             self.waiters.add(waker);
-            self.release(state);
+            state.is_awaited = true;
+            drop(state);
             others.into_iter().for_each(|others| self.waiters.wake_these(others));
         } else {
             self.unlock(state);
@@ -247,7 +264,7 @@ impl Link {
             state.engine.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer));
             self.unlock(state);
         } else {
-            self.step(&mut Shutdown, None, None);
+            self.spin(&mut Shutdown);
         }
     }
 
@@ -259,7 +276,7 @@ impl Link {
 }
 
 /// If it gives `None` to a caller that `will_sleep`, the descriptors tell of whatever happens next.
-#[inline]
+#[inline(always)]
 fn step<O: Operation>(
     engine: &mut Engine,
     operation: &mut O,
@@ -268,6 +285,7 @@ fn step<O: Operation>(
 ) -> Option<Result<O::Output>> {
     match raised {
         Some(raised) => engine.serve(raised),
+        None if will_sleep => engine.pump_all(),
         None => engine.pump(),
     }
     let outcome = loop {

@@ -7,6 +7,8 @@ use std::sync::{Arc, Mutex};
 use super::{failure, lock};
 use crate::Result;
 
+/// The longest message that lies in its [`Message`].
+const SHORT: usize = 64;
 /// The longest message whose memory is used again.
 const SMALL: usize = 1024;
 /// How many such allocations a connection keeps.
@@ -17,23 +19,59 @@ const KEPT: usize = 8;
 pub(super) struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
 
 impl Pool {
-    /// An empty message with room for `len` bytes.
-    #[inline]
-    pub(super) fn message(&self, len: usize) -> Result<Message> {
+    /// No bytes yet, with room for `len`.
+    pub(super) fn take(&self, len: usize) -> Result<Heap> {
         let pool = (len <= SMALL).then(|| self.clone());
         let mut bytes = pool.as_ref().and_then(|pool| lock(&pool.0).pop()).unwrap_or_default();
         bytes.try_reserve_exact(len).map_err(|_| failure!(Exhausted, "cannot allocate a message of {len} bytes"))?;
-        Ok(Message { bytes, pool })
+        Ok(Heap { bytes, pool })
     }
+
+    /// A message with these bytes.
+    #[inline(always)]
+    pub(super) fn copy(&self, from: &[u8]) -> Result<Message> {
+        let mut bytes = [0; SHORT];
+        if let Some(start) = bytes.get_mut(..from.len()) {
+            start.copy_from_slice(from);
+            return Ok(Message(Bytes::Short(bytes, from.len())));
+        }
+        let mut heap = self.take(from.len())?;
+        heap.bytes.extend_from_slice(from);
+        Ok(heap.into())
+    }
+}
+
+/// A message's allocation, and the pool that it goes back to.
+pub(super) struct Heap {
+    pub bytes: Vec<u8>,
+    pool: Option<Pool>,
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        if let Some(mut spare) = self.pool.as_ref().map(|pool| lock(&pool.0)).filter(|spare| spare.len() < KEPT) {
+            self.bytes.clear();
+            spare.push(std::mem::take(&mut self.bytes));
+        }
+    }
+}
+
+enum Bytes {
+    Short([u8; SHORT], usize),
+    Heap(Heap),
 }
 
 /// A message that has been received: a slice of bytes that the program owns.
 ///
 /// Keeping it does not hold the connection up. Dropping one of up to 1 KiB gives its memory to a later message, so that
 /// receiving does not allocate.
-pub struct Message {
-    pub(super) bytes: Vec<u8>,
-    pool: Option<Pool>,
+pub struct Message(Bytes);
+
+impl From<Heap> for Message {
+    #[inline]
+    fn from(heap: Heap) -> Self {
+        Self(Bytes::Heap(heap))
+    }
 }
 
 impl Deref for Message {
@@ -41,14 +79,20 @@ impl Deref for Message {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.bytes
+        match &self.0 {
+            Bytes::Short(bytes, len) => &bytes[..*len],
+            Bytes::Heap(heap) => &heap.bytes,
+        }
     }
 }
 
 impl DerefMut for Message {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.bytes
+        match &mut self.0 {
+            Bytes::Short(bytes, len) => &mut bytes[..*len],
+            Bytes::Heap(heap) => &mut heap.bytes,
+        }
     }
 }
 
@@ -58,20 +102,15 @@ impl AsRef<[u8]> for Message {
     }
 }
 
-/// Copies nothing.
+/// Copies at most 64 bytes.
 impl From<Message> for Vec<u8> {
-    fn from(mut message: Message) -> Self {
-        message.pool = None;
-        std::mem::take(&mut message.bytes)
-    }
-}
-
-impl Drop for Message {
-    #[inline]
-    fn drop(&mut self) {
-        if let Some(mut spare) = self.pool.as_ref().map(|pool| lock(&pool.0)).filter(|spare| spare.len() < KEPT) {
-            self.bytes.clear();
-            spare.push(std::mem::take(&mut self.bytes));
+    fn from(message: Message) -> Self {
+        match message.0 {
+            Bytes::Short(bytes, len) => bytes[..len].to_vec(),
+            Bytes::Heap(mut heap) => {
+                heap.pool = None;
+                std::mem::take(&mut heap.bytes)
+            }
         }
     }
 }

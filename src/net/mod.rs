@@ -39,8 +39,16 @@ use crate::{Error, ErrorKind, Result};
 
 /// Makes an [`Error`] of a kind from a format string.
 macro_rules! failure {
-    ($kind:ident, $($text:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+)) };
+    ($kind:ident, $($text:tt)+) => { $crate::net::explain($crate::ErrorKind::$kind, format_args!($($text)+)) };
 }
+
+/// Keeps the making of a message out of the code that may need one.
+#[cold]
+#[inline(never)]
+pub(crate) fn explain(kind: ErrorKind, text: std::fmt::Arguments<'_>) -> Error {
+    Error::new(kind, text.to_string())
+}
+
 pub(crate) use failure;
 
 /// Gives `None` from a step that cannot go on yet.

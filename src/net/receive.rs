@@ -6,7 +6,7 @@ use std::ops::{Range, RangeBounds};
 
 use super::engine::Engine;
 use super::link::{Operation, Side};
-use super::message::Pool;
+use super::message::{Heap, Pool};
 use super::wire::{Frame, HEADER_LEN, Part};
 use super::{Message, failure, within};
 use crate::{Access, Buf, RemoteSlice, Result, Shared};
@@ -23,7 +23,7 @@ struct Place {
 
 /// A message, or the start of one, that has left its slots.
 enum Body {
-    Heap(Message),
+    Heap(Heap),
     /// The peer writes it straight to where a `recv_into` wanted it.
     Direct(Place),
 }
@@ -72,14 +72,13 @@ impl Inbox {
         Some(message)
     }
 
-    #[inline]
     fn on_heap(&self, body: Body) -> Result<Message> {
         match body {
-            Body::Heap(message) => Ok(message),
+            Body::Heap(heap) => Ok(heap.into()),
             Body::Direct(Place { region, range }) => {
-                let mut message = self.pool.message(range.len())?;
-                message.bytes.resize(range.len(), 0);
-                region.read_at(range.start, &mut message).map(|()| message)
+                let mut heap = self.pool.take(range.len())?;
+                heap.bytes.resize(range.len(), 0);
+                region.read_at(range.start, &mut heap.bytes).map(|()| heap.into())
             }
         }
     }
@@ -87,7 +86,7 @@ impl Inbox {
 
 impl Engine {
     /// Gives the oldest frame's slot and part of the window back to the peer.
-    #[inline]
+    #[inline(always)]
     fn free_frame(&mut self) {
         if let Some((frame, buf)) = self.inbox.frames.pop_front() {
             self.repost(buf);
@@ -110,7 +109,6 @@ impl Engine {
 
     /// Reads frames up to the end of a message. It stops before a message that is longer than `most`. An offer is sent
     /// to `place`, which must then hold `most` bytes.
-    #[inline]
     fn assemble(&mut self, most: usize, place: Option<&Place>) -> Result<Option<Body>> {
         while let Some(&(frame, _)) = self.inbox.frames.front() {
             // The flow has held every length against `max_message`, which is a `usize`.
@@ -121,13 +119,13 @@ impl Engine {
                         if part.total as usize > most {
                             break;
                         }
-                        self.inbox.partial = Some(Body::Heap(self.inbox.pool.message(part.total as usize)?));
+                        self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(part.total as usize)?));
                     }
-                    if let Some(Body::Heap(mut message)) = self.inbox.partial.take() {
-                        let start = message.len();
-                        message.bytes.resize(start + len, 0);
-                        self.copy_piece(0, &mut message[start..])?;
-                        self.inbox.partial = Some(Body::Heap(message));
+                    if let Some(Body::Heap(mut heap)) = self.inbox.partial.take() {
+                        let start = heap.bytes.len();
+                        heap.bytes.resize(start + len, 0);
+                        self.copy_piece(0, &mut heap.bytes[start..])?;
+                        self.inbox.partial = Some(Body::Heap(heap));
                     }
                     part.last
                 }
@@ -144,7 +142,7 @@ impl Engine {
                             target = Some(region.remote().slice(range.start as u64..range.end as u64)?);
                             self.inbox.partial = Some(Body::Direct(Place { region: region.clone(), range }));
                         }
-                        None => self.inbox.partial = Some(Body::Heap(self.inbox.pool.message(total)?)),
+                        None => self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(total)?)),
                     }
                     self.inbox.answer = Some(target);
                     false
@@ -182,8 +180,20 @@ impl Engine {
         Ok(())
     }
 
+    /// A step of [`Recv`], for a message of any kind.
+    fn next_message(&mut self) -> Result<Option<Option<Message>>> {
+        if let Some(message) = self.inbox.take_aside() {
+            self.changed = true;
+            return Ok(Some(Some(message)));
+        }
+        match self.assemble(usize::MAX, None)? {
+            Some(body) => Ok(Some(Some(self.inbox.on_heap(body)?))),
+            None => self.nothing(None),
+        }
+    }
+
     /// What a receiving step gives when nothing is there.
-    #[inline]
+    #[inline(always)]
     fn nothing<T>(&mut self, at_end: T) -> Result<Option<T>> {
         Ok(self.peer_has_finished()?.then(|| {
             self.inbox.partial = None;
@@ -240,15 +250,18 @@ impl Operation for Recv {
     const SIDE: Side = Side::Recv;
     const ACTION: &'static str = "receive from";
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>> {
-        if let Some(message) = engine.inbox.take_aside() {
-            engine.changed = true;
-            return Ok(Some(Some(message)));
-        }
-        match engine.assemble(usize::MAX, None)? {
-            Some(body) => Ok(Some(Some(engine.inbox.on_heap(body)?))),
+        let inbox = &mut engine.inbox;
+        match inbox.frames.front() {
+            _ if inbox.partial.is_some() || !inbox.aside.is_empty() => engine.next_message(),
             None => engine.nothing(None),
+            Some((Frame::Carried(Part { first: true, last: true, .. }, _), buf)) => {
+                let message = inbox.pool.copy(&buf[HEADER_LEN..])?;
+                engine.free_frame();
+                Ok(Some(Some(message)))
+            }
+            Some(_) => engine.next_message(),
         }
     }
 }

@@ -10,7 +10,7 @@ use super::link::{Operation, Side};
 use super::remote::Registered;
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
 use super::{failure, ready};
-use crate::{Attachable, RemoteSlice, Request, Result};
+use crate::{Attachable, Error, RemoteSlice, Request, Result};
 
 /// A registered message longer than this is offered, which costs a round trip and saves the receiver a copy.
 const OFFER_ABOVE: usize = 16 << 10;
@@ -113,6 +113,20 @@ impl Engine {
         self.queue.post(Request::send(staging.span(start, head + carried)?), false).map(|()| true)
     }
 
+    /// Posts `data` as a whole message, if it is short enough to go inline and there is room.
+    #[inline(always)]
+    fn send_inline(&mut self, data: &[u8]) -> Result<bool> {
+        let len = HEADER_LEN + data.len();
+        let fits = len <= self.queue.qp.max_inline().min(INLINE).min(self.flow.peer.slot_size);
+        if !(fits && !self.outbox.busy && self.flow.has_slot() && self.queue.has_room()) {
+            return Ok(false);
+        }
+        let (frame, mut bytes) = (Frame::Carried(Progress::new(data.len()).part(true), data.len()), [0; INLINE]);
+        frame.write(self.flow.send(&frame), &mut bytes);
+        bytes[HEADER_LEN..len].copy_from_slice(data);
+        self.queue.post(Request::send(&bytes[..len]).signalled(false), false).map(|()| true)
+    }
+
     /// Posts a frame that carries no piece, and says whether there was room.
     pub(super) fn send_control(&mut self, frame: Frame) -> Result<bool> {
         Ok(self.queue.has_control_room(1) && self.send_frame(frame, &[0u8; 0][..])?)
@@ -188,21 +202,24 @@ impl Engine {
     }
 
     /// Fails unless a message of `len` bytes may be sent.
-    #[inline]
+    #[inline(always)]
     fn may_send(&self, len: usize) -> Result<()> {
         self.check()?;
+        let is_allowed = !self.ending.has_begun() && len as u64 <= self.flow.peer.max_message;
+        if is_allowed { Ok(()) } else { Err(self.why_not_send(len)) }
+    }
+
+    #[cold]
+    fn why_not_send(&self, len: usize) -> Error {
         let (peer, limit) = (&self.peer, self.flow.peer.max_message);
         if self.ending.has_begun() {
-            Err(failure!(Disconnected, "cannot send to {peer}: this side has shut down sending"))
-        } else if len as u64 > limit {
-            Err(failure!(
-                MessageTooLarge,
-                "cannot send a message of {len} bytes: {peer} takes at most {limit} (split it, or raise \
-                 ConnectionOptions::max_message there)"
-            ))
-        } else {
-            Ok(())
+            return failure!(Disconnected, "cannot send to {peer}: this side has shut down sending");
         }
+        failure!(
+            MessageTooLarge,
+            "cannot send a message of {len} bytes: {peer} takes at most {limit} (split it, or raise \
+             ConnectionOptions::max_message there)"
+        )
     }
 }
 
@@ -230,9 +247,22 @@ impl Operation for Send<'_> {
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "send to";
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         engine.may_send(self.data.len())?;
+        if engine.send_inline(self.data)? { Ok(Some(())) } else { self.send_pieces(engine) }
+    }
+
+    /// The peer drops what it has of the message when the next begins.
+    fn abandon(&mut self, engine: &mut Engine) {
+        if self.progress.begun {
+            engine.end_turn();
+        }
+    }
+}
+
+impl Send<'_> {
+    fn send_pieces(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         let had_turn = self.progress.begun;
         if had_turn || !engine.outbox.busy {
             if engine.send_rest(self.data, &mut self.progress)? {
@@ -250,13 +280,6 @@ impl Operation for Send<'_> {
             return Ok(Some(()));
         }
         Ok(None)
-    }
-
-    /// The peer drops what it has of the message when the next begins.
-    fn abandon(&mut self, engine: &mut Engine) {
-        if self.progress.begun {
-            engine.end_turn();
-        }
     }
 }
 
@@ -344,8 +367,11 @@ impl Operation for SendBytes<'_, [u8]> {
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "write to";
 
-    #[inline]
+    #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
+        if !self.0.is_empty() && engine.may_send(self.0.len()).is_ok() && engine.send_inline(self.0)? {
+            return Ok(Some(self.0.len()));
+        }
         let mut sent = ready!(send_first_bytes(engine, self.0)?);
         // Bytes have been taken, so an error must wait for the next call.
         while sent < self.0.len()

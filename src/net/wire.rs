@@ -197,7 +197,7 @@ impl Frame {
     }
 
     /// Writes [`head_len`](Self::head_len) bytes.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, credit: Credit, into: &mut [u8]) {
         let flags = |part: Part| u8::from(part.first) | u8::from(part.last) << 1;
         let (kind, flags, number) = match *self {
@@ -225,7 +225,16 @@ impl Frame {
         into[8..HEADER_LEN].copy_from_slice(&number.to_be_bytes());
     }
 
-    #[inline]
+    /// As [`parse`](Self::parse), but only for the commonest frame, which carries a whole message.
+    #[inline(always)]
+    pub fn parse_whole(bytes: &[u8]) -> Option<(Self, Credit)> {
+        let (&[1, 3, a, b, c, d, e, f, number @ ..], body) = bytes.split_first_chunk::<HEADER_LEN>()? else {
+            return None;
+        };
+        let credit = Credit { slots: u16::from_be_bytes([a, b]), window: u32::from_be_bytes([c, d, e, f]) };
+        Some((Self::Carried(Part { first: true, last: true, total: u64::from_be_bytes(number) }, body.len()), credit))
+    }
+
     pub fn parse(mut bytes: &[u8]) -> Result<(Self, Credit)> {
         if bytes.len() < HEADER_LEN {
             return Err(failure!(Protocol, "a frame of {} bytes is shorter than a header", bytes.len()));
