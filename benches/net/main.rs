@@ -104,12 +104,13 @@ fn case(name: &str, site: Site) -> Result<(Option<usize>, Contender, Contender)>
         Some((work, "default")) => (work, Wait::Default),
         _ => return Err(format!("{name} names no way to wait").into()),
     };
-    let against_writes = |ours| Ok((Some(LARGE), ours, verbs::writes(site, wait, messages)?));
+    let against_writes = |ours| Ok((Some(LARGE), ours, verbs::writes(site, wait, messages, false)?));
     let against_rstream = |bytes, job| Ok((bytes, ours::stream(site, wait, job)?, rstream::stream(site, wait, job)));
     let bulk = Job { size: CHUNK, count: chunks, steps: 1, buffer: 512 << 10 };
     match work {
         "trip" => Ok((None, ours::trips(site, wait, trips)?, verbs::trips(site, wait, trips)?)),
         "registered" => against_writes(ours::registered(site, wait, messages)?),
+        "lockstep" => against_writes(verbs::writes(site, wait, messages, true)?),
         "plain" => against_writes(ours::plain(site, wait, messages)?),
         "stream_trip" => against_rstream(None, Job { size: SMALL, count: 1, steps: trips, buffer: 128 << 10 }),
         "stream_128k" => against_rstream(Some(2 * chunks * CHUNK), Job { buffer: 128 << 10, ..bulk }),

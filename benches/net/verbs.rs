@@ -73,12 +73,15 @@ pub fn trips(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
 }
 
 /// A step is a large WRITE. A run ends with a short READ, since iWARP reports a WRITE before it has landed.
-pub fn writes(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
+///
+/// In `lockstep` each WRITE is followed by such a READ, and the next waits for it. That round trip is the least that a
+/// protocol needs if the receiver names the place for one message at a time.
+pub fn writes(site: Site, wait: Wait, steps: usize, lockstep: bool) -> Result<Contender> {
     let (mut client, server) = pair(site)?;
     let source = client.qp.attach(&client.qp.pd().register(vec![1; LARGE])?.freeze(Access::empty())?)?;
     let sink = server.qp.pd().alloc_shared(LARGE, Access::REMOTE_WRITE | Access::REMOTE_READ)?;
     let (to, landing) = (sink.remote(), client.qp.attach(&client.qp.pd().alloc_shared(8, Access::REMOTE_WRITE)?)?);
-    let write = move |steps: usize| {
+    let mut write = move |steps: usize| {
         for step in 0..steps {
             if step >= WRITES {
                 drop(client.next(wait)?);
@@ -88,6 +91,7 @@ pub fn writes(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
         client.qp.read(landing.span(..)?, to, 0)?;
         (0..=steps.min(WRITES)).try_for_each(|_| client.next(wait).map(drop))
     };
+    let write = move |steps| if lockstep { (0..steps).try_for_each(|_| write(1)) } else { write(steps) };
     let keep_alive = move |_| {
         let _ = (&server, &sink);
         Ok(())

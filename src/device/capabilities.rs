@@ -3,6 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::Protocol;
+use super::quirks::{RXE, SIW};
 use crate::ffi::string;
 use crate::sys;
 
@@ -57,6 +58,9 @@ bitflags::bitflags! {
         /// READ of more than one packet once a later request has succeeded too, as [`Connection`](crate::Connection)
         /// does.
         const TRUE_READ_STATUS = 1 << 20;
+        /// The device moves data by itself. rxe and siw do so in threads of the kernel's, which a program that polls
+        /// busily holds up unless it calls [`yield_now`](std::thread::yield_now) now and then.
+        const OFFLOAD = 1 << 21;
     }
 }
 
@@ -167,7 +171,8 @@ fn features(ex: &sys::ibv_device_attr_ex, protocol: Protocol) -> Features {
         | Features::ACCEPTOR_SENDS_FIRST;
     [
         (not_iwarp, protocol != Protocol::IWARP),
-        (Features::TRUE_READ_STATUS, attr.vendor_id != super::quirks::RXE),
+        (Features::TRUE_READ_STATUS, attr.vendor_id != RXE),
+        (Features::OFFLOAD, !matches!(attr.vendor_id, RXE | SIW)),
         (Features::ATOMICS, attr.atomic_cap != sys::IBV_ATOMIC_NONE),
         (Features::WINDOWS_TYPE_1, flag(sys::IBV_DEVICE_MEM_WINDOW)),
         (Features::WINDOWS_TYPE_2, flag(sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)),

@@ -3,7 +3,7 @@
 use crate::sys;
 
 pub(super) const RXE: u32 = 0xff_ffff;
-const SIW: u32 = 0x62_6d74;
+pub(super) const SIW: u32 = 0x62_6d74;
 const MELLANOX: u32 = 0x02c9;
 
 #[derive(Clone, Copy, Debug)]

@@ -62,7 +62,11 @@ impl Frozen {
     /// [`Busy`](crate::ErrorKind::Busy) while a clone exists or a queue has it attached; otherwise as [`Mr::freeze`].
     pub fn thaw(self) -> Result<Mr, Refused<Self>> {
         let Inner { mut region, mut original } = Arc::try_unwrap(self.0).map_err(|inner| Refused {
-            error: error!(Busy, "cannot thaw the region: a clone of it exists, or a queue still has it attached"),
+            error: error!(
+                Busy,
+                "cannot thaw the region: a clone of it exists, a queue still has it attached, or a connection is \
+                 still sending it (wait for that with Connection::flush)"
+            ),
             value: Self(inner),
         })?;
         let Registration { flags, .. } = region.registration;

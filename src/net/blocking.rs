@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::link::{Link, Operation, Side};
 use super::signals::Bell;
 use super::{failure, lock};
-use crate::{Error, Result};
+use crate::{Error, Features, Result};
 
 /// Steps between two looks at the clock. A step is pause enough: a spin-loop hint only adds latency.
 const STEPS: u32 = 16;
@@ -93,7 +93,9 @@ impl Link {
             clock.glanced = spent;
             self.raised().map(|raised| self.step(operation, Some(raised), None))
         } else {
-            std::thread::yield_now();
+            if !self.pd.context().capabilities().has(Features::OFFLOAD) {
+                std::thread::yield_now();
+            }
             Ok(None)
         };
         waited.unwrap_or_else(|error| {

@@ -111,7 +111,8 @@ impl Connection {
     }
 
     /// Like [`send`](Self::send), for a range of a [`Frozen`] or [`Shared`] region of this connection's
-    /// [`pd`](Self::pd). This side copies nothing, and the region is free again when the call has succeeded.
+    /// [`pd`](Self::pd). This side copies nothing. Once the call has succeeded, a shared region can be written again;
+    /// a frozen one may still be on its way, so [`flush`](Self::flush) before you thaw it.
     ///
     /// Above 16 KiB it waits for the peer to receive, and goes straight to where a [`recv_into`](Self::recv_into) wants
     /// it.

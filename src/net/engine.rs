@@ -87,7 +87,7 @@ pub struct Engine {
     pub(super) failure: Option<Error>,
     /// Whether something has happened that another operation may be waiting for.
     pub(super) changed: bool,
-    /// Whether the next completion makes an event, or one is unread.
+    /// Whether the next completion makes an event, or has made one that nobody has seen.
     pub(super) armed: bool,
     /// When the handshake began.
     began: Instant,
@@ -268,13 +268,9 @@ impl Engine {
         self.send_ending()
     }
 
-    /// Acts on the descriptors that are readable, which makes them no longer so.
+    /// Acts on the descriptors that are readable. Once the queue is armed too, they are no longer so.
     pub(super) fn serve(&mut self, raised: Raised) {
-        if raised.completions
-            && let Err(error) = self.take_events()
-        {
-            self.fail(error);
-        }
+        self.armed &= !raised.completions;
         self.drain();
         if raised.events {
             self.read_events();
@@ -290,24 +286,19 @@ impl Engine {
         self.catch_up();
     }
 
-    fn take_events(&mut self) -> Result<()> {
-        while self.signals.completions.wait(Duration::ZERO)?.is_some() {
-            self.armed = false;
-            // Arming gives one event. More come only from the crate itself, for a queue pair that has failed.
-            if self.failure.is_none() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    /// Makes ready to sleep. It is put off until then, so that on rxe its system call does not delay a reply.
+    /// Makes ready to sleep. It is put off until then, so that its system calls do not delay a reply.
     pub(super) fn arm(&mut self) {
         self.armed = true;
-        if let Err(error) = self.cq.arm() {
+        if let Err(error) = self.discard_events().and_then(|()| self.cq.arm()) {
             self.fail(error);
         }
         self.pump_all();
+    }
+
+    fn discard_events(&self) -> Result<()> {
+        // Arming gives one event. More come only from the crate itself, for a queue pair that has failed.
+        while self.signals.completions.wait(Duration::ZERO)?.is_some() && self.failure.is_some() {}
+        Ok(())
     }
 
     fn read_events(&mut self) {

@@ -35,7 +35,8 @@ impl Default for ConnectionOptions {
             max_message: 64 << 20,
             // With this, a connection that has used everything stays within 256 KiB.
             window: 88 << 10,
-            spin: Duration::from_micros(50),
+            // Longer than a wake-up takes, or two sides that have slept once would go on waking each other.
+            spin: Duration::from_micros(200),
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
             linger: Duration::from_secs(5),
@@ -64,7 +65,7 @@ impl ConnectionOptions {
         self
     }
 
-    /// How long a blocking call polls the device before it sleeps; 50 µs by default. `Duration::MAX` never sleeps.
+    /// How long a blocking call polls the device before it sleeps; 200 µs by default. `Duration::MAX` never sleeps.
     pub fn spin(mut self, spin: Duration) -> Self {
         self.spin = spin;
         self

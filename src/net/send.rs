@@ -1,5 +1,6 @@
 //! Sending frames, messages and bytes.
 
+use std::any::TypeId;
 use std::io::IoSlice;
 use std::ops::{Range, RangeBounds};
 
@@ -10,7 +11,7 @@ use super::link::{Operation, Side};
 use super::remote::Registered;
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
 use super::{failure, ready};
-use crate::{Attachable, Error, RemoteSlice, Request, Result};
+use crate::{Attachable, Error, Frozen, RemoteSlice, Request, Result};
 
 /// A registered message longer than this is offered, which costs a round trip and saves the receiver a copy.
 const OFFER_ABOVE: usize = 16 << 10;
@@ -399,8 +400,8 @@ enum Stage {
     Offered,
     Pieces,
     Direct(RemoteSlice),
-    /// All bytes are posted. The frame that ends the message waits for them to be done, so that the
-    /// message is sent just when the region is free again.
+    /// All bytes are posted. The frame that ends the message may have to wait for them to be done, so that the message
+    /// is sent just when the program can change them again.
     Ending(Frame),
 }
 
@@ -444,6 +445,11 @@ impl<R: Attachable> SendFrom<R> {
         Ok(Some(()))
     }
 
+    fn let_go(&mut self, engine: &mut Engine) {
+        engine.end_turn();
+        self.source.park(engine);
+    }
+
     fn advance(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         while engine.queue.has_room() {
             let Progress { total, left, .. } = self.progress;
@@ -465,8 +471,10 @@ impl<R: Attachable> SendFrom<R> {
                 }
                 Stage::Direct(_) => self.stage = Stage::Ending(Frame::Written),
                 Stage::Ending(frame) => {
-                    let may_end = engine.queue.has_retired(self.source.until) && engine.flow.has_slot();
-                    return Ok((may_end && engine.send_control(frame)?).then(|| engine.end_turn()));
+                    // Keeping a region attached takes an allocation, which a short message must not.
+                    let may_keep = TypeId::of::<R>() == TypeId::of::<Frozen>() && total > OFFER_ABOVE;
+                    let may_end = (may_keep || engine.queue.has_retired(self.source.until)) && engine.flow.has_slot();
+                    return Ok((may_end && engine.send_control(frame)?).then(|| self.let_go(engine)));
                 }
             }
         }
@@ -491,8 +499,7 @@ impl<R: Attachable> Operation for SendFrom<R> {
 
     fn abandon(&mut self, engine: &mut Engine) {
         if !matches!(self.stage, Stage::Start) {
-            engine.end_turn();
-            self.source.park(engine);
+            self.let_go(engine);
         }
     }
 }

@@ -81,7 +81,8 @@ fn registered_and_plain_memory_mix_on_both_sides() {
             };
             both(send, receive);
             assert_eq!((contents(&sink, 0..5), contents(&sink, 700_006..700_010)), (vec![0; 5], vec![0; 4]));
-            // Nothing keeps the region once the calls have returned.
+            // Nothing keeps the region after a flush.
+            client.flush().unwrap();
             source.thaw().map(drop).unwrap();
         }
     }

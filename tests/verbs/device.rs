@@ -52,6 +52,7 @@ fn the_soft_devices_report_what_they_can_do() {
             assert_eq!((found, limits.features & rxe), ((32, 32, 512), rxe));
         }
         assert_eq!(limits.has(Features::TRUE_READ_STATUS), limits.protocol == Protocol::IWARP);
+        assert!(!limits.has(Features::OFFLOAD));
         assert!(limits.has(Features::SRQ) && limits.max_read_depth == 128);
     }
 }

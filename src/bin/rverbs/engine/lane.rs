@@ -150,14 +150,16 @@ impl<'a> Lane<'a> {
     pub fn post_round(&mut self, serial: u64, memory: &Memory) -> Result<()> {
         let Self { pair, shape, .. } = self;
         let Spec { op, size, segments, inline, verify, .. } = shape.spec;
-        let (Pair::Rc(qp), Op::Send | Op::Write, 1, false) = (pair, op, segments, verify) else {
+        let (Pair::Rc(qp), Op::Send | Op::Write | Op::Read, 1, false) = (pair, op, segments, verify) else {
             return self.post(serial..serial + 1, false, memory);
         };
         let signalled = shape.signals(self.unsignalled + 1, true, false);
         (self.posted, self.unsignalled) = (self.posted + 1, (self.unsignalled + 1) * u32::from(!signalled));
         let token = Purpose::Data.token(shape.index, self.posted);
         // Without verifying there is one slot.
-        Ok(if inline {
+        Ok(if op == Op::Read {
+            qp.read(shape.into[0], shape.remote, token)
+        } else if inline {
             post_one(qp, op, &memory.inline[..size as usize], shape.remote, token, signalled)
         } else {
             post_one(qp, op, shape.from[0], shape.remote, token, signalled)
