@@ -134,7 +134,7 @@ fn connect(address: &str) -> Result<(Connection, RemoteSlice)> {
     server.set_recv_timeout(PATIENCE);
     server.set_send_timeout(PATIENCE);
     let table = RemoteSlice::from_bytes(&server.recv()?.ok_or("the server closed")?)?;
-    if table.len() != (SLOTS * SLOT) as u64 {
+    if table.len() != SLOTS * SLOT {
         return Err(format!("the server's table has {} bytes, not {}", table.len(), SLOTS * SLOT).into());
     }
     Ok((server, table))
@@ -167,7 +167,7 @@ fn look_up(server: &Connection, table: RemoteSlice, key: &[u8]) -> Result<Option
     for offset in places(key) {
         let (start, mut pause) = (Instant::now(), Duration::ZERO);
         loop {
-            server.read(&mut slot, table.slice(offset as u64..)?)?;
+            server.read(&mut slot, table.slice(offset..)?)?;
             match Entry::decode(&slot) {
                 Some(entry) if entry.key.is_empty() => return Ok(None),
                 Some(entry) if entry.key == key => return Ok(Some(entry.value.to_vec())),

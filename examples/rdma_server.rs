@@ -12,7 +12,7 @@ use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use common::args::{host_and_service, invalid};
-use common::{PATIENCE, completion, printable, silence};
+use common::{PATIENCE, completion, printable};
 use rdma_verbs::{AddrInfo, CmId, PortSpace, Result};
 
 const USAGE: &str = "\
@@ -36,7 +36,7 @@ fn parse() -> Result<SocketAddr> {
 fn run(address: SocketAddr) -> Result<()> {
     println!("rdma_server: start");
     let listener = CmId::listening(address)?;
-    let id = listener.next_request(None)?.ok_or_else(silence)?;
+    let id = listener.next_request(None)?;
 
     let context = id.context()?;
     let (pd, mut cq) = (context.alloc_pd()?, context.cq(2).build()?);
@@ -51,9 +51,7 @@ fn run(address: SocketAddr) -> Result<()> {
         qp.send(buf, 0)?;
     }
     // The client leaves once it has the answer, perhaps before its device has acknowledged that.
-    if !id.wait_disconnected(PATIENCE)? {
-        return Err(silence());
-    }
+    id.wait_disconnected(PATIENCE)?;
     println!("rdma_server: end 0");
     Ok(())
 }

@@ -134,7 +134,7 @@ fn ping_text(number: u64, size: usize) -> Vec<u8> {
 
 fn listen(address: SocketAddr, options: &Options) -> Result<()> {
     let listener = CmId::listening(address)?;
-    let next_client = || listener.next_request(None)?.ok_or_else(silence);
+    let next_client = || listener.next_request(None);
     if !options.persistent {
         return serve(next_client()?, options);
     }
@@ -158,10 +158,10 @@ fn serve(id: CmId, options: &Options) -> Result<()> {
             Err(error) if error.kind() == Disconnected => return Ok(()),
             offer => offer?,
         };
-        if source.len() > options.size as u64 {
+        if source.len() > options.size {
             return Err(violation(format!("a ping has {} bytes, but -S is {}", source.len(), options.size)));
         }
-        let mut text = vec![0; source.len() as usize];
+        let mut text = vec![0; source.len()];
         link.qp.read(store.span(..text.len())?, source, 0)?;
         drop(link.wait_for(Op::Read)?);
         store.read_at(0, &mut text)?;
@@ -190,13 +190,13 @@ impl Link {
     fn new(id: CmId, options: &Options) -> Result<Self> {
         let context = id.context()?;
         let (pd, cq) = (context.alloc_pd()?, context.cq(32).build()?);
-        let mut qp = pd.qp().max_inline(MESSAGE_LEN as u32).read_depth(1).build(&cq, &cq)?;
+        let mut qp = pd.qp().max_inline(MESSAGE_LEN).read_depth(1).build(&cq, &cq)?;
         qp.recv(pd.alloc(MESSAGE_LEN)?.into_buf()?, 0)?;
         Ok(Self { id, qp, cq, debug: options.debug })
     }
 
     fn send(&mut self, offer: RemoteSlice) -> Result<()> {
-        let message = u128::from(offer.addr()) << 64 | u128::from(offer.rkey()) << 32 | u128::from(offer.len());
+        let message = u128::from(offer.addr()) << 64 | u128::from(offer.rkey()) << 32 | offer.len() as u128;
         Ok(self.qp.send(&message.to_be_bytes(), 0)?)
     }
 
@@ -205,7 +205,7 @@ impl Link {
         let message = done.bufs().iter().find_map(|buf| buf[..].try_into().ok()).map(u128::from_be_bytes);
         let message = message.ok_or_else(|| violation(format!("a message has {} bytes, not 16", done.received())))?;
         self.qp.recv(done.into_bufs(), 0)?;
-        RemoteSlice::new((message >> 64) as u64, (message as u32).into(), (message >> 32) as u32)
+        RemoteSlice::new((message >> 64) as u64, message as u32 as usize, (message >> 32) as u32)
     }
 
     /// Waits for the completion of an `op`, past those of SENDs.
@@ -215,7 +215,7 @@ impl Link {
             if let Err(error) = done.status() {
                 // siw reports an error of its own for the SEND that it was finishing when the peer left.
                 let cut_off = matches!((done.op(), error.kind()), (_, QpFailed) | (Op::Send, RequestFailed));
-                let left = cut_off && self.id.wait_disconnected(PATIENCE)?;
+                let left = cut_off && self.id.wait_disconnected(PATIENCE).is_ok();
                 return Err(if left { Error::new(Disconnected, "the peer has disconnected") } else { error });
             }
             if self.debug {
@@ -236,7 +236,7 @@ impl Link {
             if let Some(done) = self.cq.wait(Duration::ZERO)?.next() {
                 return Ok(done);
             }
-            if self.id.wait_disconnected(Duration::ZERO)? {
+            if self.id.is_disconnected()? {
                 // The queue pair has failed, so its requests are coming back.
                 return self.cq.wait(PATIENCE)?.next().ok_or_else(silence);
             }

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 use std::thread;
 
 use common::args::{self, invalid, lookup};
-use common::{PATIENCE, completion, printable, silence};
+use common::{PATIENCE, completion, printable};
 use rdma_verbs::{Buf, Bufs, CmId, Cq, Pd, Qp, Result};
 
 const USAGE: &str = "Usage: scatter_gather ADDRESS\nADDRESS is that of an RDMA device of this machine.";
@@ -76,7 +76,7 @@ fn connect(address: SocketAddr) -> Result<End> {
 }
 
 fn accept(listener: &CmId) -> Result<End> {
-    let end = End::new(listener.next_request(PATIENCE)?.ok_or_else(silence)?)?;
+    let end = End::new(listener.next_request(PATIENCE)?)?;
     end.id.accept(&end.qp, &[], PATIENCE)?;
     Ok(end)
 }

@@ -14,7 +14,7 @@ use std::process::ExitCode;
 
 use common::args::{invalid, lookup, parse_flags};
 use common::datagram::{self, Node};
-use common::{PATIENCE, silence, violation};
+use common::{PATIENCE, violation};
 use rdma_verbs::{Error, ErrorKind, Op, PortSpace, Result};
 
 const USAGE: &str = "\
@@ -112,7 +112,7 @@ fn answer(options: &Options) -> Result<()> {
     listener.listen(options.shared.connections.into())?;
     let mut nodes = Vec::new();
     for _ in 0..options.shared.connections {
-        let mut node = Node::new(listener.next_request(None)?.ok_or_else(silence)?, &options.shared, |qp| qp)?;
+        let mut node = Node::new(listener.next_request(None)?, &options.shared, |qp| qp)?;
         node.expect_burst()?;
         node.id.accept(&node.qp, &[], PATIENCE)?;
         nodes.push(node);

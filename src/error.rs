@@ -140,6 +140,9 @@ impl Repr {
     const VARIANTS: usize = 3;
 }
 
+/// Stops compiling when `Repr` gets a variant, which `VARIANTS` must then count.
+const _: fn(&Repr) -> usize = |(Repr::Bare(_) | Repr::Full { .. } | Repr::Detailed(_))| Repr::VARIANTS;
+
 impl Error {
     /// Tells the compiler that an error from a cold function is one. `Ok` is kept as a spare value of the tag, so it
     /// would otherwise take the call for one that may return to the caller's loop, and save registers for it.

@@ -13,7 +13,7 @@
 //! Posting moves a [`Buf`] into the queue, and its [`Completion`] hands it back.
 //!
 //! ```
-//! use rdma_verbs::{CmId, Cq, Error, ErrorKind, Pd, Qp, Result};
+//! use rdma_verbs::{CmId, Cq, Pd, Qp, Result};
 //! use std::time::Duration;
 //!
 //! const TIMEOUT: Duration = Duration::from_secs(30);
@@ -30,7 +30,7 @@
 //! // `ip` is an address of an RDMA device.
 //! let listener = CmId::listening((ip, 7471))?;
 //! let server = std::thread::spawn(move || -> Result<Vec<u8>> {
-//!     let id = listener.next_request(TIMEOUT)?.ok_or(ErrorKind::TimedOut)?;
+//!     let id = listener.next_request(TIMEOUT)?;
 //!     let (pd, mut cq, mut qp) = queues(&id)?;
 //!     qp.recv(pd.alloc(4096)?.into_buf()?, 0)?;
 //!     id.accept(&qp, &[], TIMEOUT)?;
@@ -52,7 +52,7 @@
 //!
 //! assert_eq!(server.join().expect("the server does not panic")?, b"hello");
 //! # }
-//! # Ok::<(), Error>(())
+//! # Ok::<(), rdma_verbs::Error>(())
 //! ```
 //!
 //! # Which memory
@@ -72,6 +72,9 @@
 //!
 //! Handles are owned and `Send`, and can be dropped in any order. Devices differ, so test their [`Capabilities`]; what
 //! one lacks gives an [`Error`] that names the feature and the device.
+//!
+//! Sizes and offsets in bytes are `usize`. A call whose time passes fails with [`ErrorKind::TimedOut`], except that the
+//! `wait` of a queue or channel, which serves event loops too, gives nothing.
 
 #[cfg(feature = "rdma-sys")]
 pub mod rdma_sys;
@@ -84,6 +87,9 @@ mod compile_fail;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 mod readme {}
+#[cfg(doctest)]
+#[doc = include_str!("../docs/connections.md")]
+mod connections {}
 mod error;
 mod ffi;
 mod wait;

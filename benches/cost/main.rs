@@ -44,7 +44,7 @@ fn connect(listener: &CmId, client: &QpControl, server: &QpControl) -> Result<[C
     let address: SocketAddr = listener.local_addr().ok_or(ErrorKind::NotConnected)?;
     std::thread::scope(|scope| {
         let accepted = scope.spawn(|| {
-            let id = listener.next_request(TIMEOUT)?.ok_or(ErrorKind::TimedOut)?;
+            let id = listener.next_request(TIMEOUT)?;
             id.accept(server, &[], TIMEOUT).map(|()| id)
         });
         let id = CmId::resolved(address, TIMEOUT)?;

@@ -56,7 +56,7 @@ fn pair(site: Site) -> Result<(End, End)> {
     let listener = CmId::listening(site.any_port())?;
     let client = End::new(CmId::resolved(listener.local_addr().ok_or("the listener has no address")?, TIMEOUT)?)?;
     let server = std::thread::spawn(move || -> Result<End> {
-        let end = End::new(listener.next_request(TIMEOUT)?.ok_or("nobody connected")?)?;
+        let end = End::new(listener.next_request(TIMEOUT)?)?;
         end.id.accept(&end.qp, &[], TIMEOUT)?;
         Ok(end)
     });

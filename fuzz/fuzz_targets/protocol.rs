@@ -59,7 +59,7 @@ impl Reader {
             Frame::Offer(total) => {
                 assert!(total <= MAX_MESSAGE);
                 self.room = (!grant).then_some(total);
-                flow.send(&Frame::Answer(grant.then(|| RemoteSlice::new(0, total, 1).unwrap())));
+                flow.send(&Frame::Answer(grant.then(|| RemoteSlice::new(0, total as usize, 1).unwrap())));
             }
             _ => self.room = None,
         }
@@ -84,8 +84,8 @@ fn send_piece(flow: &mut Flow, left: usize) {
         }
         Some(Route::Window(to)) => {
             let window = flow.peer.window.unwrap();
-            assert!((1..=left as u64).contains(&to.len()) && to.addr() - window.addr() + to.len() <= window.len());
-            Frame::Placed(part, to.len() as usize)
+            assert!((1..=left).contains(&to.len()) && (to.addr() - window.addr()) as usize + to.len() <= window.len());
+            Frame::Placed(part, to.len())
         }
     };
     flow.send(&frame);
@@ -103,7 +103,7 @@ fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {
     let len = input.int_in_range(0..=HELLO_LEN + 4)?;
     let hello = input.bytes(len)?;
     Refusal::explain(hello);
-    let window = RemoteSlice::new(0, WINDOW as u64, 1).ok().filter(|_| len % 2 == 0);
+    let window = RemoteSlice::new(0, WINDOW, 1).ok().filter(|_| len % 2 == 0);
     let ours = Hello { slots: SLOTS, slot_size: SLOT_SIZE, max_message: MAX_MESSAGE, window, beacon: None };
     let (mut flow, mut reader) = (Flow::new(ours, Phase::Silent), Reader::default());
     flow.peer = Hello::parse(hello).map_or(ours, |peer| {

@@ -95,20 +95,22 @@ impl CmId {
         self.outcome_by(deadline, "connect to", timeout, established)
     }
 
-    /// The next peer that wants to connect, as an identifier with a channel of its own; `None` once `timeout` has
-    /// passed.
+    /// The next peer that wants to connect, as an identifier with a channel of its own.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless this one listens;
+    /// [`TimedOut`](crate::ErrorKind::TimedOut); [`InvalidInput`](crate::ErrorKind::InvalidInput) unless this one listens;
     /// [`Exhausted`](crate::ErrorKind::Exhausted) without a free file descriptor, which turns that peer away.
     #[doc(alias = "rdma_get_request")]
-    pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<Self>> {
+    pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<Self> {
         self.may_block()?;
         if self.locked(|_, entry| entry.stage) != Stage::Listening {
             return Err(error!(InvalidInput, "cannot take a request from a CmId that does not listen"));
         }
         let request = |event| if let CmEventKind::Request(id) = event { Some(id) } else { None };
-        self.await_event(timeout.into(), request)?.map(|mut id| id.migrate(None).map(|()| id)).transpose()
+        let timeout = timeout.into();
+        let late = || error!(TimedOut, "nobody connected within {:?}", timeout.unwrap_or_default());
+        let mut id = self.await_event(timeout, request)?.ok_or_else(late)?;
+        id.migrate(None).map(|()| id)
     }
 
     /// Accepts this request with `qp`. Post receives first: the peer may send as soon as it hears.
@@ -131,16 +133,29 @@ impl CmId {
         self.outcome("accept", timeout.into(), established).map(drop)
     }
 
-    /// Waits for the connection to end, and says whether it has. `Duration::ZERO` only looks. Once it has ended the
-    /// queue pair has failed, so its buffers come back.
+    /// Waits for the connection to end. The queue pair has then failed, so its buffers come back.
     ///
     /// # Errors
-    /// [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device was removed.
-    pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<bool> {
+    /// [`TimedOut`](crate::ErrorKind::TimedOut); [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device was
+    /// removed; [`InvalidInput`](crate::ErrorKind::InvalidInput) on a shared channel.
+    pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
+        let timeout = timeout.into();
+        let late = || error!(TimedOut, "the peer did not disconnect within {:?}", timeout.unwrap_or_default());
+        self.ends_within(timeout)?.then_some(()).ok_or_else(late)
+    }
+
+    /// Reads the events that are waiting, and says whether the connection has ended.
+    ///
+    /// # Errors
+    /// As [`wait_disconnected`](Self::wait_disconnected), but for the timeout.
+    pub fn is_disconnected(&self) -> Result<bool> {
+        self.ends_within(Some(Duration::ZERO))
+    }
+
+    fn ends_within(&self, timeout: Option<Duration>) -> Result<bool> {
         self.may_block()?;
         let disconnected = |event| matches!(event, CmEventKind::Disconnected).then_some(());
-        Ok(self.locked(|_, entry| entry.stage) == Stage::Ended
-            || self.await_event(timeout.into(), disconnected)?.is_some())
+        Ok(self.locked(|_, entry| entry.stage) == Stage::Ended || self.await_event(timeout, disconnected)?.is_some())
     }
 
     pub(super) fn may_block(&self) -> Result<()> {

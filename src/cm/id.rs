@@ -45,7 +45,7 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 ///     id.wait_disconnected(timeout)
 /// });
 ///
-/// let id = listener.next_request(timeout)?.expect("a client comes");
+/// let id = listener.next_request(timeout)?;
 /// let (mut qp, mut cq) = queues(&id)?;
 /// qp.recv(qp.pd().alloc(64)?.into_buf()?, 0)?;
 /// id.accept(&qp, &[], timeout)?;
@@ -53,7 +53,7 @@ use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
 /// done.status()?;
 /// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"hello"[..]));
 /// id.disconnect()?;
-/// # assert!(client.join().unwrap()?);
+/// # client.join().unwrap()?;
 /// # Ok::<(), Error>(())
 /// ```
 #[doc(alias("rdma_cm_id", "rdma_destroy_id", "rdma_destroy_ep"))]

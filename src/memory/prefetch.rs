@@ -36,8 +36,7 @@ impl Registration {
         if self.flags & sys::IBV_ACCESS_ON_DEMAND == 0 {
             return Err(error!(InvalidInput, "cannot prefetch a pinned region: make it with MrBuilder::on_demand"));
         }
-        let (start, end) = (range.start_bound().map(|&at| at as u64), range.end_bound().map(|&at| at as u64));
-        let (offset, len) = bounds(start, end, len as u64, "region")?;
+        let (offset, len) = bounds(range, len, "region")?;
         let advice = match what {
             Prefetch::Read => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH,
             Prefetch::Write => sys::IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_WRITE,

@@ -26,7 +26,8 @@ impl RemoteSlice {
     ///
     /// # Errors
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if it would pass the end of the address space.
-    pub fn new(addr: u64, len: u64, rkey: u32) -> Result<Self> {
+    pub fn new(addr: u64, len: usize, rkey: u32) -> Result<Self> {
+        let len = len as u64;
         if addr.checked_add(len).is_none() {
             return Err(error!(OutOfBounds, "{len} bytes at {addr:#x} pass the end of the address space"));
         }
@@ -38,8 +39,8 @@ impl RemoteSlice {
     /// # Errors
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless the range lies within it.
     #[inline]
-    pub fn slice(self, range: impl RangeBounds<u64>) -> Result<Self> {
-        let (offset, len) = bounds(range.start_bound().cloned(), range.end_bound().cloned(), self.len, "remote slice")?;
+    pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let (offset, len) = bounds(range, self.len(), "remote slice")?;
         Ok(Self { addr: self.addr + offset, len, rkey: self.rkey })
     }
 
@@ -49,8 +50,8 @@ impl RemoteSlice {
     }
 
     /// Its size in bytes.
-    pub fn len(self) -> u64 {
-        self.len
+    pub fn len(self) -> usize {
+        self.len as usize
     }
 
     /// Whether it has no bytes.
@@ -85,30 +86,33 @@ impl RemoteSlice {
         if head[..4] != [VERSION, 0, 0, 0] {
             return Err(error!(Protocol, "not a RemoteSlice of version {VERSION}: it starts with {:02x?}", &head[..4]));
         }
-        Self::new(u64::from_be_bytes(addr), u64::from_be_bytes(len), u64::from_be_bytes(head) as u32)
+        let len = u64::from_be_bytes(len);
+        let len =
+            len.try_into().map_err(|_| error!(OutOfBounds, "{len} bytes are more than this machine can count"))?;
+        Self::new(u64::from_be_bytes(addr), len, u64::from_be_bytes(head) as u32)
     }
 }
 
 /// The offset and length of a range within the `size` bytes `of` something.
 #[inline]
-pub(crate) fn bounds(start: Bound<u64>, end: Bound<u64>, size: u64, of: &str) -> Result<(u64, u64)> {
-    let start = match start {
-        Bound::Included(at) => u128::from(at),
-        Bound::Excluded(at) => u128::from(at) + 1,
+pub(crate) fn bounds(range: impl RangeBounds<usize>, size: usize, of: &str) -> Result<(u64, u64)> {
+    let start = match range.start_bound() {
+        Bound::Included(&at) => at as u128,
+        Bound::Excluded(&at) => at as u128 + 1,
         Bound::Unbounded => 0,
     };
-    let end = match end {
-        Bound::Included(at) => u128::from(at) + 1,
-        Bound::Excluded(at) => u128::from(at),
-        Bound::Unbounded => u128::from(size),
+    let end = match range.end_bound() {
+        Bound::Included(&at) => at as u128 + 1,
+        Bound::Excluded(&at) => at as u128,
+        Bound::Unbounded => size as u128,
     };
-    if start > end || end > u128::from(size) {
+    if start > end || end > size as u128 {
         return Err(outside(start, end, size, of));
     }
     Ok((start as u64, (end - start) as u64))
 }
 
 #[cold]
-fn outside(start: u128, end: u128, size: u64, of: &str) -> Error {
+fn outside(start: u128, end: u128, size: usize, of: &str) -> Error {
     error!(OutOfBounds, "the range {start}..{end} does not lie within the {of}'s {size} bytes")
 }

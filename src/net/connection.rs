@@ -12,7 +12,8 @@ use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
 use super::link::{Link, Side};
 use super::receive::{Recv, RecvInto};
 use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use super::send::{Send, SendFrom, SendVectored};
+use super::send::{Send, SendVectored};
+use super::send_from::SendFrom;
 use super::{ConnectionOptions, Message, Stream};
 #[cfg(doc)]
 use crate::{Access, ErrorKind::*, Features, Frozen, Listener};
@@ -238,13 +239,14 @@ impl Connection {
     }
 
     /// Ends the connection once everything sent is in the peer's memory. The peer can receive it all afterwards, and
-    /// then gets `None`.
+    /// then gets `None`. On this side, calls that wait in other threads fail with [`Disconnected`], as do later ones.
     ///
     /// # Errors
     /// As [`flush`](Self::flush). The connection ends all the same.
-    pub fn close(self) -> Result<()> {
-        self.0.closed();
-        self.0.run(Close::default())
+    pub fn close(&self) -> Result<()> {
+        let outcome = self.0.run(Close::default());
+        self.0.hang_up();
+        outcome
     }
 
     /// Limits how long a call that receives may wait; by default there is no limit.

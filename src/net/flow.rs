@@ -115,10 +115,10 @@ impl Flow {
             return Some(Route::Slot(wanted.min(carried)));
         };
         // No more than half, since a reader that has caught up may keep anything less to itself.
-        let at = self.used.window % window.len();
-        let len = (wanted as u64).min(window.len() / 2).min(window.len() - at);
-        let free = window.len() - self.used.since(self.returned).window;
-        window.slice(at..at + len).ok().filter(|_| padded(len as usize) <= free).map(Route::Window)
+        let at = (self.used.window % window.len() as u64) as usize;
+        let len = wanted.min(window.len() / 2).min(window.len() - at);
+        let free = window.len() as u64 - self.used.since(self.returned).window;
+        window.slice(at..at + len).ok().filter(|_| padded(len) <= free).map(Route::Window)
     }
 
     /// Accounts for a frame that is being sent, and returns the credit that goes with it.
@@ -234,7 +234,7 @@ impl Flow {
             Frame::Written if self.incoming == Incoming::Granted => self.incoming = Incoming::None,
             Frame::Written => return Err(failure!(Protocol, "it claims to have written where it was given no place")),
             Frame::Answer(target) => match self.offered.take() {
-                Some(total) if target.is_none_or(|target| target.len() == total) => self.answer = target,
+                Some(total) if target.is_none_or(|target| target.len() as u64 == total) => self.answer = target,
                 Some(total) => return Err(failure!(Protocol, "it answered an offer of {total} bytes with {target:?}")),
                 None => return Err(failure!(Protocol, "it answered an offer that was not made")),
             },

@@ -14,7 +14,7 @@ use super::engine::Engine;
 use super::signals::{Raised, Signals};
 use super::waiters::Waiters;
 use super::{failure, lock};
-use crate::{ErrorKind, Pd, Result};
+use crate::{Error, ErrorKind, Pd, Result};
 
 /// The direction that an operation belongs to, for its timeout and for an event loop's wake-ups.
 #[derive(Clone, Copy, Debug)]
@@ -114,6 +114,18 @@ impl Link {
     /// Leaves nothing for a drop to do.
     pub fn closed(&self) {
         self.open.store(false, Ordering::Relaxed);
+    }
+
+    /// Disconnects, after the program has closed the connection and may still hold it.
+    pub fn hang_up(&self) {
+        self.closed();
+        self.fail(failure!(Disconnected, "this side has closed the connection to {}", self.peer));
+    }
+
+    fn fail(&self, error: Error) {
+        let mut state = self.lock();
+        state.engine.fail(error);
+        self.unlock(state);
     }
 
     #[inline]
@@ -260,9 +272,7 @@ impl Link {
             return;
         }
         if std::thread::panicking() {
-            let mut state = self.lock();
-            state.engine.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer));
-            self.unlock(state);
+            self.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer));
         } else {
             self.spin(&mut Shutdown);
         }

@@ -21,6 +21,7 @@ mod queue;
 pub(crate) mod receive;
 pub(crate) mod remote;
 pub(crate) mod send;
+pub(crate) mod send_from;
 mod signals;
 mod stream;
 pub(crate) mod waiters;

@@ -139,7 +139,7 @@ impl Engine {
                         _ if total > most => break,
                         Some(Place { region, range }) => {
                             let range = range.start..range.start + total;
-                            target = Some(region.remote().slice(range.start as u64..range.end as u64)?);
+                            target = Some(region.remote().slice(range.clone())?);
                             self.inbox.partial = Some(Body::Direct(Place { region: region.clone(), range }));
                         }
                         None => self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(total)?)),

@@ -62,7 +62,7 @@ impl<R: Attachable> Registered<R> {
 fn fit(action: &str, len: usize, remote: RemoteSlice) -> Result<RemoteSlice> {
     let size = remote.len();
     let refuse = |_| failure!(OutOfBounds, "cannot {action} {len} bytes: the remote slice has only {size}");
-    remote.slice(..len as u64).map_err(refuse)
+    remote.slice(..len).map_err(refuse)
 }
 
 impl Engine {
@@ -127,7 +127,7 @@ impl Operation for Write<'_> {
                 staging.region().write_at(start, piece)?;
                 queue.post(Request::write(staging.span(start, piece.len())?, self.to), !rest.is_empty())?;
             }
-            (self.data, self.to, self.until) = (rest, self.to.slice(piece.len() as u64..)?, queue.posted());
+            (self.data, self.to, self.until) = (rest, self.to.slice(piece.len()..)?, queue.posted());
         }
         self.landing.step(engine, self.until)
     }
@@ -156,7 +156,7 @@ impl<R: Attachable> Operation for WriteFrom<R> {
         while !self.source.range.is_empty() {
             ready!(engine.may_post()?);
             let len = self.source.write(engine, self.source.range.clone(), self.to)?;
-            (self.source.range.start, self.to) = (self.source.range.start + len, self.to.slice(len as u64..)?);
+            (self.source.range.start, self.to) = (self.source.range.start + len, self.to.slice(len..)?);
         }
         self.landing.step(engine, self.source.until)
     }
@@ -213,11 +213,11 @@ impl Operation for Read<'_> {
                 self.own = Some(engine.landing.resized(self.into.len().min(LONGEST / 2)));
             }
             let (queue, arena) = (&mut engine.queue, self.own.as_mut().unwrap_or(&mut engine.landing));
-            let len = (self.from.len() as usize).min(arena.largest()).min(LONGEST);
+            let len = self.from.len().min(arena.largest()).min(LONGEST);
             let start = ready!(arena.take(queue, len, HELD)?);
             queue.read(arena.span(start, len)?, len, self.from, &engine.flow.peer)?;
             self.flights[free] = Some(Flight { start, len, until: queue.posted() });
-            self.from = self.from.slice(len as u64..)?;
+            self.from = self.from.slice(len..)?;
         }
         Ok(Some(()))
     }
@@ -274,7 +274,7 @@ impl Operation for ReadInto {
                 self.ranges.pop_if(|range| range.start == range.end);
             }
             engine.queue.read(spans, len, self.from, &engine.flow.peer)?;
-            (self.from, self.sink.until) = (self.from.slice(len as u64..)?, engine.queue.posted());
+            (self.from, self.sink.until) = (self.from.slice(len..)?, engine.queue.posted());
         }
         engine.outcome(self.sink.until)
     }

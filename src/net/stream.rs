@@ -68,7 +68,7 @@ impl Stream {
     ///
     /// # Errors
     /// As [`Connection::close`].
-    pub fn close(self) -> Result<()> {
+    pub fn close(&self) -> Result<()> {
         self.0.close()
     }
 

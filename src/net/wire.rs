@@ -64,7 +64,7 @@ fn after_version(bytes: &[u8]) -> Result<&[u8]> {
 
 impl Hello {
     pub fn window_len(&self) -> usize {
-        self.window.map_or(0, |window| window.len() as usize)
+        self.window.map_or(0, |window| window.len())
     }
 
     pub fn to_bytes(self) -> Vec<u8> {
@@ -105,11 +105,11 @@ impl Hello {
                 "it announces {slots} slots of {slot_size} bytes, where {SLOTS:?} of {SLOT_SIZES:?} are allowed"
             ));
         }
-        let window = RemoteSlice::new(addr, len as u64, rkey).ok();
+        let window = RemoteSlice::new(addr, len, rkey).ok();
         if len > 0 && !(WINDOWS.contains(&len) && len % (2 * ALIGN) == 0 && window.is_some()) {
             return Err(failure!(Protocol, "it announces an impossible window of {len} bytes at {addr:#x}"));
         }
-        let beacon = RemoteSlice::new(beacon_addr, BEACON_LEN as u64, beacon_key)
+        let beacon = RemoteSlice::new(beacon_addr, BEACON_LEN, beacon_key)
             .map_err(|_| failure!(Protocol, "it announces an impossible beacon at {beacon_addr:#x}"))?;
         Ok(Self { slots, slot_size, max_message, window: window.filter(|_| len > 0), beacon: Some(beacon) })
     }

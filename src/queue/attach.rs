@@ -149,8 +149,7 @@ impl<R: Attachable> Attached<R> {
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless the range lies within the region.
     #[inline]
     pub fn span(&self, range: impl RangeBounds<usize>) -> Result<Span<'_, R>> {
-        let (start, end) = (range.start_bound().map(|&at| at as u64), range.end_bound().map(|&at| at as u64));
-        let (offset, len) = bounds(start, end, self.len as u64, "region")?;
+        let (offset, len) = bounds(range, self.len, "region")?;
         let Hold { queue, pin, .. } = self.hold;
         let origin = Origin::Span { queue, pin, remotely_writable: self.remotely_writable };
         Ok(Span { addr: self.addr + offset, len: len as usize, lkey: self.lkey, origin, region: PhantomData })

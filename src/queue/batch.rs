@@ -85,7 +85,7 @@ impl<T: Transport> SendQueue<T> {
     /// ```no_run
     /// # use rdma_verbs::*;
     /// # fn demo(qp: &mut Qp, blocks: Vec<Buf>, remote: RemoteSlice) -> Result<()> {
-    /// let count = blocks.len() as u64;
+    /// let count = blocks.len() as usize;
     /// qp.batch(|batch| {
     ///     for (n, block) in (0..).zip(blocks) {
     ///         batch.push(Request::write(block, remote.slice(n * 4096..)?).signalled(n + 1 == count))?;

@@ -73,7 +73,7 @@ impl<T: Transport> QpControl<T> {
     }
 
     /// Why the queue pair failed, if the crate has learnt that it did: from a completion, a connection event or a
-    /// device event.
+    /// device event. A receive of an [`Srq`](crate::Srq) tells only its own completion, which names the queue pair.
     pub fn failure(&self) -> Option<Error> {
         self.shared.failure()
     }

@@ -122,6 +122,13 @@ impl QpBuilder<Datagram> {
 }
 
 impl<T: Transport> QpBuilder<T> {
+    /// The most bytes to send inline; by default 64, or what the device allows if that is less.
+    #[doc(alias = "max_inline_data")]
+    pub fn max_inline(mut self, bytes: usize) -> Self {
+        self.settings.max_inline = Some(bytes.try_into().unwrap_or(u32::MAX));
+        self
+    }
+
     setters! {
         /// How many sends, WRITEs and READs can be in flight; 16 by default.
         #[doc(alias = "max_send_wr")]
@@ -133,9 +140,6 @@ impl<T: Transport> QpBuilder<T> {
         max_send_sge: u32;
         /// The most segments in a receive; 1 by default.
         max_recv_sge: u32;
-        /// The most bytes to send inline; by default 64, or what the device allows if that is less.
-        #[doc(alias = "max_inline_data")]
-        max_inline: u32 as Some;
         /// What the peer may do to regions that allow it; everything by default.
         #[doc(alias = "qp_access_flags")]
         access: Access;

@@ -18,7 +18,11 @@ impl Pd {
     ///
     /// # Errors
     /// If no queue pair can be created.
-    pub fn max_inline(&self) -> Result<u32> {
+    pub fn max_inline(&self) -> Result<usize> {
+        self.find_max_inline().map(|most| most as usize)
+    }
+
+    fn find_max_inline(&self) -> Result<u32> {
         let cache = self.context().max_inline_cache();
         if let Some(&known) = cache.get() {
             return Ok(known);
@@ -88,7 +92,7 @@ impl<T: Transport> QpBuilder<T> {
         let mut inline = settings.max_inline.unwrap_or(DEFAULT_INLINE);
         let mut created = self.create(domain, raw_cqs, inline);
         if created.is_err()
-            && let Some(most) = self.pd.max_inline().ok().filter(|&most| most < inline)
+            && let Some(most) = self.pd.find_max_inline().ok().filter(|&most| most < inline)
         {
             if settings.max_inline.is_some() {
                 let name = self.pd.context().name();

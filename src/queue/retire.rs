@@ -155,7 +155,8 @@ pub struct Completions<'a, F = ()> {
 unsafe impl<F: Fields> Send for Completions<'_, F> {}
 
 impl<F: Fields> Completions<'_, F> {
-    /// Whether there is nothing more in the batch.
+    /// Whether there is nothing more in the batch. After a queue pair has failed, a batch from
+    /// [`poll`](crate::Cq::poll) that is not empty may yet yield nothing.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         !self.any || self.polled.is_used_up()

@@ -15,7 +15,8 @@ use crate::net::close::{Close, Flush, Shutdown};
 use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
 use crate::net::receive::{Recv, RecvInto};
 use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use crate::net::send::{Send, SendFrom, SendVectored};
+use crate::net::send::{Send, SendVectored};
+use crate::net::send_from::SendFrom;
 use crate::net::within;
 use crate::{Attachable, CmEventKind, CmId, ConnectionOptions, Message, Pd, PortSpace, RemoteSlice, Result, Shared};
 
@@ -175,9 +176,9 @@ impl Connection {
     }
 
     /// Delivers what was sent and ends the connection; see [`close`](crate::Connection::close).
-    pub async fn close(self) -> Result<()> {
+    pub async fn close(&self) -> Result<()> {
         let outcome = self.driver().run(Close::default()).await;
-        self.driver().link.closed();
+        self.driver().link.hang_up();
         outcome
     }
 

@@ -37,7 +37,7 @@ impl Stream {
     ///
     /// # Errors
     /// As [`Connection::close`](crate::Connection::close).
-    pub async fn close(self) -> Result<()> {
+    pub async fn close(&self) -> Result<()> {
         self.0.close().await
     }
 

@@ -87,7 +87,7 @@ fn a_panic_with_a_read_in_flight_frees_everything() {
                 client.qp.recv(client.buf(&[0]), 1).unwrap();
                 fall()
             });
-            assert!(server.id.wait_disconnected(PATIENCE).unwrap());
+            server.id.wait_disconnected(PATIENCE).unwrap();
         }
     });
 }

@@ -74,10 +74,10 @@ fn a_signal_neither_ends_a_wait_nor_starts_it_again() {
             times_out(|| context.create_channel().unwrap().wait(WAIT).unwrap().is_none());
             times_out(|| context.events().unwrap().wait(WAIT).unwrap().is_none());
             times_out(|| end.id.channel().wait(WAIT).unwrap().is_none());
-            times_out(|| !end.id.wait_disconnected(WAIT).unwrap());
+            times_out(|| is_late(end.id.wait_disconnected(WAIT).err()));
 
             let listener = CmId::listening(address).unwrap();
-            times_out(|| listener.next_request(WAIT).unwrap().is_none());
+            times_out(|| is_late(listener.next_request(WAIT).err()));
             let client = End::new(CmId::resolved(address, PATIENCE).unwrap(), |builder| builder);
             times_out(|| is_late(client.id.connect(&client.qp, &[], WAIT).err()));
         }

@@ -43,7 +43,7 @@ impl Talk for Connection {
     }
 
     fn close(self: Box<Self>) -> Result<()> {
-        Connection::close(*self)
+        Connection::close(&self)
     }
 
     fn await_close(self: Box<Self>) -> Result<()> {
@@ -69,7 +69,7 @@ impl Talk for Stream {
     }
 
     fn close(self: Box<Self>) -> Result<()> {
-        Stream::close(*self)
+        Stream::close(&self)
     }
 
     fn await_close(mut self: Box<Self>) -> Result<()> {

@@ -38,7 +38,7 @@ struct Program {
 pub fn listen(address: SocketAddr, limits: Limits) -> Result<Acceptor> {
     let listener = CmId::listening(address)?;
     Ok(Box::new(move |wait| {
-        let id = listener.next_request(wait)?.ok_or_else(|| Error::new(ErrorKind::TimedOut, "no client came"))?;
+        let id = listener.next_request(wait)?;
         let mut program = Program::new(id, limits)?;
         program.peer = Some(RemoteSlice::from_bytes(program.id.private_data())?);
         program.id.accept(&program.qp, &program.mailbox.remote().to_bytes(), limits.handshake)?;
@@ -110,7 +110,7 @@ impl Program {
         while !done(self) {
             let batch: Vec<_> = self.cq.wait(Duration::from_millis(50))?.collect();
             if batch.is_empty() {
-                self.id.wait_disconnected(Duration::ZERO)?;
+                self.id.is_disconnected()?;
                 if let Some(cause) = self.qp.failure() {
                     return Err(cause);
                 }
@@ -121,7 +121,7 @@ impl Program {
                 // siw does not read what arrives while it is still accepting, until more comes. No message reaches
                 // the mailbox's last byte.
                 if iwarp && self.is_unanswered && self.sending == 0 {
-                    let posted = self.qp.write(&[0][..], self.peer.unwrap().slice(2 * LONGEST as u64 - 1..)?, 0);
+                    let posted = self.qp.write(&[0][..], self.peer.unwrap().slice(2 * LONGEST - 1..)?, 0);
                     self.note_posted(posted)?;
                 }
             }
@@ -148,7 +148,7 @@ impl Talk for Program {
             let (mut buf, is_last) = (self.free.pop().unwrap(), at + piece.len() == message.len());
             buf.set(piece)?;
             let posted = if is_long {
-                self.qp.post(Request::write(buf, peer.slice(at as u64..)?).signalled(is_last))
+                self.qp.post(Request::write(buf, peer.slice(at..)?).signalled(is_last))
             } else {
                 self.qp.post(Request::send(buf).signalled(is_last))
             };
@@ -161,7 +161,7 @@ impl Talk for Program {
             }
             let posted = self.qp.read(self.mailbox.span(LONGEST..LONGEST + message.len())?, peer, 0);
             self.note_posted(posted)?;
-            let posted = self.qp.write(&[0][..], peer.slice(2 * LONGEST as u64 - 1..)?, 0);
+            let posted = self.qp.write(&[0][..], peer.slice(2 * LONGEST - 1..)?, 0);
             self.note_posted(posted)?;
             self.work_until(|program| program.sending == 0)?;
             self.qp.failure().map_or(Ok(()), Err)?;
@@ -200,8 +200,7 @@ impl Talk for Program {
     }
 
     fn await_close(self: Box<Self>) -> Result<()> {
-        let closed = self.id.wait_disconnected(self.patience())?;
-        closed.then_some(()).ok_or_else(|| Error::new(ErrorKind::TimedOut, "the peer did not disconnect"))
+        self.id.wait_disconnected(self.patience())
     }
 }
 

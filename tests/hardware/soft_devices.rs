@@ -88,9 +88,9 @@ fn ece_options_cross_in_both_directions_and_can_be_rejected() {
         let listener = CmId::listening(address).unwrap();
         std::thread::scope(|scope| {
             let server = scope.spawn(|| {
-                let request = listener.next_request(PATIENCE).unwrap().unwrap();
+                let request = listener.next_request(PATIENCE).unwrap();
                 request.reject_ece(b"no").unwrap();
-                let end = End::new(listener.next_request(PATIENCE).unwrap().unwrap(), |qp| qp);
+                let end = End::new(listener.next_request(PATIENCE).unwrap(), |qp| qp);
                 end.id.set_local_ece(answer).unwrap();
                 end.id.accept(&end.qp, &[], PATIENCE).unwrap();
                 end

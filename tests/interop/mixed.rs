@@ -66,7 +66,7 @@ impl Side {
 pub fn accept_while(listener: &CmId, connect: impl FnOnce()) -> End {
     std::thread::scope(|scope| {
         let server = scope.spawn(|| {
-            let end = End::new(listener.next_request(PATIENCE).unwrap().expect("no request came"), |qp| qp);
+            let end = End::new(listener.next_request(PATIENCE).unwrap(), |qp| qp);
             end.id.accept(&end.qp, &[], PATIENCE).unwrap();
             end
         });

@@ -23,6 +23,23 @@ fn closing_or_dropping_delivers_everything_to_a_peer_that_reads_later() {
 }
 
 #[test]
+fn closing_a_shared_connection_ends_the_calls_that_wait_on_it() {
+    for device in devices() {
+        let (client, server) = pair(&device);
+        let close = || {
+            std::thread::sleep(Duration::from_millis(50));
+            client.send(b"last").unwrap();
+            client.close().unwrap();
+        };
+        fails(both(close, || client.recv()).1, ErrorKind::Disconnected, "this side has closed");
+        fails(client.send(b"late"), ErrorKind::Disconnected, "this side has closed");
+        client.close().unwrap();
+        expect(&server, b"last");
+        assert!(server.recv().unwrap().is_none());
+    }
+}
+
+#[test]
 fn a_client_can_be_gone_before_it_is_accepted() {
     for device in devices() {
         let listener = listen(&device, &options());

@@ -43,7 +43,9 @@ fn a_silent_client_is_dropped_after_the_connect_timeout() {
         let (stranger, error) = both(|| Stranger::knock(listener.local_addr(), &hello(1, 8)), wait);
         fails(error, ErrorKind::TimedOut, "did not finish the handshake");
         // On a slow machine it is cut off within the handshake, which is an error.
-        assert!(!matches!(stranger.and_then(|stranger| stranger.end.id.wait_disconnected(PATIENCE)), Ok(false)));
+        if let Ok(stranger) = stranger {
+            stranger.end.id.wait_disconnected(PATIENCE).unwrap();
+        }
     }
 }
 

@@ -95,7 +95,7 @@ fn a_registered_message_lands_without_the_receivers_help() {
         let bytes = pattern(2_500_000, 4);
         let (source, sink) = (frozen(client.pd(), &bytes), shared(server.pd(), bytes.len()));
         std::thread::scope(|scope| {
-            let sender = scope.spawn(|| client.send_from(&source, ..).unwrap());
+            let sender = scope.spawn(|| client.send_from(&source, ..).and_then(|()| client.flush()).unwrap());
             // Each call gives up at once, so one of them answers the offer and none waits for the data.
             server.set_recv_timeout(std::time::Duration::ZERO);
             let mut early = None;

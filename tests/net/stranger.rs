@@ -98,6 +98,6 @@ impl Stranger {
 
     pub fn window(&self) -> RemoteSlice {
         let field = |at: std::ops::Range<usize>| self.hello[at].iter().fold(0, |sum, &byte| sum << 8 | u64::from(byte));
-        RemoteSlice::new(field(28..36), field(20..24), field(24..28) as u32).unwrap()
+        RemoteSlice::new(field(28..36), field(20..24) as usize, field(24..28) as u32).unwrap()
     }
 }

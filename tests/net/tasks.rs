@@ -61,7 +61,7 @@ fn many_tasks_on_many_threads_share_a_connection() {
             let region = shared(server.pd(), 100 * usize::from(TASKS));
             for n in 0..TASKS {
                 let (client, server) = (client.clone(), server.clone());
-                let place = region.remote().slice(100 * u64::from(n)..).unwrap();
+                let place = region.remote().slice(100 * usize::from(n)..).unwrap();
                 tasks.spawn(async move {
                     let (ours, mut copy) = (message(n), [0; 100]);
                     let echo = async { server.send(&server.recv().await?.unwrap()).await };

@@ -83,7 +83,7 @@ fn each_offence_ends_that_connection_alone_with_its_cause() {
             let last = std::iter::repeat_with(|| server.recv()).find(|got| !matches!(got, Ok(Some(_))));
             fails(last.unwrap(), ErrorKind::Protocol, cause);
             assert!(allocations().bytes - before.bytes < 32 << 20, "{cause}");
-            assert!(peer.end.id.wait_disconnected(PATIENCE).unwrap(), "{cause}");
+            peer.end.id.wait_disconnected(PATIENCE).expect(cause);
         }
         bystander.send(b"unharmed").unwrap();
         expect(&its_server, b"unharmed");
@@ -130,7 +130,7 @@ fn the_window_cannot_be_read_or_overrun() {
             if reads {
                 peer.end.qp.read(sink.span(..).unwrap(), window, 0).unwrap();
             } else {
-                let beyond = RemoteSlice::new(window.addr() + window.len() - 4, 8, window.rkey()).unwrap();
+                let beyond = RemoteSlice::new(window.addr() + window.len() as u64 - 4, 8, window.rkey()).unwrap();
                 peer.end.qp.write(sink.span(..).unwrap(), beyond, 0).unwrap();
                 // It is refused if the WRITE has ended the connection already.
                 let _ = peer.end.qp.send(&frame(CARRIED, WHOLE, 0, &[])[..], 0);
@@ -183,7 +183,7 @@ fn a_client_says_why_it_cannot_talk_to_a_server() {
             (false, b"no".to_vec(), ErrorKind::Rejected, "rejected"),
         ] {
             let serve = || {
-                let end = Stranger::end(listener.next_request(PATIENCE).unwrap().unwrap());
+                let end = Stranger::end(listener.next_request(PATIENCE).unwrap());
                 if accepts { end.id.start_accept(&end.qp, &answer) } else { end.id.reject(&answer) }.unwrap();
                 end
             };

@@ -14,8 +14,8 @@ fn answer(device: &TestDevice, mut program: Command) -> (Vec<u8>, String) {
     let listener = CmId::listening(address).unwrap();
     program.args([&device.ip.to_string(), &address.port().to_string(), "What is it?"]);
     let client = Child::spawn(&mut Side::Client.give_to(device, program));
-    let request = listener.next_request(PATIENCE).unwrap();
-    let mut end = End::new(request.unwrap_or_else(|| panic!("no request came: {}", client.stderr())), |qp| qp);
+    let request = listener.next_request(PATIENCE);
+    let mut end = End::new(request.unwrap_or_else(|error| panic!("{error}: {}", client.stderr())), |qp| qp);
     end.qp.recv(end.buf(&[0; 256]), 0).unwrap();
     std::thread::scope(|scope| {
         scope.spawn(|| {
@@ -27,7 +27,7 @@ fn answer(device: &TestDevice, mut program: Command) -> (Vec<u8>, String) {
     assert_eq!(question.op(), Op::Recv);
     end.qp.send(b"The same wire.", 0).unwrap();
     // The C program's `rdma_disconnect` waits for this side's.
-    assert!(end.id.wait_disconnected(PATIENCE).unwrap());
+    end.id.wait_disconnected(PATIENCE).unwrap();
     drop(end);
     (bytes(&question), client.wait(PATIENCE).success().stdout)
 }

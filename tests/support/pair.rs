@@ -98,7 +98,7 @@ pub fn connect(
     let listener = CmId::listening(address).unwrap();
     std::thread::scope(|scope| {
         let server = scope.spawn(|| {
-            let end = End::new(listener.next_request(PATIENCE).unwrap().expect("no request came"), server);
+            let end = End::new(listener.next_request(PATIENCE).unwrap(), server);
             end.id.accept(&end.qp, &[], PATIENCE).unwrap();
             end
         });
@@ -168,7 +168,7 @@ impl TestDevice {
         let id = CmId::resolved(address, PATIENCE).unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| id.connect(client, &[], PATIENCE).unwrap());
-            let request = listener.next_request(PATIENCE).unwrap().expect("no request came");
+            let request = listener.next_request(PATIENCE).unwrap();
             request.accept(server, &[], PATIENCE).map(|()| request)
         })
         .map(|request| [id, request])

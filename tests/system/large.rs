@@ -95,7 +95,7 @@ fn offsets_past_4_gib_are_not_truncated() {
 
         let frozen = region.freeze(Access::REMOTE_READ).unwrap();
         let (attached, sink) = (server.qp.attach(&frozen).unwrap(), client.sink(10));
-        client.qp.read(sink.span(..).unwrap(), frozen.remote().slice(FOUR_GIB as u64 - 2..).unwrap(), 0).unwrap();
+        client.qp.read(sink.span(..).unwrap(), frozen.remote().slice(FOUR_GIB - 2..).unwrap(), 0).unwrap();
         client.succeeds();
         assert_eq!(contents(&sink), b"\0\0far away");
         client.qp.recv(client.buf(&[0; 8]), 0).unwrap();

@@ -94,7 +94,7 @@ fn an_iwarp_link_that_loses_every_packet_fails_when_tcp_gives_up() {
             [client.next(), client.next()].map(|done| (done.token(), done.status().is_err(), done.into_bufs().count()));
         back.sort();
         assert_eq!(back, [(0, true, 1), (1, true, 0)]);
-        assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+        client.id.wait_disconnected(PATIENCE).unwrap();
     }
 }
 
@@ -158,7 +158,7 @@ fn a_listener_on_every_address_takes_ipv4_unless_told_not_to() {
                 fails(client.id.connect(&client.qp, &[], PATIENCE), ErrorKind::Rejected, &[]);
             } else {
                 client.id.start_connect(&client.qp, &[]).unwrap();
-                assert_eq!(listener.next_request(PATIENCE).unwrap().unwrap().context().unwrap().name(), device.name);
+                assert_eq!(listener.next_request(PATIENCE).unwrap().context().unwrap().name(), device.name);
             }
         }
     }

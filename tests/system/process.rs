@@ -61,7 +61,7 @@ fn a_killed_peer_is_a_disconnection_that_returns_every_buffer() {
         let address = device.fresh_address();
         let listener = CmId::listening(address).unwrap();
         let mut peer = Child::spawn(&mut child(&address.to_string()));
-        let mut server = End::new(listener.next_request(PATIENCE).unwrap().unwrap(), |qp| qp);
+        let mut server = End::new(listener.next_request(PATIENCE).unwrap(), |qp| qp);
         (0..9).for_each(|token| server.qp.recv(server.buf(&[0; 8]), token).unwrap());
         server.id.accept(&server.qp, &[], PATIENCE).unwrap();
         let mark = accepted_mark(&address.to_string());
@@ -69,7 +69,7 @@ fn a_killed_peer_is_a_disconnection_that_returns_every_buffer() {
         assert_eq!(bytes(&server.done()), b"alive");
         std::fs::remove_file(mark).unwrap();
         peer.signal(libc::SIGKILL);
-        assert!(server.id.wait_disconnected(PATIENCE).unwrap());
+        server.id.wait_disconnected(PATIENCE).unwrap();
         fails(server.qp.send(b"anyone?", 0), ErrorKind::QpFailed, &["its process ended"]);
         for token in 1..9 {
             let done = server.next();
@@ -100,7 +100,7 @@ fn a_forked_child_that_drops_its_copies_leaves_the_connection_working() {
         client.qp.write(data, target.remote(), 0).unwrap();
         client.qp.send(b"after", 0).unwrap();
         assert_eq!((bytes(&server.done()), contents(&target)), (b"after".to_vec(), b"mine".to_vec()));
-        assert!(!server.id.wait_disconnected(std::time::Duration::ZERO).unwrap());
+        assert!(!server.id.is_disconnected().unwrap());
         server.pd.qp().srq(&srq).build(&server.cq, &server.cq).unwrap();
     }
 }

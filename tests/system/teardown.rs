@@ -50,7 +50,7 @@ fn drop_with_work_in_flight(orders: usize) {
                 let (context, mut near) = (id.context().unwrap(), End::new(id, |qp| qp));
                 let peer = far.pd.qp().build(&far.cq, &far.cq).unwrap();
                 near.id.start_connect(&near.qp, &[]).unwrap();
-                let request = listener.next_request(PATIENCE).unwrap().unwrap();
+                let request = listener.next_request(PATIENCE).unwrap();
                 request.start_accept(&peer, &[]).unwrap();
                 let answer = near.id.channel().wait(PATIENCE).unwrap().unwrap();
                 assert!(matches!(answer.kind, CmEventKind::Established(_)), "{answer:?}");

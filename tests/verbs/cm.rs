@@ -16,7 +16,7 @@ fn dial(device: &TestDevice) -> (CmId, End) {
 }
 
 fn request(listener: &CmId) -> CmId {
-    listener.next_request(PATIENCE).unwrap().expect("no request came")
+    listener.next_request(PATIENCE).unwrap()
 }
 
 fn next_event(channel: &EventChannel) -> CmEvent {
@@ -101,12 +101,12 @@ fn blocking_calls_time_out() {
     let brief = Duration::from_millis(30);
     for device in devices() {
         let (listener, mut client) = dial(&device);
-        assert!(listener.next_request(brief).unwrap().is_none());
+        fails(listener.next_request(brief), ErrorKind::TimedOut, &["nobody connected"]);
         client.qp.recv(client.buf(b"x"), 4).unwrap();
         fails(client.id.connect(&client.qp, &[], brief), ErrorKind::TimedOut, &["30ms", &device.ip.to_string()]);
         assert_eq!(client.next().token(), 4);
         let (client, _server) = device.pair();
-        assert!(!client.id.wait_disconnected(brief).unwrap());
+        fails(client.id.wait_disconnected(brief), ErrorKind::TimedOut, &["did not disconnect"]);
     }
 }
 
@@ -119,7 +119,7 @@ fn accepting_a_peer_that_gave_up_ends_in_a_disconnection() {
         server.qp.recv(server.buf(b"x"), 4).unwrap();
         drop((client.id, client.qp));
         match server.id.accept(&server.qp, &[], PATIENCE) {
-            Ok(()) => assert!(server.id.wait_disconnected(PATIENCE).unwrap()),
+            Ok(()) => server.id.wait_disconnected(PATIENCE).unwrap(),
             failed => drop(fails(failed, ErrorKind::Disconnected, &[])),
         }
         assert_eq!(server.next().token(), 4);
@@ -133,7 +133,8 @@ fn either_side_can_disconnect_and_both_hear_of_it() {
             let (client, server) = device.pair();
             let (first, second) = if server_first { (server, client) } else { (client, server) };
             first.id.disconnect().unwrap();
-            assert!(second.id.wait_disconnected(PATIENCE).unwrap() && first.id.wait_disconnected(PATIENCE).unwrap());
+            second.id.wait_disconnected(PATIENCE).unwrap();
+            first.id.wait_disconnected(PATIENCE).unwrap();
             assert_eq!(second.qp.failure().unwrap().kind(), ErrorKind::Disconnected);
             second.id.disconnect().unwrap();
         }
@@ -148,7 +149,7 @@ fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
         client.qp.reset().unwrap();
         let words = [&format!("queue pair {}", client.qp.number())[..], "stale connection", "new queue pair"];
         fails(again.id.connect(&client.qp, &[], PATIENCE), ErrorKind::Rejected, &words);
-        assert!(listener.next_request(Duration::ZERO).unwrap().is_none());
+        fails(listener.next_request(Duration::ZERO), ErrorKind::TimedOut, &[]);
 
         drop((client.id, server));
         let mut server = node(&device.open(), |qp| qp);
@@ -158,7 +159,7 @@ fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
             let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
             id.start_connect(&client.qp, &[]).unwrap();
             eventually("there is an answer", || readable(&id, Duration::ZERO) || readable(&listener, Duration::ZERO));
-            ids = listener.next_request(Duration::ZERO).unwrap().map(|request| (id, request));
+            ids = listener.next_request(Duration::ZERO).ok().map(|request| (id, request));
             if ids.is_none() {
                 thread::sleep(Duration::from_millis(100));
             }
@@ -225,7 +226,7 @@ fn read_depths_of_16_and_128_agree_on_16() {
             assert_eq!(depths, [(forward, 16), (16, forward)], "{}", device.name);
             let (source, sink) = (server.shared(&pattern(64, 1), Access::REMOTE_READ), client.sink(64));
             for at in 0..64 {
-                client.qp.read(sink.span(at..=at).unwrap(), source.remote().slice(at as u64..).unwrap(), 0).unwrap();
+                client.qp.read(sink.span(at..=at).unwrap(), source.remote().slice(at..).unwrap(), 0).unwrap();
             }
             (0..64).for_each(|_| client.succeeds());
             assert_eq!(contents(&sink), pattern(64, 1));
@@ -296,7 +297,7 @@ fn migration_takes_unread_events_along() {
         assert!(event.id == server.id.key() && matches!(event.kind, CmEventKind::Disconnected), "{event:?}");
         fails(server.id.wait_disconnected(PATIENCE), ErrorKind::InvalidInput, &["shared channel"]);
         server.id.migrate(None).unwrap();
-        assert!(server.id.wait_disconnected(Duration::ZERO).unwrap());
+        assert!(server.id.is_disconnected().unwrap());
     }
 }
 

@@ -120,8 +120,8 @@ fn the_udp_port_space_finds_a_service_or_says_why_not() {
         listener.listen(4).unwrap();
         let answer = std::thread::scope(|scope| {
             scope.spawn(|| {
-                listener.next_request(PATIENCE).unwrap().unwrap().reject(b"no").unwrap();
-                let request = listener.next_request(PATIENCE).unwrap().unwrap();
+                listener.next_request(PATIENCE).unwrap().reject(b"no").unwrap();
+                let request = listener.next_request(PATIENCE).unwrap();
                 assert!(request.private_data().starts_with(b"who"));
                 request.accept(&server.qp, b"me", PATIENCE).unwrap();
             });

@@ -16,7 +16,7 @@ fn expect_flushed_receives(cq: &mut Cq, count: u64) {
         fails(done.status(), ErrorKind::QpFailed, &["a receive", "QpControl::failure"]);
         assert!(done.bufs().iter().map(|buf| (buf.len(), buf.capacity())).eq([(0, 4)]));
     }
-    assert!(cq.poll().unwrap().is_empty());
+    assert!(cq.poll().unwrap().next().is_none());
 }
 
 fn post_receives<Id>(end: &mut End<Reliable, Id>, count: u64) {
@@ -122,7 +122,7 @@ fn a_send_that_finds_no_receive_fails_once_its_retries_are_used() {
         let done = client.next();
         assert_eq!(bytes(&done), b"unwanted");
         if client.pd.context().capabilities().protocol == Protocol::IWARP {
-            assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+            client.id.wait_disconnected(PATIENCE).unwrap();
         } else {
             fails(done.status(), ErrorKind::RequestFailed, &["no receive", "rnr_retries"]);
         }
@@ -137,7 +137,7 @@ fn requests_posted_after_the_peer_has_gone_come_back_once_that_event_is_read() {
         assert!(readable(&client.id, PATIENCE));
         client.qp.send(client.buf(b"late"), 0).unwrap();
         client.qp.recv(client.buf(b"x"), 1).unwrap();
-        assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+        client.id.wait_disconnected(PATIENCE).unwrap();
         let mut back = [client.next(), client.next()].map(|done| (done.token(), done.into_bufs().count()));
         back.sort();
         assert_eq!(back, [(0, 1), (1, 1)]);
@@ -153,7 +153,7 @@ fn the_side_whose_rights_were_broken_gets_its_receives_back() {
         client.qp.write(b"intruder", region.remote(), 0).unwrap();
         drop(client.next());
         drop(client);
-        assert!(server.id.wait_disconnected(PATIENCE).unwrap());
+        server.id.wait_disconnected(PATIENCE).unwrap();
         for token in 0..3 {
             let done = server.next();
             assert_eq!((done.token(), done.status().is_err(), done.into_bufs().count()), (token, true, 1));
@@ -174,7 +174,7 @@ fn expect_denied(mut client: End, op: Op, remote: RemoteSlice) {
     // An iWARP WRITE has succeeded once it has left.
     if client.pd.context().capabilities().protocol == Protocol::IWARP {
         assert!(op == Op::Write || done.status().is_err());
-        assert!(client.id.wait_disconnected(PATIENCE).unwrap());
+        client.id.wait_disconnected(PATIENCE).unwrap();
     } else {
         fails(done.status(), ErrorKind::RemoteAccess, &[&op.to_string(), "key", "right"]);
     }

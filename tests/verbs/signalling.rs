@@ -13,7 +13,7 @@ fn unsignalled_buffers_wait_for_the_next_signalled_request_and_keep_their_order(
         let (mut client, server) = device.pair();
         let target = server.sink(5);
         let write = |end: &End, at: u8| {
-            Request::write(end.buf(&[at + 1]), target.remote().slice(u64::from(at)..).unwrap()).token(at.into())
+            Request::write(end.buf(&[at + 1]), target.remote().slice(usize::from(at)..).unwrap()).token(at.into())
         };
         let [first, second, third, fourth, last] = [0, 1, 2, 3, 4].map(|at| write(&client, at).signalled(at == 4));
         client.qp.post(first).unwrap();
@@ -142,7 +142,7 @@ impl Mix {
         to: RemoteSlice,
     ) -> Result<(), PostError> {
         let (token, segments) = (self.held.len() as u64, self.random.usize(..3));
-        let (to, word) = (to.slice(4 * token..)?, (token as u32).to_be_bytes());
+        let (to, word) = (to.slice(4 * token as usize..)?, (token as u32).to_be_bytes());
         if segments == 0 {
             batch.push(Request::read(sink.span(..)?, to).token(token))?;
         } else {
@@ -210,7 +210,8 @@ fn a_batch_that_is_cut_short_signals_its_last_request() {
     for device in devices() {
         let (mut client, server) = device.pair_with(|qp| qp.send_depth(16));
         let target = server.sink(20);
-        let write = |at: u64| Request::write(b"x", target.remote().slice(at..).unwrap()).token(at).signalled(false);
+        let write =
+            |at: u64| Request::write(b"x", target.remote().slice(at as usize..).unwrap()).token(at).signalled(false);
         client.qp.post(write(0)).unwrap();
         let posted = client.qp.batch(|batch| (1..20).try_for_each(|at| batch.push(write(at))));
         fails(posted, ErrorKind::QueueFull, &[]);

@@ -113,7 +113,7 @@ fn a_failure_that_races_with_posting_returns_every_accepted_request() {
                 assert_eq!(done.token() + 1, *count as u64, "{}: {done:?}", device.name);
             }
             assert_eq!(back, accepted);
-            assert!(cq.poll().unwrap().is_empty());
+            assert!(cq.poll().unwrap().next().is_none());
         }
     }
 }
@@ -130,7 +130,7 @@ fn threads_post_on_their_own_queue_pairs_to_one_poller() {
         });
         thread::scope(|scope| {
             for (lane, (_, qp, _)) in (0..).zip(&mut lanes) {
-                let (to, pd) = (target.remote().slice(lane..).unwrap(), &pd);
+                let (to, pd) = (target.remote().slice(lane as usize..).unwrap(), &pd);
                 scope.spawn(move || {
                     for (n, mut buf) in (1..).zip(pd.alloc(EACH.into()).unwrap().into_bufs(1).unwrap()) {
                         buf[0] = n;
@@ -187,7 +187,7 @@ fn threads_make_and_drop_objects_of_one_domain_and_one_completion_queue() {
             ended(&mut cq, 40).into_iter().map(|done| (done.token(), done.into_bufs().count())).collect();
         back.sort();
         assert!(back.into_iter().eq((0..40).map(|token| (token, 1))));
-        assert!(cq.poll().unwrap().is_empty());
+        assert!(cq.poll().unwrap().next().is_none());
         pd.qp().send_depth(40).recv_depth(40).build(&cq, &cq).unwrap();
     }
 }

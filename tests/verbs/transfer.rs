@@ -61,7 +61,7 @@ fn a_disconnect_returns_every_buffer() {
         assert_eq!(server.done().token(), 0);
         client.id.disconnect().unwrap();
         assert_eq!(&*client.next().into_bufs().next().unwrap(), b"last");
-        assert!(server.id.wait_disconnected(PATIENCE).unwrap());
+        server.id.wait_disconnected(PATIENCE).unwrap();
         for token in 1..8 {
             let flushed = server.next();
             assert_eq!((flushed.op(), flushed.token()), (Op::Recv, token));
@@ -141,7 +141,7 @@ fn writes_and_reads_reach_each_edge_of_a_region_and_cross_its_pages() {
         let mut model = vec![0; SIZE];
         for (seed, range) in (1..).zip([0..1, SIZE - 1..SIZE, 4095..4097, 1..SIZE - 1, 4096..SIZE, 0..SIZE]) {
             let (data, remote) = (pattern(range.len(), seed), target.remote());
-            let remote = remote.slice(range.start as u64..range.end as u64).unwrap();
+            let remote = remote.slice(range.clone()).unwrap();
             // The allocator's memory is at no particular place in a page.
             client.qp.write(client.pd.register(data.clone()).unwrap().into_buf().unwrap(), remote, 0).unwrap();
             client.qp.read(sink.span(range.clone()).unwrap(), remote, 0).unwrap();
@@ -195,7 +195,7 @@ fn inline_data_of_every_length_is_copied_during_the_call() {
         let most = device.open().alloc_pd().unwrap().max_inline().unwrap();
         let (mut client, mut server) = device.pair_with(|qp| qp.max_inline(most));
         let mut into = Bufs::from(server.buf(&[0; 4096]));
-        for len in (1..=80).chain([most as usize]).filter(|&len| len <= most as usize) {
+        for len in (1..=80).chain([most]).filter(|&len| len <= most) {
             server.qp.recv(into, 0).unwrap();
             let mut data = pattern(len, 3);
             client.qp.send(&data[..], 0).unwrap();

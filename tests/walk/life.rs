@@ -1,7 +1,5 @@
 //! The steps that create, connect, break and drop things.
 
-use std::time::Duration;
-
 use fastrand::Rng;
 use rdma_verbs::{CmEventKind, CmId, Cq, Error, ErrorKind, Features, Qp, Result, SendQueue};
 
@@ -100,7 +98,7 @@ impl World<'_> {
 
     pub fn read_events(&self, rng: &mut Rng) {
         let Some((id, qp)) = &*lock(&self.site(rng).id) else { return };
-        if id.wait_disconnected(Duration::ZERO).unwrap() {
+        if id.is_disconnected().unwrap() {
             let qp = &mut self.model().qps[*qp];
             assert!(qp.harmed, "a connection ended for no reason: {qp:?}");
             qp.stopped = true;
@@ -223,7 +221,7 @@ impl World<'_> {
 fn handshake(listener: &CmId, client: &SendQueue, server: &SendQueue) -> Result<[CmId; 2]> {
     let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
     id.start_connect(client, &[])?;
-    let request = listener.next_request(PATIENCE).unwrap().expect("no request came");
+    let request = listener.next_request(PATIENCE).unwrap();
     request.start_accept(server, &[])?;
     for side in [&id, &request] {
         match side.channel().wait(PATIENCE).unwrap().expect("the handshake hung").kind {

@@ -105,7 +105,7 @@ impl World<'_> {
         let lent = lock(&self.site(rng).loan).as_ref().map(|(loan, _)| loan.remote());
         let Some((queue, qp)) = &mut *lock(&self.site(rng).send) else { return };
         let (mut plan, bufs) = self.plan(queue, Op::Write, rng);
-        plan.remote = lent.unwrap_or(RemoteSlice::new(8, CAPACITY as u64, self.target.remote().rkey()).unwrap());
+        plan.remote = lent.unwrap_or(RemoteSlice::new(8, CAPACITY, self.target.remote().rkey()).unwrap());
         self.model().harm(*qp);
         self.submit(*qp, &plan, bufs, queue);
     }
@@ -137,7 +137,7 @@ impl World<'_> {
         };
         let offset = token as usize;
         let noise = &NOISE[offset..][..len];
-        let mut remote = self.target.remote().slice(token..token + len as u64).unwrap();
+        let mut remote = self.target.remote().slice(offset..offset + len).unwrap();
         let mut bufs = Vec::new();
         let data = match op {
             _ if into_sink => {

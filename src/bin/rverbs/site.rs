@@ -73,9 +73,17 @@ impl Site {
             return Ok(0);
         }
         let cq = self.context().cq(2).no_channel().build()?;
-        match self.pd.qp().port(self.port.number).send_depth(1).recv_depth(1).max_inline(wanted).build(&cq, &cq) {
+        match self
+            .pd
+            .qp()
+            .port(self.port.number)
+            .send_depth(1)
+            .recv_depth(1)
+            .max_inline(wanted as usize)
+            .build(&cq, &cq)
+        {
             Ok(_) => Ok(wanted),
-            Err(_) => Ok(self.pd.max_inline()?.min(wanted)),
+            Err(_) => Ok(self.pd.max_inline()?.min(wanted as usize) as u32),
         }
     }
 

@@ -17,7 +17,7 @@ fn builder(site: &Site, rig: &Rig) -> QpBuilder {
         .recv_depth(plan.receives().max(1))
         .max_send_sge(if plan.posts { spec.segments } else { 1 })
         .max_recv_sge(if plan.peer_posts && spec.op == Op::Send { spec.segments } else { 1 })
-        .max_inline(if plan.posts && spec.inline { spec.size as u32 } else { 0 })
+        .max_inline(if plan.posts && spec.inline { spec.size as usize } else { 0 })
         .read_depth(site.context().capabilities().max_read_depth)
 }
 

@@ -90,7 +90,7 @@ impl Wire for RdmaWire {
 
     fn try_recv(&mut self) -> Result<Option<Vec<u8>>> {
         // In this order, what the peer said before it left is read first.
-        let ended = self.unread.is_empty() && self.id.wait_disconnected(Duration::ZERO)?;
+        let ended = self.unread.is_empty() && self.id.is_disconnected()?;
         self.reap()?;
         let Some(buf) = self.unread.pop_front() else {
             return match self.broken.clone() {

@@ -277,7 +277,7 @@ impl<'a> Shape<'a> {
         if self.spec.op == Op::Send {
             return batch.push(with_options!(Request::send(data), self, message));
         }
-        let to = self.remote.slice(memory.in_slots.offset(self.index, message.serial) as u64..)?;
+        let to = self.remote.slice(memory.in_slots.offset(self.index, message.serial)..)?;
         batch.push(with_options!(Request::write(data, to), self, message))
     }
 
@@ -291,7 +291,7 @@ impl<'a> Shape<'a> {
         for Message { serial, count, .. } in messages {
             let token = Purpose::Data.token(self.index, count);
             let into = self.segments(&self.into, memory.in_slots.index(serial));
-            let from = self.remote.slice(memory.out_slots.offset(self.index, serial) as u64..)?;
+            let from = self.remote.slice(memory.out_slots.offset(self.index, serial)..)?;
             match self.spec.op {
                 Op::Atomic => batch.push(Request::fetch_add(into, from, 1).token(token)),
                 _ => batch.push(Request::read(into, from).token(token)),

@@ -119,7 +119,10 @@ impl Server {
 
     fn take_rdma_cm<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
         let Ok(listener) = &self.rdma_cm else { return Ok(()) };
-        let Some(id) = listener.next_request(Duration::ZERO)? else { return Ok(()) };
+        let id = match listener.next_request(Duration::ZERO) {
+            Err(error) if error.kind() == ErrorKind::TimedOut => return Ok(()),
+            id => id?,
+        };
         let peer = id.peer_addr().context("a request has no address")?;
         match control::ticket(id.private_data()) {
             Some(0) => return self.admit(scope, Visitor::RdmaCm(id), peer),

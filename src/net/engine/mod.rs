@@ -1,9 +1,13 @@
 //! One connection's queues and state, and how completions, events and time move them on. Nothing here waits.
 
+mod fault;
+mod life;
+
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::ConnectionOptions;
 use super::arena::Arena;
 use super::close::Ending;
 use super::flow::{Flow, Phase, SPARE_RECEIVES};
@@ -11,11 +15,9 @@ use super::queue::Queue;
 use super::receive::Inbox;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
-use super::wire::{ALIGN, BEACON_LEN, Frame, HEADER_LEN, Hello, Refusal, SLOT_SIZES};
-use super::{ConnectionOptions, failure};
+use super::wire::{ALIGN, BEACON_LEN, Frame, HEADER_LEN, Hello, SLOT_SIZES};
 use crate::{
-    Access, Attached, Buf, CmEventKind, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result,
-    Shared, Status,
+    Access, Attached, Buf, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result, Shared, Status,
 };
 
 const SLOTS: u16 = 24;
@@ -25,11 +27,6 @@ const RECEIVES: u32 = (SLOTS + SPARE_RECEIVES) as u32;
 pub const INLINE: usize = HEADER_LEN + 64;
 /// The most segments in one request.
 pub const SEGMENTS: usize = 3;
-/// The timer ticks four times in the peer timeout. The second since a sign of life sends a probe, and the
-/// fourth is the verdict.
-const TICKS: u32 = 4;
-/// How long a client on iWARP waits before it first probes again; see [`Engine::nudge`].
-const FIRST_NUDGE: Duration = Duration::from_millis(10);
 
 /// What a connection needs of its device and the system.
 pub struct Resources {
@@ -50,7 +47,7 @@ impl Resources {
         let mut cq = context.cq(Queue::DEPTH + RECEIVES).channel(&signals.completions).build()?;
         let segments = limits.max_sge.min(SEGMENTS as u32);
         let builder = pd.qp().send_depth(Queue::DEPTH).recv_depth(RECEIVES).max_send_sge(segments).port(id.port());
-        let mut qp = match builder.clone().max_inline(INLINE as u32).build(&cq, &cq) {
+        let mut qp = match builder.clone().max_inline(INLINE).build(&cq, &cq) {
             Err(error) if error.kind() == ErrorKind::InlineTooLarge => builder.build(&cq, &cq)?,
             built => built?,
         };
@@ -227,14 +224,6 @@ impl Engine {
         }
     }
 
-    #[inline]
-    fn heard(&mut self) {
-        self.silence = 0;
-        if self.nudging.take().is_some() {
-            self.start_ticking();
-        }
-    }
-
     #[inline(always)]
     pub(super) fn repost(&mut self, buf: Buf) {
         // It is refused only by a queue pair that has failed, and a completion or an event tells of that.
@@ -299,170 +288,5 @@ impl Engine {
         // Arming gives one event. More come only from the crate itself, for a queue pair that has failed.
         while self.signals.completions.wait(Duration::ZERO)?.is_some() && self.failure.is_some() {}
         Ok(())
-    }
-
-    fn read_events(&mut self) {
-        loop {
-            let outcome = match self.id.channel().wait(Duration::ZERO).map(|event| event.map(|event| event.kind)) {
-                Ok(None) => return,
-                Ok(Some(CmEventKind::Established(answer))) => self.establish(&answer.private_data),
-                Ok(Some(CmEventKind::Disconnected)) => Err(self.ended()),
-                Ok(Some(CmEventKind::Failed(error))) | Err(error) => {
-                    Err(Refusal::explain(error.private_data()).map_or(error, |cause| self.cannot_connect(&cause)))
-                }
-                Ok(Some(_)) => Ok(()),
-            };
-            self.changed = true;
-            if let Err(error) = outcome {
-                // The peer's last frames were there before the event, and say whether this is an orderly end.
-                self.drain();
-                self.fail(error);
-            }
-        }
-    }
-
-    fn establish(&mut self, answer: &[u8]) -> Result<()> {
-        if self.flow.peer == Hello::default() {
-            self.flow.peer = Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?;
-            // On iWARP the accepting side may not send until this has come.
-            self.send_control(Frame::Ready)?;
-            if self.is_iwarp() {
-                self.nudge(FIRST_NUDGE)?;
-            }
-        }
-        self.established = true;
-        self.start_ticking();
-        Ok(())
-    }
-
-    /// siw answers a request before it starts to read the socket, and what comes in between lies there until more
-    /// does. So a client probes, at growing intervals, until it has heard something.
-    fn nudge(&mut self, wait: Duration) -> Result<()> {
-        self.nudging = Some(wait.saturating_mul(2));
-        self.signals.set_timer(Some(wait.min(self.options.connect_timeout.saturating_sub(self.began.elapsed()))));
-        self.probe()
-    }
-
-    fn probe(&mut self) -> Result<()> {
-        if self.queue.has_control_room(1) { self.queue.confirm(&self.flow.peer) } else { Ok(()) }
-    }
-
-    fn cannot_connect(&self, cause: &Error) -> Error {
-        Error::new(cause.kind(), format!("cannot connect to {}: {cause}", self.peer))
-    }
-
-    fn start_ticking(&mut self) {
-        if self.has_opened() && self.failure.is_none() {
-            self.signals.set_timer(self.options.peer_timeout.map(|timeout| timeout / TICKS));
-        }
-    }
-
-    /// Ticks are counted, and each sets the timer anew, so time in which nobody served the connection does not count
-    /// against the peer.
-    fn tick(&mut self) -> Result<()> {
-        let (peer, ConnectionOptions { connect_timeout, peer_timeout, .. }) = (self.peer, &self.options);
-        if !self.has_opened() {
-            return match self.nudging.filter(|_| self.began.elapsed() < *connect_timeout) {
-                Some(wait) => self.nudge(wait),
-                None => Err(failure!(TimedOut, "{peer} did not finish the handshake within {connect_timeout:?}")),
-            };
-        }
-        self.silence += 1;
-        if self.silence >= TICKS {
-            return Err(failure!(
-                Unreachable,
-                "{peer} has stopped answering: its machine or the link is down (see ConnectionOptions::peer_timeout, \
-                 which is {:?})",
-                peer_timeout.unwrap_or_default()
-            ));
-        }
-        self.start_ticking();
-        // A queue that is full at the first chance has another.
-        if self.silence >= 2 { self.probe() } else { Ok(()) }
-    }
-
-    #[cold]
-    fn request_failed(&mut self, done: &Completion) {
-        let (Err(error), None) = (done.status(), &self.failure) else { return };
-        match (done.code(), done.op()) {
-            // A rejection flushes the receives too, and only its event has the reason.
-            (Status::FLUSHED, _) if !self.established => {}
-            // siw reports the request that was under way when the socket closed as a local error.
-            (Status::FLUSHED, _) | (Status::LOCAL_OPERATION, Op::Send | Op::Write | Op::Read) => {
-                self.fail(self.ended());
-            }
-            (Status::LOCAL_LENGTH | Status::LOCAL_OPERATION, Op::Recv) => {
-                self.distrust(&failure!(Protocol, "it sent a frame of more than {} bytes", self.flow.ours.slot_size));
-            }
-            _ => self.fail(Error::new(error.kind(), format!("the connection to {} failed: {error}", self.peer))),
-        }
-    }
-
-    #[cold]
-    fn ended(&self) -> Error {
-        // An unsignalled request that got no answer has no completion of its own, and the flushes may come first.
-        if let Some(cause) = self.queue.qp.failure().filter(|cause| cause.kind() == ErrorKind::Unreachable) {
-            return failure!(Unreachable, "the connection to {} failed: {cause}", self.peer);
-        }
-        failure!(
-            Disconnected,
-            "the connection to {} ended without being closed: the peer's process ended, it gave the connection up, \
-             the link went down, or a device refused a READ or WRITE",
-            self.peer
-        )
-    }
-
-    #[cold]
-    fn distrust(&mut self, cause: &Error) {
-        self.distrusted = true;
-        // It takes the place of an earlier failure, since a peer may break a rule and leave at once.
-        self.failure = None;
-        self.fail(failure!(Protocol, "{} broke the protocol: {cause}", self.peer));
-    }
-
-    /// Ends the connection for both sides, unless it has failed already.
-    #[cold]
-    pub(super) fn fail(&mut self, error: Error) {
-        if self.failure.is_none() {
-            (self.failure, self.changed) = (Some(error), true);
-            self.signals.set_timer(None);
-            if self.id.disconnect().is_err() {
-                self.queue.qp.fail();
-            }
-        }
-    }
-
-    /// Turns an operation's error into the connection's, if it only says that the queue pair has failed.
-    #[cold]
-    pub(super) fn blame(&mut self, error: Error) -> Error {
-        if self.failure.is_none() && self.queue.qp.failure().is_some() {
-            self.drain();
-            self.fail(self.ended());
-            return self.check().err().unwrap_or(error);
-        }
-        error
-    }
-
-    /// Fails unless requests can still reach the peer.
-    #[inline]
-    pub(super) fn check(&self) -> Result<()> {
-        if self.failure.is_none() && self.flow.phase < Phase::Closed { Ok(()) } else { Err(self.why_not()) }
-    }
-
-    #[cold]
-    fn why_not(&self) -> Error {
-        match &self.failure {
-            Some(error) if self.flow.phase < Phase::Closed || self.distrusted => error.clone(),
-            _ => failure!(Disconnected, "{} has closed the connection", self.peer),
-        }
-    }
-
-    /// Whether the peer has said that it sends no more. Otherwise a failure is an error, and never the end of the data.
-    #[inline]
-    pub(super) fn peer_has_finished(&self) -> Result<bool> {
-        match &self.failure {
-            Some(error) if self.flow.phase < Phase::ShutDown || self.distrusted => Err(error.clone()),
-            _ => Ok(self.flow.phase >= Phase::ShutDown),
-        }
     }
 }

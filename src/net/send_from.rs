@@ -1,0 +1,126 @@
+//! Sending a message from registered memory.
+
+use std::any::TypeId;
+use std::ops::{Range, RangeBounds};
+
+use super::engine::Engine;
+use super::flow::Route;
+use super::link::{Operation, Side};
+use super::ready;
+use super::remote::Registered;
+use super::send::Progress;
+use super::wire::{CONTROL_LEN, Frame, HEADER_LEN};
+use crate::{Attachable, Frozen, RemoteSlice, Request, Result};
+
+/// A registered message longer than this is offered, which costs a round trip and saves the receiver a copy.
+const OFFER_ABOVE: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Start,
+    Offered,
+    Pieces,
+    Direct(RemoteSlice),
+    /// All bytes are posted. The frame that ends the message may have to wait for them to be done, so that the message
+    /// is sent just when the program can change them again.
+    Ending(Frame),
+}
+
+/// Sends a range of a region as one message, without copying it. It is sent if, and only if, the operation succeeds.
+pub struct SendFrom<R: Attachable> {
+    source: Registered<R>,
+    progress: Progress,
+    stage: Stage,
+}
+
+impl<R: Attachable> SendFrom<R> {
+    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
+        let source = Registered::new(engine, region, range)?;
+        Ok(Self { progress: Progress::new(source.range.len()), source, stage: Stage::Start })
+    }
+
+    fn next(&self, len: usize) -> Range<usize> {
+        let start = self.source.range.end - self.progress.left;
+        start..start + len
+    }
+
+    /// Posts one piece from where it is.
+    fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        let (part, mut bytes) = (self.progress.part(false), [0; CONTROL_LEN]);
+        let route = ready!(engine.flow.route(self.progress.left, usize::MAX));
+        let staging = &mut engine.outbox.staging;
+        let (frame, len, requests) = match route {
+            Route::Slot(len) => (Frame::Carried(part, len), len, 1),
+            Route::Window(to) => (Frame::Placed(part, to.len()), to.len(), 2),
+        };
+        let start = ready!(staging.take(&engine.queue, CONTROL_LEN, engine.queue.posted() + requests)?);
+        frame.write(engine.flow.send(&frame), &mut bytes);
+        staging.region().write_at(start, &bytes)?;
+        let data = self.source.span(self.next(len))?;
+        match route {
+            Route::Slot(_) => engine.queue.post(Request::send((staging.span(start, HEADER_LEN)?, data)), false)?,
+            Route::Window(to) => engine.queue.write_and_send(data, to, staging.span(start, frame.head_len())?)?,
+        }
+        (self.progress.left, self.progress.begun) = (self.progress.left - len, true);
+        self.source.until = engine.queue.posted();
+        Ok(Some(()))
+    }
+
+    fn let_go(&mut self, engine: &mut Engine) {
+        engine.end_turn();
+        self.source.park(engine);
+    }
+
+    fn advance(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        while engine.queue.has_room() {
+            let Progress { total, left, .. } = self.progress;
+            match self.stage {
+                Stage::Start if engine.outbox.busy => break,
+                Stage::Start if total > OFFER_ABOVE => {
+                    // An abandoned offer may still be unanswered.
+                    let may_offer = engine.flow.answer().is_some() && engine.flow.has_slot();
+                    ready!((may_offer && engine.send_control(Frame::Offer(total as u64))?).then_some(()));
+                    (engine.outbox.busy, self.progress.begun, self.stage) = (true, true, Stage::Offered);
+                }
+                Stage::Start => (engine.outbox.busy, self.stage) = (true, Stage::Pieces),
+                Stage::Offered => self.stage = ready!(engine.flow.answer()).map_or(Stage::Pieces, Stage::Direct),
+                Stage::Pieces if left > 0 => ready!(self.piece(engine)?),
+                Stage::Pieces => self.stage = Stage::Ending(Frame::Carried(self.progress.part(true), 0)),
+                Stage::Direct(to) if left > 0 => {
+                    let to = to.slice(total - left..)?;
+                    self.progress.left -= self.source.write(engine, self.next(left), to)?;
+                }
+                Stage::Direct(_) => self.stage = Stage::Ending(Frame::Written),
+                Stage::Ending(frame) => {
+                    // Keeping a region attached takes an allocation, which a short message must not.
+                    let may_keep = TypeId::of::<R>() == TypeId::of::<Frozen>() && total > OFFER_ABOVE;
+                    let may_end = (may_keep || engine.queue.has_retired(self.source.until)) && engine.flow.has_slot();
+                    return Ok((may_end && engine.send_control(frame)?).then(|| self.let_go(engine)));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl<R: Attachable> Operation for SendFrom<R> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        engine.may_send(self.progress.total)?;
+        let sent = self.advance(engine)?;
+        // Waiting for the device alone cannot deadlock, and is no reason to turn down the peer's offer.
+        if sent.is_none() && !(matches!(self.stage, Stage::Ending(..)) && engine.flow.has_slot()) {
+            engine.put_aside()?;
+        }
+        Ok(sent)
+    }
+
+    fn abandon(&mut self, engine: &mut Engine) {
+        if !matches!(self.stage, Stage::Start) {
+            self.let_go(engine);
+        }
+    }
+}
