@@ -12,7 +12,7 @@ use rdma_verbs::{Access, CmId, Completion, Context, Cq, Features, Loan, Pd, Recv
 
 use crate::model::{CqId, Model, QpId, SrqId};
 use crate::pool::{NOISE, Pool};
-use crate::support::{TestDevice, setting};
+use crate::support::TestDevice;
 
 const STEPS: usize = 1500;
 
@@ -73,9 +73,7 @@ impl Stage {
     /// One walk: an odd seed's has three threads, and an even seed's one.
     pub fn walk(&mut self, seed: u64, leaks: Leaks) {
         let world = World::new(&self.context, &self.listener, leaks);
-        // Runs that had walks with threads on siw have stalled, and once locked up the kernel. The cause is not known.
-        let may_race = !self.context.name().starts_with("siw") || setting("RDMA_VERBS_SIW_THREADS") == Some(1);
-        let (mut rng, threads) = (Rng::with_seed(seed), if seed % 2 == 1 && may_race { 3 } else { 1 });
+        let (mut rng, threads) = (Rng::with_seed(seed), if seed % 2 == 1 { 3 } else { 1 });
         let violence = [1, 3, 10][rng.usize(..3)];
         let walked = catch_unwind(AssertUnwindSafe(|| {
             std::thread::scope(|scope| {
