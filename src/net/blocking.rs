@@ -61,10 +61,10 @@ impl Link {
         self.run_within(operation, || timeout)
     }
 
-    /// An operation that finishes in its first step never looks at the clock or its timeout.
+    /// An operation that finishes in its first steps never looks at the clock or its timeout.
     #[inline(always)]
     fn run_within<O: Operation>(&self, mut operation: O, timeout: impl Fn() -> Option<Duration>) -> Result<O::Output> {
-        let (mut steps, mut clock) = (1, None);
+        let (mut steps, mut clock) = (if self.spin.is_zero() { 1 } else { STEPS }, None);
         loop {
             if let Some(outcome) = self.spin(&mut operation) {
                 return outcome;
