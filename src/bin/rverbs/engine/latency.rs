@@ -14,6 +14,8 @@ use crate::tally::Times;
 
 /// A device may place a WRITE's bytes in any order, so after the last byte the others get this long.
 const STRAGGLERS: Duration = Duration::from_millis(500);
+/// How often in a row an end looks for a WRITE's last byte, in a loop that does nothing else.
+const LOOKS: u32 = 256;
 
 /// How a wait for the peer's message ended.
 enum Arrival {
@@ -115,12 +117,12 @@ impl<'a> Rounds<'a> {
                 self.unclaimed -= 1;
                 return Ok(Arrival::Came(self.stamp.take()));
             }
-            if op == Op::Write && self.parts.memory.sees_flag(self.round) {
-                return Ok(Arrival::Came(None));
-            }
             // Watching memory, the queue matters only while a completion is due.
             let lane = &self.parts.lanes[self.turn];
             let due = op != Op::Write || lane.in_flight() > lane.unsignalled;
+            if op == Op::Write && self.parts.memory.sees_flag(self.round, if due { 1 } else { LOOKS }) {
+                return Ok(Arrival::Came(None));
+            }
             if due && self.poll_round()? {
                 continue;
             }

@@ -1,5 +1,7 @@
 //! One end's outbox and inbox, and the checking of what lands.
 
+use std::sync::atomic::Ordering;
+
 use anyhow::{Result, ensure};
 use rdma_verbs::{Access, Pd, RemoteSlice, Shared};
 
@@ -90,16 +92,22 @@ impl Memory {
 
     #[inline(always)]
     pub fn raise_flag(&mut self, round: u64) -> Result<()> {
+        let flag = Self::flag(round);
         if self.plan.spec.inline {
-            self.inline[self.covered] = Self::flag(round);
-            return Ok(());
+            self.inline[self.covered] = flag;
+        } else if self.plan.spec.verify {
+            self.outbox.write_at(self.covered, &[flag])?;
+        } else {
+            // The bytes beside it mean nothing, and a whole word takes no compare-and-swap.
+            self.outbox.words()[self.covered / 8].store(u64::from_ne_bytes([flag; 8]), Ordering::Release);
         }
-        Ok(self.outbox.write_at(self.covered, &[Self::flag(round)])?)
+        Ok(())
     }
 
-    #[inline]
-    pub fn sees_flag(&self, round: u64) -> bool {
-        let word = self.inbox.words()[self.covered / 8].load(std::sync::atomic::Ordering::Acquire);
-        word.to_ne_bytes()[self.covered % 8] == Self::flag(round)
+    /// Whether the peer's flag for `round` shows within so many looks.
+    #[inline(always)]
+    pub fn sees_flag(&self, round: u64, looks: u32) -> bool {
+        let (word, shift) = (&self.inbox.words()[self.covered / 8], 8 * (self.covered % 8));
+        (0..looks).any(|_| (word.load(Ordering::Acquire).to_le() >> shift) as u8 == Self::flag(round))
     }
 }
