@@ -19,6 +19,8 @@ const TIMEOUT: Duration = Duration::from_secs(30);
 const SMALL: usize = 64;
 const CHUNK: usize = 64 << 10;
 const LARGE: usize = 1 << 20;
+/// Large WRITEs, or messages, that can be on their way at once.
+const IN_FLIGHT: usize = 4;
 
 /// Where and how long to run.
 #[derive(Clone, Copy)]
@@ -110,6 +112,7 @@ fn case(name: &str, site: Site) -> Result<(Option<usize>, Contender, Contender)>
     match work {
         "trip" => Ok((None, ours::trips(site, wait, trips)?, verbs::trips(site, wait, trips)?)),
         "registered" => against_writes(ours::registered(site, wait, messages)?),
+        "prepared" => against_writes(ours::prepared(site, wait, messages)?),
         "lockstep" => against_writes(verbs::writes(site, wait, messages, true)?),
         "plain" => against_writes(ours::plain(site, wait, messages)?),
         "stream_trip" => against_rstream(None, Job { size: SMALL, count: 1, steps: trips, buffer: 128 << 10 }),

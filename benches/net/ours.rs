@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 
 use rdma_verbs::{Access, Connection, ConnectionOptions, Listener};
 
-use crate::{Contender, Job, LARGE, Result, SMALL, Site, TIMEOUT, Wait, contender};
+use crate::{Contender, IN_FLIGHT, Job, LARGE, Result, SMALL, Site, TIMEOUT, Wait, contender};
 
 fn pair(site: Site, options: &ConnectionOptions) -> Result<(Connection, Connection)> {
     let listener = Listener::bind_with(site.any_port(), options)?;
@@ -49,7 +49,7 @@ fn large(
     (client, server): (Connection, Connection),
     steps: usize,
     send: impl Fn(&Connection) -> Result<()> + Send + 'static,
-    take: impl Fn(&Connection) -> Result<()> + Send + 'static,
+    mut take: impl FnMut(&Connection) -> Result<()> + Send + 'static,
 ) -> Contender {
     let sender = move |steps| (0..steps).try_for_each(|_| send(&client)).and_then(|()| receive(&client, 0));
     let receiver = move |steps| (0..steps).try_for_each(|_| take(&server)).and_then(|()| Ok(server.send(&[])?));
@@ -66,6 +66,22 @@ pub fn registered(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
         move |end| Ok(end.send_from(&source, ..)?),
         move |end| expect(end.recv_into(&sink, ..)?, LARGE),
     ))
+}
+
+/// As `registered`, with a place prepared for as many messages as the yardstick has WRITEs in flight.
+pub fn prepared(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
+    let ends = pair(site, &wait.options())?;
+    let source = ends.0.pd().register(vec![1; LARGE])?.freeze(Access::empty())?;
+    let sink = ends.1.pd().alloc_shared(IN_FLIGHT * LARGE, Access::REMOTE_WRITE)?;
+    let places = (0..IN_FLIGHT).map(|place| place * LARGE..(place + 1) * LARGE);
+    places.clone().try_for_each(|place| ends.1.prepare_recv(&sink, place))?;
+    let mut places = places.cycle();
+    let take = move |end: &Connection| {
+        let place = places.next().ok_or("there is no place")?;
+        expect(end.recv_into(&sink, place.clone())?, LARGE)?;
+        Ok(end.prepare_recv(&sink, place)?)
+    };
+    Ok(large(ends, steps, move |end| Ok(end.send_from(&source, ..)?), take))
 }
 
 pub fn plain(site: Site, wait: Wait, steps: usize) -> Result<Contender> {

@@ -2,11 +2,9 @@
 
 use rdma_verbs::{Access, CmId, Completion, Cq, Op, Qp, Request};
 
-use crate::{Contender, LARGE, Result, SMALL, Site, TIMEOUT, Wait, contender};
+use crate::{Contender, IN_FLIGHT, LARGE, Result, SMALL, Site, TIMEOUT, Wait, contender};
 
 const DEPTH: u32 = 31;
-/// WRITEs in flight.
-const WRITES: usize = 4;
 
 struct End {
     qp: Qp,
@@ -83,13 +81,13 @@ pub fn writes(site: Site, wait: Wait, steps: usize, lockstep: bool) -> Result<Co
     let (to, landing) = (sink.remote(), client.qp.attach(&client.qp.pd().alloc_shared(8, Access::REMOTE_WRITE)?)?);
     let mut write = move |steps: usize| {
         for step in 0..steps {
-            if step >= WRITES {
+            if step >= IN_FLIGHT {
                 drop(client.next(wait)?);
             }
             client.qp.write(source.span(..)?, to, 0)?;
         }
         client.qp.read(landing.span(..)?, to, 0)?;
-        (0..=steps.min(WRITES)).try_for_each(|_| client.next(wait).map(drop))
+        (0..=steps.min(IN_FLIGHT)).try_for_each(|_| client.next(wait).map(drop))
     };
     let write = move |steps| if lockstep { (0..steps).try_for_each(|_| write(1)) } else { write(steps) };
     let keep_alive = move |_| {

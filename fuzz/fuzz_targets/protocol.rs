@@ -1,17 +1,19 @@
 //! Feeds a hello and then frames to the protocol's parser and state, between this side's own moves. It needs no device.
 //!
 //! Nothing may panic or overflow, what parses must encode to the same bytes, and whatever the state accepts must be safe
-//! for the engine to act on: within the slots, the window and the limit on a message.
+//! for the engine to act on: within the slots, the window, the invited places and the limit on a message.
 
 #![no_main]
 #![allow(dead_code, reason = "the crate's private modules are compiled in whole")]
 
 #[path = "../../src/net/flow.rs"]
 mod flow;
+#[path = "../../src/net/invitations.rs"]
+mod invitations;
 #[path = "../../src/net/wire.rs"]
 mod wire;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 
 use flow::{Flow, Phase, Route};
 use libfuzzer_sys::arbitrary::{self, Unstructured};
@@ -36,9 +38,20 @@ struct Reader {
     placed: usize,
     /// What the message under way has room for.
     room: Option<u64>,
+    /// How many messages it has read, and the length of the place for each that it has invited.
+    messages: u64,
+    invited: HashMap<u64, usize>,
 }
 
 impl Reader {
+    fn invite(&mut self, flow: &mut Flow, ahead: u8, len: usize) {
+        let message = self.messages + u64::from(ahead);
+        if flow.may_invite(message) {
+            assert!(self.invited.insert(message, len).is_none(), "a message is invited twice");
+            flow.send(&Frame::Invite(message, RemoteSlice::new(0, len, 1).unwrap()));
+        }
+    }
+
     fn take(&mut self, frame: Frame) {
         self.unread.push_back(frame);
         if let Frame::Placed(_, len) = frame {
@@ -55,13 +68,18 @@ impl Reader {
                 let left = room.checked_sub(len as u64).expect("a piece overruns its message");
                 assert!(part.total <= MAX_MESSAGE && (left == 0 || !part.last));
                 self.room = (!part.last).then_some(left);
+                self.messages += u64::from(part.last);
             }
             Frame::Offer(total) => {
                 assert!(total <= MAX_MESSAGE);
                 self.room = (!grant).then_some(total);
                 flow.send(&Frame::Answer(grant.then(|| RemoteSlice::new(0, total as usize, 1).unwrap())));
             }
-            _ => self.room = None,
+            Frame::Landed(total) => {
+                assert!(total <= MAX_MESSAGE && total <= self.invited[&self.messages] as u64);
+                (self.room, self.messages) = (None, self.messages + 1);
+            }
+            _ => (self.room, self.messages) = (None, self.messages + 1),
         }
         if let Frame::Placed(_, len) = frame {
             assert!(flow.read_offset() + len <= WINDOW);
@@ -89,6 +107,13 @@ fn send_piece(flow: &mut Flow, left: usize) {
         }
     };
     flow.send(&frame);
+}
+
+fn land(flow: &mut Flow, len: usize) {
+    if let Some(to) = flow.invitation(len).filter(|_| flow.has_slot()) {
+        assert_eq!(to.len(), len);
+        flow.send(&Frame::Landed(len as u64));
+    }
 }
 
 fn receive(flow: &mut Flow, bytes: &[u8]) -> Result<Frame> {
@@ -127,6 +152,8 @@ fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {
                 }
             }
             choice @ ..160 => reader.read(&mut flow, choice % 2 == 0),
+            choice @ ..192 => reader.invite(&mut flow, choice % 8, input.arbitrary::<u16>()?.into()),
+            ..208 => land(&mut flow, input.arbitrary::<u16>()?.into()),
             ..240 => send_piece(&mut flow, input.arbitrary::<u16>()?.into()),
             _ if flow.answer().is_some() && flow.has_slot() => drop(flow.send(&Frame::Offer(input.arbitrary()?))),
             _ => {}

@@ -9,8 +9,6 @@ use super::signals::Bell;
 use super::{failure, lock};
 use crate::{Error, Features, Result};
 
-/// Steps between two looks at the clock. A step is pause enough: a spin-loop hint only adds latency.
-const STEPS: u32 = 16;
 /// How often a spinning thread looks at the descriptors, and how long one sleeps that could not get a bell.
 const GLANCE: Duration = Duration::from_millis(10);
 
@@ -64,7 +62,7 @@ impl Link {
     /// An operation that finishes in its first steps never looks at the clock or its timeout.
     #[inline(always)]
     fn run_within<O: Operation>(&self, mut operation: O, timeout: impl Fn() -> Option<Duration>) -> Result<O::Output> {
-        let (mut steps, mut clock) = (if self.spin.is_zero() { 1 } else { STEPS }, None);
+        let (mut steps, mut clock) = (if self.spin.is_zero() { 1 } else { O::STEPS }, None);
         loop {
             if let Some(outcome) = self.spin(&mut operation) {
                 return outcome;
@@ -75,7 +73,7 @@ impl Link {
                 if let Some(outcome) = self.pause(&mut operation, clock) {
                     return outcome;
                 }
-                steps = STEPS;
+                steps = O::STEPS;
             }
         }
     }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::close::{Close, Flush, Shutdown};
 use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
 use super::link::{Link, Side};
-use super::receive::{Recv, RecvInto};
+use super::receive::{Recv, RecvInto, prepare_recv};
 use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
 use super::send::{Send, SendVectored};
 use super::send_from::SendFrom;
@@ -115,8 +115,8 @@ impl Connection {
     /// [`pd`](Self::pd). This side copies nothing. Once the call has succeeded, a shared region can be written again;
     /// a frozen one may still be on its way, so [`flush`](Self::flush) before you thaw it.
     ///
-    /// Above 16 KiB it waits for the peer to receive, and goes straight to where a [`recv_into`](Self::recv_into) wants
-    /// it.
+    /// Above 16 KiB it waits until the peer receives or has [prepared](Self::prepare_recv), and goes straight to where a
+    /// [`recv_into`](Self::recv_into) wants it.
     ///
     /// # Errors
     /// As there; [`OutOfBounds`]; [`InvalidInput`] for a region of another domain.
@@ -150,9 +150,35 @@ impl Connection {
     ///
     /// # Errors
     /// As there; [`MessageTooLarge`] if the message is longer than the range, in which case it stays; [`OutOfBounds`];
-    /// [`InvalidInput`] unless the region is of this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`].
+    /// [`InvalidInput`] unless the region is of this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or
+    /// if the range overlaps one that is [prepared](Self::prepare_recv) for another message.
     pub fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
         self.0.run(self.0.prepare(|engine| RecvInto::new(engine, region, range))?)
+    }
+
+    /// Says ahead of time where a message is to be received, so that [`send_from`](Self::send_from) need not wait for
+    /// this side. The first call is for the next message, and each further call for the one after.
+    ///
+    /// Receive each with [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then. Up to
+    /// four messages are on their way at once. It lends the peer the whole region, as `recv_into` does.
+    ///
+    /// ```no_run
+    /// # fn demo(connection: &rdma_verbs::Connection) -> rdma_verbs::Result<()> {
+    /// let pool = connection.pd().alloc_shared(4 << 20, rdma_verbs::Access::REMOTE_WRITE)?;
+    /// let blocks = (0..4).map(|block| block << 20..(block + 1) << 20);
+    /// blocks.clone().try_for_each(|block| connection.prepare_recv(&pool, block))?;
+    /// for block in blocks.cycle() {
+    ///     let Some(len) = connection.recv_into(&pool, block.clone())? else { break };
+    ///     println!("{len} bytes at {}", block.start);
+    ///     connection.prepare_recv(&pool, block)?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`QueueFull`] with 64 prepared; [`OutOfBounds`]; [`InvalidInput`] as for `recv_into`.
+    pub fn prepare_recv(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
+        self.0.act(|engine| prepare_recv(engine, region, range))
     }
 
     /// Copies `data` to the start of `to`, and returns once it has arrived. The peer's program is not involved.

@@ -1,12 +1,14 @@
 //! The protocol's state: what this side may send, and whether the peer was allowed to send what it did.
 
 use super::failure;
+use super::invitations::{INVITATIONS, Invitations};
 use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Hello, Part};
 use crate::{RemoteSlice, Result};
 
 /// Receives beyond the slots, for the frames that need no credit: four `Credit`s, since each returns half of the slots
-/// or of the window, and one each of `Answer`, `Shutdown` and `Close`. `Ready` has been read before any `Credit` is due.
-pub const SPARE_RECEIVES: u16 = 7;
+/// or of the window, one each of `Answer`, `Shutdown` and `Close`, and the open invitations. `Ready` has been read before
+/// any `Credit` is due.
+pub const SPARE_RECEIVES: u16 = 7 + INVITATIONS as u16;
 
 /// Slots and window bytes, counted from the start of the connection.
 #[derive(Clone, Copy, Debug, Default)]
@@ -70,6 +72,9 @@ pub struct Flow {
     /// The length of this side's offer, while it is unanswered.
     offered: Option<u64>,
     answer: Option<RemoteSlice>,
+    /// For this side's messages, and for the peer's.
+    outbound: Invitations,
+    inbound: Invitations,
     /// How many data frames the peer had when it closed.
     had_at_close: u64,
 }
@@ -95,6 +100,8 @@ impl Flow {
             owes_answer: false,
             offered: None,
             answer: None,
+            outbound: Invitations::default(),
+            inbound: Invitations::default(),
             had_at_close: 0,
         }
     }
@@ -133,8 +140,13 @@ impl Flow {
     #[inline(always)]
     pub fn account(&mut self, frame: &Frame) {
         self.used.slots += u64::from(frame.uses_slot());
+        if let Frame::Carried(Part { last: true, .. }, _) | Frame::Placed(Part { last: true, .. }, _) = frame {
+            self.outbound.sent_in_pieces();
+        }
         match *frame {
             Frame::Placed(_, len) => self.used.window += padded(len),
+            Frame::Written | Frame::Landed(_) => self.outbound.written(),
+            Frame::Invite(message, place) => self.inbound.open(message, place),
             Frame::Offer(total) => self.offered = Some(total),
             Frame::Answer(target) => {
                 self.owes_answer = false;
@@ -149,6 +161,17 @@ impl Flow {
     /// The answer to this side's last offer; `None` until it has come.
     pub fn answer(&self) -> Option<Option<RemoteSlice>> {
         self.offered.is_none().then_some(self.answer)
+    }
+
+    /// Where the peer has invited this side's next message, if one of `len` bytes fits there.
+    pub fn invitation(&self, len: usize) -> Option<RemoteSlice> {
+        self.outbound.place(len as u64)
+    }
+
+    /// Whether the peer's message with this number may be invited, which it may only until it begins to arrive.
+    pub fn may_invite(&self, message: u64) -> bool {
+        let first = self.inbound.next() + u64::from(self.incoming != Incoming::None);
+        self.phase == Phase::Open && message >= first && self.inbound.allows(message)
     }
 
     /// Data frames sent, and data frames that have arrived.
@@ -231,7 +254,18 @@ impl Flow {
                 return Err(failure!(Protocol, "it made an offer before its last one was answered"));
             }
             Frame::Offer(total) => (self.incoming, self.owes_answer) = (Incoming::Offered(self.allowed(total)?), true),
-            Frame::Written if self.incoming == Incoming::Granted => self.incoming = Incoming::None,
+            Frame::Written if self.incoming == Incoming::Granted => self.written(),
+            Frame::Landed(total) if self.inbound.place(self.allowed(total)?).is_some() => self.written(),
+            Frame::Landed(total) => {
+                return Err(failure!(Protocol, "it claims to have written {total} bytes that were not invited"));
+            }
+            Frame::Invite(message, place) if self.outbound.allows(message) => self.outbound.open(message, place),
+            Frame::Invite(message, _) => {
+                return Err(failure!(
+                    Protocol,
+                    "it invited message {message} out of order, or beyond {INVITATIONS} at once"
+                ));
+            }
             Frame::Written => return Err(failure!(Protocol, "it claims to have written where it was given no place")),
             Frame::Answer(target) => match self.offered.take() {
                 Some(total) if target.is_none_or(|target| target.len() as u64 == total) => self.answer = target,
@@ -248,6 +282,11 @@ impl Flow {
             }
         }
         Ok(frame)
+    }
+
+    fn written(&mut self) {
+        self.incoming = Incoming::None;
+        self.inbound.written();
     }
 
     #[inline(always)]
@@ -299,7 +338,10 @@ impl Flow {
             _ => return Err(failure!(Protocol, "it went on with a message of {total} bytes that it had not begun")),
         };
         self.incoming = match left.checked_sub(len as u64) {
-            Some(0) if last => Incoming::None,
+            Some(0) if last => {
+                self.inbound.sent_in_pieces();
+                Incoming::None
+            }
             Some(left) if !last && len > 0 => Incoming::Pieces { total, left },
             _ => {
                 let piece = if last { "a last piece" } else { "a piece" };

@@ -29,6 +29,9 @@ pub trait Operation {
     const SIDE: Side;
     /// Goes between "cannot" and the peer's address.
     const ACTION: &'static str;
+    /// Steps between two looks at the clock, in a blocking call. A step is pause enough: a spin-loop hint only adds
+    /// latency. A call for long messages has fewer, and so yields sooner to a soft device that is moving them.
+    const STEPS: u32 = 16;
 
     /// Goes as far as it can. `None` asks to be called again when the engine has changed.
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>>;
@@ -55,6 +58,8 @@ pub(super) struct State {
     pub timeouts: [Option<Duration>; 2],
     interest: [Interest; 2],
     ringing: bool,
+    /// False while the bell is as it should be for `interest`, whatever changes.
+    is_watched: bool,
     /// Whether a waker has been added since all were last woken.
     is_awaited: bool,
 }
@@ -92,6 +97,7 @@ impl Link {
                 timeouts: [None; 2],
                 interest: [Interest::None; 2],
                 ringing: false,
+                is_watched: false,
                 is_awaited: false,
             }),
         }
@@ -102,7 +108,7 @@ impl Link {
     pub fn opened(&self) {
         self.open.store(true, Ordering::Relaxed);
         let mut state = self.lock();
-        state.interest[Side::Recv as usize] = Interest::Owed;
+        (state.interest[Side::Recv as usize], state.is_watched) = (Interest::Owed, true);
         self.unlock(state);
     }
 
@@ -123,9 +129,7 @@ impl Link {
     }
 
     fn fail(&self, error: Error) {
-        let mut state = self.lock();
-        state.engine.fail(error);
-        self.unlock(state);
+        self.act(|engine| engine.fail(error));
     }
 
     #[inline]
@@ -146,7 +150,7 @@ impl Link {
     #[inline(always)]
     fn take_change(&self, state: &mut State) -> bool {
         let changed = std::mem::take(&mut state.engine.changed);
-        if state.interest != [Interest::None; 2] {
+        if state.is_watched {
             self.tell_event_loop(state, changed);
         }
         changed
@@ -161,11 +165,20 @@ impl Link {
         if state.interest.contains(&Interest::Owed) && !std::mem::replace(&mut state.ringing, true) {
             self.signals.bell.ring();
         }
+        state.is_watched = state.interest.iter().any(|interest| matches!(interest, Interest::Waiting | Interest::Told));
     }
 
     /// Makes an operation that needs to look at the engine first.
     pub fn prepare<O>(&self, make: impl FnOnce(&Engine) -> Result<O>) -> Result<O> {
         make(&self.lock().engine)
+    }
+
+    /// Does something that never has to wait.
+    pub fn act<T>(&self, action: impl FnOnce(&mut Engine) -> T) -> T {
+        let mut state = self.lock();
+        let outcome = action(&mut state.engine);
+        self.unlock(state);
+        outcome
     }
 
     /// Steps `operation` once, for a caller that does not sleep.
@@ -200,9 +213,7 @@ impl Link {
     }
 
     pub fn abandon<O: Operation>(&self, operation: &mut O) {
-        let mut state = self.lock();
-        operation.abandon(&mut state.engine);
-        self.unlock(state);
+        self.act(|engine| operation.abandon(engine));
     }
 
     /// The descriptors that are readable now.
@@ -214,6 +225,7 @@ impl Link {
     pub fn attempt<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
         let (this, other) = (O::SIDE as usize, 1 - O::SIDE as usize);
         let mut state = self.lock();
+        state.is_watched = true;
         let mut outcome = step(&mut state.engine, &mut operation, None, false);
         let mut interest = if state.interest[this] == Interest::None { Interest::None } else { Interest::Owed };
         if outcome.is_none() {

@@ -1,6 +1,6 @@
 //! Connections that are as easy as sockets, on the crate's public safe API alone.
 //!
-//! `wire` and `flow` are the protocol, with no device in them. The `engine` runs it on a queue pair and never waits.
+//! `wire`, `flow` and `invitations` are the protocol, with no device in them. The `engine` runs it on a queue pair and never waits.
 //! Each call of the program's is an `Operation`, which is stepped on the engine until it is done: by a thread in
 //! `blocking`, or by a task in the `tokio` module.
 
@@ -13,10 +13,13 @@ mod connection;
 mod engine;
 mod flow;
 pub(crate) mod handshake;
+mod inbox;
+mod invitations;
 pub(crate) mod link;
 mod listener;
 mod message;
 mod options;
+mod places;
 mod queue;
 pub(crate) mod receive;
 pub(crate) mod remote;

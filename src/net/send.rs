@@ -16,13 +16,15 @@ pub(super) struct Outbox {
     has_immediates: bool,
     /// Whether a message is partly sent, so that others must wait their turn.
     pub busy: bool,
+    /// The last invited message is under way until this many requests have retired.
+    pub invited_until: u64,
     /// What `try_send` could not post, and how far it has come.
     backlog: Option<(Vec<u8>, Progress)>,
 }
 
 impl Outbox {
     pub fn new(staging: Arena, has_immediates: bool) -> Self {
-        Self { staging, has_immediates, busy: false, backlog: None }
+        Self { staging, has_immediates, busy: false, invited_until: 0, backlog: None }
     }
 
     #[inline]
@@ -364,7 +366,8 @@ impl Operation for SendBytes<'_, [u8]> {
 
     #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
-        if !self.0.is_empty() && engine.may_send(self.0.len()).is_ok() && engine.send_inline(self.0)? {
+        engine.may_send(self.0.len().min(1))?;
+        if (1..=engine.flow.peer.max_message).contains(&(self.0.len() as u64)) && engine.send_inline(self.0)? {
             return Ok(Some(self.0.len()));
         }
         let mut sent = ready!(send_first_bytes(engine, self.0)?);

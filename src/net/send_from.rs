@@ -12,7 +12,8 @@ use super::send::Progress;
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN};
 use crate::{Attachable, Frozen, RemoteSlice, Request, Result};
 
-/// A registered message longer than this is offered, which costs a round trip and saves the receiver a copy.
+/// A registered message longer than this goes to a place of the receiver's, which saves a copy. Without an
+/// invitation that takes an offer, and so a round trip.
 const OFFER_ABOVE: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
@@ -20,7 +21,8 @@ enum Stage {
     Start,
     Offered,
     Pieces,
-    Direct(RemoteSlice),
+    /// With the frame that will tell of it.
+    Direct(RemoteSlice, Frame),
     /// All bytes are posted. The frame that ends the message may have to wait for them to be done, so that the message
     /// is sent just when the program can change them again.
     Ending(Frame),
@@ -66,6 +68,14 @@ impl<R: Attachable> SendFrom<R> {
         Ok(Some(()))
     }
 
+    /// Says whether there was one. It overtakes an offer, whose answer then counts for nothing.
+    fn accept_invitation(&mut self, engine: &mut Engine) -> bool {
+        let total = self.progress.total;
+        let Some(to) = engine.flow.invitation(total).filter(|_| total > OFFER_ABOVE) else { return false };
+        (engine.outbox.busy, self.stage) = (true, Stage::Direct(to, Frame::Landed(total as u64)));
+        true
+    }
+
     fn let_go(&mut self, engine: &mut Engine) {
         engine.end_turn();
         self.source.park(engine);
@@ -74,23 +84,36 @@ impl<R: Attachable> SendFrom<R> {
     fn advance(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         while engine.queue.has_room() {
             let Progress { total, left, .. } = self.progress;
-            match self.stage {
+            let stage = self.stage;
+            match stage {
                 Stage::Start if engine.outbox.busy => break,
+                Stage::Start | Stage::Offered if self.accept_invitation(engine) => {}
                 Stage::Start if total > OFFER_ABOVE => {
-                    // An abandoned offer may still be unanswered.
-                    let may_offer = engine.flow.answer().is_some() && engine.flow.has_slot();
+                    // An abandoned offer may still be unanswered. And a peer that invited the last message will most
+                    // likely invite this one, by the time that the last has arrived.
+                    let may_offer = engine.flow.answer().is_some()
+                        && engine.flow.has_slot()
+                        && engine.queue.has_retired(engine.outbox.invited_until);
                     ready!((may_offer && engine.send_control(Frame::Offer(total as u64))?).then_some(()));
                     (engine.outbox.busy, self.progress.begun, self.stage) = (true, true, Stage::Offered);
                 }
                 Stage::Start => (engine.outbox.busy, self.stage) = (true, Stage::Pieces),
-                Stage::Offered => self.stage = ready!(engine.flow.answer()).map_or(Stage::Pieces, Stage::Direct),
+                Stage::Offered => {
+                    self.stage =
+                        ready!(engine.flow.answer()).map_or(Stage::Pieces, |to| Stage::Direct(to, Frame::Written));
+                }
                 Stage::Pieces if left > 0 => ready!(self.piece(engine)?),
                 Stage::Pieces => self.stage = Stage::Ending(Frame::Carried(self.progress.part(true), 0)),
-                Stage::Direct(to) if left > 0 => {
+                Stage::Direct(to, _) if left > 0 => {
                     let to = to.slice(total - left..)?;
                     self.progress.left -= self.source.write(engine, self.next(left), to)?;
                 }
-                Stage::Direct(_) => self.stage = Stage::Ending(Frame::Written),
+                Stage::Direct(_, frame) => {
+                    if let Frame::Landed(_) = frame {
+                        engine.outbox.invited_until = self.source.until;
+                    }
+                    self.stage = Stage::Ending(frame);
+                }
                 Stage::Ending(frame) => {
                     // Keeping a region attached takes an allocation, which a short message must not.
                     let may_keep = TypeId::of::<R>() == TypeId::of::<Frozen>() && total > OFFER_ABOVE;
@@ -107,6 +130,7 @@ impl<R: Attachable> Operation for SendFrom<R> {
     type Output = ();
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "send to";
+    const STEPS: u32 = 1;
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         engine.may_send(self.progress.total)?;

@@ -5,6 +5,11 @@ use crate::{Error, RemoteSlice, Result};
 
 const MAGIC: [u8; 4] = *b"RDMV";
 const VERSION: u8 = 1;
+/// The commonest kind of frame, and the flags of a piece.
+const CARRIED: u8 = 1;
+const FIRST: u8 = 1;
+const LAST: u8 = 2;
+const WHOLE: u8 = FIRST | LAST;
 
 pub const HELLO_LEN: usize = 48;
 /// The bytes that a confirming READ fetches.
@@ -154,7 +159,7 @@ impl Part {
     }
 }
 
-/// What one SEND means. The first four are data frames, which use up a slot.
+/// What one SEND means. The first five are data frames, which use up a slot.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Frame {
     /// A piece of this length follows the header.
@@ -165,6 +170,10 @@ pub enum Frame {
     Offer(u64),
     /// It has.
     Written,
+    /// A whole message of this length has been written to the place of its invitation.
+    Landed(u64),
+    /// The message with this number can be written here, with no offer.
+    Invite(u64, RemoteSlice),
     /// Where an offered message should go; with `None`, in pieces.
     Answer(Option<RemoteSlice>),
     Ready,
@@ -183,7 +192,7 @@ pub struct Credit {
 
 impl Frame {
     pub fn uses_slot(&self) -> bool {
-        matches!(self, Self::Carried(..) | Self::Placed(..) | Self::Offer(_) | Self::Written)
+        matches!(self, Self::Carried(..) | Self::Placed(..) | Self::Offer(_) | Self::Written | Self::Landed(_))
     }
 
     /// Its length, without a carried piece.
@@ -191,7 +200,7 @@ impl Frame {
     pub fn head_len(&self) -> usize {
         match self {
             Self::Placed(..) => HEADER_LEN + 4,
-            Self::Answer(Some(_)) => CONTROL_LEN,
+            Self::Answer(Some(_)) | Self::Invite(..) => CONTROL_LEN,
             _ => HEADER_LEN,
         }
     }
@@ -199,9 +208,9 @@ impl Frame {
     /// Writes [`head_len`](Self::head_len) bytes.
     #[inline(always)]
     pub fn write(&self, credit: Credit, into: &mut [u8]) {
-        let flags = |part: Part| u8::from(part.first) | u8::from(part.last) << 1;
+        let flags = |part: Part| u8::from(part.first) * FIRST | u8::from(part.last) * LAST;
         let (kind, flags, number) = match *self {
-            Self::Carried(part, _) => (1, flags(part), part.total),
+            Self::Carried(part, _) => (CARRIED, flags(part), part.total),
             Self::Placed(part, len) => {
                 into[HEADER_LEN..HEADER_LEN + 4].copy_from_slice(&(len as u32).to_be_bytes());
                 (2, flags(part), part.total)
@@ -218,6 +227,11 @@ impl Frame {
             Self::Credit => (7, 0, 0),
             Self::Shutdown => (8, 0, 0),
             Self::Close(arrived) => (9, 0, arrived),
+            Self::Invite(message, place) => {
+                into[HEADER_LEN..CONTROL_LEN].copy_from_slice(&place.to_bytes());
+                (10, 0, message)
+            }
+            Self::Landed(total) => (11, 0, total),
         };
         into[..2].copy_from_slice(&[kind, flags]);
         into[2..4].copy_from_slice(&credit.slots.to_be_bytes());
@@ -228,7 +242,7 @@ impl Frame {
     /// As [`parse`](Self::parse), but only for the commonest frame, which carries a whole message.
     #[inline(always)]
     pub fn parse_whole(bytes: &[u8]) -> Option<(Self, Credit)> {
-        let (&[1, 3, a, b, c, d, e, f, number @ ..], body) = bytes.split_first_chunk::<HEADER_LEN>()? else {
+        let (&[CARRIED, WHOLE, a, b, c, d, e, f, number @ ..], body) = bytes.split_first_chunk::<HEADER_LEN>()? else {
             return None;
         };
         let credit = Credit { slots: u16::from_be_bytes([a, b]), window: u32::from_be_bytes([c, d, e, f]) };
@@ -243,21 +257,22 @@ impl Frame {
         let [kind, flags] = take(body);
         let credit = Credit { slots: u16::from_be_bytes(take(body)), window: u32::from_be_bytes(take(body)) };
         let number = u64::from_be_bytes(take(body));
-        let part = Part { first: flags & 1 != 0, last: flags & 2 != 0, total: number };
+        let part = Part { first: flags & FIRST != 0, last: flags & LAST != 0, total: number };
+        let place =
+            |body| RemoteSlice::from_bytes(body).map_err(|error| failure!(Protocol, "it names no memory: {error}"));
         let frame = match (kind, flags, number, body.len()) {
-            (1, 0..4, _, len) => Self::Carried(part, len),
-            (2, 0..4, _, 4) => Self::Placed(part, u32::from_be_bytes(take(body)) as usize),
+            (CARRIED, ..=WHOLE, _, len) => Self::Carried(part, len),
+            (2, ..=WHOLE, _, 4) => Self::Placed(part, u32::from_be_bytes(take(body)) as usize),
             (3, 0, _, 0) => Self::Offer(number),
             (4, 0, 0, 0) => Self::Written,
             (5, 0, 0, 0) => Self::Answer(None),
-            (5, 0, 0, RemoteSlice::ENCODED_LEN) => match RemoteSlice::from_bytes(body) {
-                Ok(target) => Self::Answer(Some(target)),
-                Err(error) => return Err(failure!(Protocol, "an answer names no memory: {error}")),
-            },
+            (5, 0, 0, RemoteSlice::ENCODED_LEN) => Self::Answer(Some(place(body)?)),
             (6, 0, 0, 0) => Self::Ready,
             (7, 0, 0, 0) => Self::Credit,
             (8, 0, 0, 0) => Self::Shutdown,
             (9, 0, _, 0) => Self::Close(number),
+            (10, 0, _, RemoteSlice::ENCODED_LEN) => Self::Invite(number, place(body)?),
+            (11, 0, _, 0) => Self::Landed(number),
             (.., len) => {
                 return Err(failure!(
                     Protocol,

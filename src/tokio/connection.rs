@@ -13,7 +13,7 @@ use super::driver::{Driver, Owner};
 use super::{EventChannel, Stream};
 use crate::net::close::{Close, Flush, Shutdown};
 use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
-use crate::net::receive::{Recv, RecvInto};
+use crate::net::receive::{Recv, RecvInto, prepare_recv};
 use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
 use crate::net::send::{Send, SendVectored};
 use crate::net::send_from::SendFrom;
@@ -123,6 +123,11 @@ impl Connection {
     /// Receives into a region, and lends the peer all of it; see [`recv_into`](crate::Connection::recv_into).
     pub async fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
         self.driver().run(self.driver().link.prepare(|engine| RecvInto::new(engine, region, range))?).await
+    }
+
+    /// Says ahead of time where a message is to be received; see [`prepare_recv`](crate::Connection::prepare_recv).
+    pub fn prepare_recv(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
+        self.driver().link.act(|engine| prepare_recv(engine, region, range))
     }
 
     /// Copies `data` into the peer's memory; see [`write`](crate::Connection::write).

@@ -15,6 +15,7 @@ mod event_loop;
 mod listener;
 mod messages;
 mod one_sided;
+mod prepared;
 #[cfg(feature = "tokio")]
 mod property;
 mod stranger;

@@ -17,6 +17,8 @@ use crate::support::devices;
 
 const LONGEST: usize = 1 << 18;
 const STEPS: usize = 100;
+/// Messages take these parts of the receiver's region in turn.
+const PLACES: usize = 6;
 
 /// A failing test prints the last.
 fn seeds() -> impl Iterator<Item = Rng> {
@@ -59,7 +61,7 @@ async fn fickle<T>(rng: &mut Rng, future: impl Future<Output = T>) -> Option<T> 
 
 /// A message counts as sent if, and only if, its future finished.
 async fn messages(from: &Connection, to: &Connection, mut rng: Rng, bytes: &[u8]) {
-    let (source, sink) = (frozen(from.pd(), bytes), shared(to.pd(), LONGEST));
+    let (source, sink) = (frozen(from.pd(), bytes), shared(to.pd(), PLACES * LONGEST));
     let (mut other_rng, sent, mut count) = (rng.fork(), RefCell::new(Vec::new()), 0);
     let send = async {
         for _ in 0..STEPS {
@@ -73,11 +75,24 @@ async fn messages(from: &Connection, to: &Connection, mut rng: Rng, bytes: &[u8]
         from.shutdown().await.unwrap();
     };
     let receive = async {
+        let place = |message: usize| message % PLACES * LONGEST..(message % PLACES + 1) * LONGEST;
+        let (mut prepared, eagerness) = (0, other_rng.u8(..4));
         loop {
+            prepared = prepared.max(count);
+            while prepared < count + PLACES && other_rng.u8(..4) < eagerness {
+                let place = place(prepared);
+                // Some are too short for their message.
+                let len = if other_rng.u8(..4) == 0 { size(&mut other_rng) } else { LONGEST };
+                to.prepare_recv(&sink, place.start..place.start + len).unwrap();
+                prepared += 1;
+            }
             let received = match other_rng.bool() {
                 true => fickle(&mut other_rng, async { to.recv().await.unwrap().map(Vec::from) }).await,
                 false => {
-                    let into = async { to.recv_into(&sink, ..).await.unwrap().map(|len| contents(&sink, 0..len)) };
+                    let (place, start) = (place(count), place(count).start);
+                    let into = async {
+                        to.recv_into(&sink, place).await.unwrap().map(|len| contents(&sink, start..start + len))
+                    };
                     fickle(&mut other_rng, into).await
                 }
             };

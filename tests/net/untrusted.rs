@@ -12,7 +12,7 @@ use crate::support::pair::devices_with;
 fn a_peer_written_from_the_specification_is_understood() {
     for device in devices() {
         let (mut peer, server) = Stranger::join(&listen(&device, &options()));
-        assert_eq!(peer.hello[..24], *b"RDMV\x01\0\0\x18\0\0\x04\0\0\0\0\0\x04\0\0\0\0\x01\x60\0");
+        assert_eq!(peer.hello[..24], *b"RDMV\x01\0\0\x14\0\0\x04\0\0\0\0\0\x04\0\0\0\0\x01\x60\0");
         server.send(b"hi").unwrap();
         assert_eq!(peer.receive(), frame(CARRIED, WHOLE, 2, b"hi"));
 
@@ -40,10 +40,40 @@ fn a_peer_written_from_the_specification_is_understood() {
     }
 }
 
+#[test]
+fn invitations_are_as_the_specification_says() {
+    for device in devices() {
+        let (mut peer, server) = Stranger::join(&listen(&device, &options()));
+        let (sink, theirs) = (shared(server.pd(), 100), shared(&peer.end.pd, 30_000));
+        let places = [10..30, 30..50, 50..70];
+        for (message, place) in (0..).zip(places.clone()) {
+            server.prepare_recv(&sink, place.clone()).unwrap();
+            assert_eq!(peer.receive(), frame(INVITE, 0, message, &sink.remote().slice(place).unwrap().to_bytes()));
+        }
+        peer.send(&frame(INVITE, 0, 0, &theirs.remote().to_bytes()));
+        peer.send(&frame(CARRIED, WHOLE, 7, b"ignored"));
+        peer.end.qp.write(peer.end.buf(b"invited"), sink.remote().slice(30..).unwrap(), 0).unwrap();
+        peer.send(&frame(LANDED, 0, 7, &[]));
+        for (place, message) in places.clone().into_iter().zip([b"ignored", b"invited"]) {
+            assert_eq!(server.recv_into(&sink, place.clone()).unwrap(), Some(7));
+            assert_eq!(contents(&sink, place.start..place.start + 7), message);
+        }
+
+        let bytes = pattern(20_000, 1);
+        server.send_from(&frozen(server.pd(), &bytes), ..).unwrap();
+        assert_eq!(peer.receive(), b"\x0b\0\0\x02\0\0\0\0\0\0\0\0\0\0\x4e\x20");
+        assert!(contents(&theirs, 0..20_000) == bytes);
+
+        peer.send(&frame(LANDED, 0, 21, &[]));
+        fails(server.recv_into(&sink, 50..70), ErrorKind::Protocol, "21 bytes that were not invited");
+    }
+}
+
 /// What a peer sends, and what the error says.
 fn offences() -> Vec<(Vec<Vec<u8>>, &'static str)> {
     let bare = |kind, number| frame(kind, 0, number, &[]);
     let placed = |len: u32| frame(PLACED, WHOLE, len.into(), &len.to_be_bytes());
+    let invite = |message| frame(INVITE, 0, message, &RemoteSlice::new(0, 8, 1).unwrap().to_bytes());
     let crediting = |at: usize| {
         let mut frame = frame(CARRIED, WHOLE, 0, &[]);
         frame[at] = 1;
@@ -61,8 +91,12 @@ fn offences() -> Vec<(Vec<Vec<u8>>, &'static str)> {
         (vec![crediting(3)], "credit for 1 frames"),
         (vec![crediting(4)], "16777216 bytes"),
         (vec![bare(CREDIT, 0)], "too little"),
-        (vec![frame(CARRIED, WHOLE, 0, &[]); 25], "more than its credit of 24"),
+        (vec![frame(CARRIED, WHOLE, 0, &[]); 21], "more than its credit of 20"),
         (vec![bare(WRITTEN, 0)], "given no place"),
+        (vec![bare(LANDED, 0)], "were not invited"),
+        (vec![bare(INVITE, 0)], "no frame of kind 10"),
+        (vec![invite(1), invite(1)], "message 1 out of order"),
+        (Vec::from_iter((0..5).map(invite)), "message 4 out of order, or beyond 4"),
         (vec![bare(ANSWER, 0)], "not made"),
         (vec![bare(SHUTDOWN, 0), frame(CARRIED, WHOLE, 0, &[])], "out of turn"),
         (vec![bare(CLOSE, 5)], "5 frames, of 0 sent"),

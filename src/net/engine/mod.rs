@@ -11,8 +11,8 @@ use super::ConnectionOptions;
 use super::arena::Arena;
 use super::close::Ending;
 use super::flow::{Flow, Phase, SPARE_RECEIVES};
+use super::inbox::Inbox;
 use super::queue::Queue;
-use super::receive::Inbox;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
 use super::wire::{ALIGN, BEACON_LEN, Frame, HEADER_LEN, Hello, SLOT_SIZES};
@@ -20,7 +20,8 @@ use crate::{
     Access, Attached, Buf, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result, Shared, Status,
 };
 
-const SLOTS: u16 = 24;
+/// With the spare receives that makes 31, and rxe rounds one more than that up to a power of two.
+const SLOTS: u16 = 20;
 const SLOT_SIZE: usize = 1024;
 const RECEIVES: u32 = (SLOTS + SPARE_RECEIVES) as u32;
 /// A header and 64 bytes, which is all that siw takes.

@@ -1,0 +1,317 @@
+//! Putting messages together from the frames that have arrived, and handing them to the program.
+
+use std::collections::VecDeque;
+
+use super::engine::Engine;
+use super::message::{Heap, Pool};
+use super::places::{Place, Prepared};
+use super::wire::{Frame, HEADER_LEN, Part};
+use super::{Message, failure};
+use crate::{Buf, RemoteSlice, Result, Shared};
+
+/// What a message that is put aside counts for beyond its length, so that empty ones are bounded too.
+const OVERHEAD: usize = 64;
+
+/// A message, or the start of one, that has left its slots.
+enum Body {
+    Heap(Heap),
+    /// The peer writes it straight to where the program wanted it.
+    Direct(Place),
+}
+
+impl Body {
+    fn len(&self) -> usize {
+        match self {
+            Self::Heap(heap) => heap.bytes.len(),
+            Self::Direct(place) => place.range.len(),
+        }
+    }
+
+    /// Its bytes, which are first copied if they lie in a place.
+    fn on_heap(&mut self, pool: &Pool) -> Result<&mut Heap> {
+        match self {
+            Self::Heap(heap) => Ok(heap),
+            Self::Direct(Place { region, range }) => {
+                let mut heap = pool.take(range.len())?;
+                heap.bytes.resize(range.len(), 0);
+                region.read_at(range.start, &mut heap.bytes)?;
+                *self = Self::Heap(heap);
+                self.on_heap(pool)
+            }
+        }
+    }
+}
+
+pub(super) struct Inbox {
+    window: Option<Shared>,
+    /// Data frames that the flow has checked, in their slots.
+    frames: VecDeque<(Frame, Buf)>,
+    /// The message that the frames before those began.
+    partial: Option<Body>,
+    /// Whole messages from before that, and what they count for.
+    aside: VecDeque<Body>,
+    aside_bytes: usize,
+    /// How much a stream has read of the oldest message.
+    read: usize,
+    /// How many `recv_into`s are waiting.
+    pub takers: usize,
+    pub prepared: Prepared,
+    /// An answer that is yet to be posted.
+    pub answer: Option<Option<RemoteSlice>>,
+    pool: Pool,
+}
+
+impl Inbox {
+    pub fn new(window: Option<Shared>, slots: usize) -> Self {
+        Self {
+            window,
+            frames: VecDeque::with_capacity(slots),
+            partial: None,
+            aside: VecDeque::new(),
+            aside_bytes: 0,
+            read: 0,
+            takers: 0,
+            prepared: Prepared::default(),
+            answer: None,
+            pool: Pool::default(),
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, frame: Frame, buf: Buf) {
+        self.frames.push_back((frame, buf));
+    }
+
+    fn set_aside(&mut self, body: Body) {
+        self.aside_bytes += body.len() + OVERHEAD;
+        self.aside.push_back(body);
+    }
+
+    /// Hands the oldest of the messages that were put aside to the program.
+    fn take_aside(&mut self) -> Option<Body> {
+        let body = self.aside.pop_front()?;
+        self.aside_bytes -= body.len() + OVERHEAD;
+        self.prepared.advance();
+        if self.aside.is_empty() {
+            self.aside.shrink_to(16);
+        }
+        Some(body)
+    }
+
+    /// The first `len` bytes of the place that is prepared for the message in the oldest frame.
+    fn prepared_place(&self, len: usize) -> Option<Place> {
+        self.prepared.place(self.aside.len())?.first(len)
+    }
+}
+
+impl Engine {
+    /// Gives the oldest frame's slot and part of the window back to the peer.
+    #[inline(always)]
+    fn free_frame(&mut self) {
+        if let Some((frame, buf)) = self.inbox.frames.pop_front() {
+            self.repost(buf);
+            self.flow.free(&frame);
+            self.changed = true;
+            self.catch_up();
+        }
+    }
+
+    /// Fills `into` from the oldest frame's piece, `skip` bytes in.
+    #[inline]
+    fn copy_piece(&self, skip: usize, into: &mut [u8]) -> Result<()> {
+        match (self.inbox.frames.front(), &self.inbox.window) {
+            (Some((Frame::Carried(..), buf)), _) => into.copy_from_slice(&buf[HEADER_LEN + skip..][..into.len()]),
+            (Some((Frame::Placed(..), _)), Some(window)) => window.read_at(self.flow.read_offset() + skip, into)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Reads frames up to the end of a message, puts it aside, and says whether it got that far. It stops before a
+    /// message that is longer than `most`. An offer is sent to `place`, or else to the one prepared for it.
+    fn assemble(&mut self, most: usize, place: Option<&Place>) -> Result<bool> {
+        while let Some(&(frame, _)) = self.inbox.frames.front() {
+            // The flow has held every length against `max_message`, which is a `usize`.
+            let last = match frame {
+                Frame::Carried(part, len) | Frame::Placed(part, len) => {
+                    if part.first {
+                        self.inbox.partial = None;
+                        if part.total as usize > most {
+                            break;
+                        }
+                        self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(part.total as usize)?));
+                    }
+                    if let Some(Body::Heap(mut heap)) = self.inbox.partial.take() {
+                        let start = heap.bytes.len();
+                        heap.bytes.resize(start + len, 0);
+                        self.copy_piece(0, &mut heap.bytes[start..])?;
+                        self.inbox.partial = Some(Body::Heap(heap));
+                    }
+                    part.last
+                }
+                Frame::Offer(total) => {
+                    // Only an abandoned offer has a frame behind it.
+                    let (total, abandoned) = (total as usize, self.inbox.frames.len() > 1);
+                    self.inbox.partial = None;
+                    let mut target = None;
+                    match place.map_or_else(|| self.inbox.prepared_place(total), |place| place.first(total)) {
+                        _ if abandoned => {}
+                        _ if total > most => break,
+                        Some(place) => {
+                            (target, self.inbox.partial) = (Some(place.remote()?), Some(Body::Direct(place)))
+                        }
+                        None => self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(total)?)),
+                    }
+                    self.inbox.answer = Some(target);
+                    false
+                }
+                Frame::Landed(total) => {
+                    self.inbox.partial = self.inbox.prepared_place(total as usize).map(Body::Direct);
+                    true
+                }
+                _ => true,
+            };
+            self.free_frame();
+            if let Some(body) = self.inbox.partial.take_if(|_| last) {
+                self.inbox.set_aside(body);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Moves messages out of their slots, up to the limit, for a sender that cannot go on. The peer may be in the same state,
+    /// and would never read if nothing were taken from it.
+    pub(super) fn put_aside(&mut self) -> Result<()> {
+        self.put_aside_up_to(self.options.max_message)
+    }
+
+    /// For a stream's writer that cannot go on. Short writes use the slots up long before the window, and a program
+    /// that is used to sockets expects its bytes to count, not its writes.
+    pub(super) fn put_short_writes_aside(&mut self) -> Result<()> {
+        let crowded = 2 * self.inbox.frames.len() > self.flow.ours.slots.into();
+        if crowded { self.put_aside_up_to(self.options.window) } else { Ok(()) }
+    }
+
+    fn put_aside_up_to(&mut self, limit: usize) -> Result<()> {
+        while self.inbox.takers == 0 && !self.inbox.frames.is_empty() {
+            let Some(most) = limit.checked_sub(self.inbox.aside_bytes) else { break };
+            if !self.assemble(most, None)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// The next message, or `Some(None)` after the last.
+    #[inline(always)]
+    pub(super) fn next_message(&mut self) -> Result<Option<Option<Message>>> {
+        let inbox = &mut self.inbox;
+        match inbox.frames.front() {
+            _ if inbox.partial.is_some() || !inbox.aside.is_empty() => self.next_assembled(),
+            None => self.nothing(None),
+            Some((Frame::Carried(Part { first: true, last: true, .. }, _), buf)) => {
+                let message = inbox.pool.copy(&buf[HEADER_LEN..])?;
+                inbox.prepared.advance();
+                self.free_frame();
+                Ok(Some(Some(message)))
+            }
+            Some(_) => self.next_assembled(),
+        }
+    }
+
+    fn next_assembled(&mut self) -> Result<Option<Option<Message>>> {
+        if self.inbox.aside.is_empty() {
+            self.assemble(usize::MAX, None)?;
+        }
+        if let Some(body) = self.inbox.aside.front_mut() {
+            body.on_heap(&self.inbox.pool)?;
+        }
+        let Some(Body::Heap(heap)) = self.inbox.take_aside() else { return self.nothing(None) };
+        self.changed = true;
+        Ok(Some(Some(heap.into())))
+    }
+
+    /// As [`next_message`](Self::next_message), into `place`; it gives the length.
+    pub(super) fn next_message_into(&mut self, place: &Place) -> Result<Option<Option<usize>>> {
+        if self.inbox.aside.is_empty() && self.inbox.frames.is_empty() {
+            return self.nothing(None);
+        }
+        // Another call may have prepared a place, or taken a message, since this one began.
+        self.inbox.prepared.check_apart(place, 1)?;
+        let Place { region, range } = place;
+        if self.inbox.aside.is_empty() {
+            self.assemble(range.len(), Some(place))?;
+        }
+        let len = match (self.inbox.aside.front_mut(), self.inbox.frames.front()) {
+            (Some(body), _) if body.len() <= range.len() => {
+                if !matches!(body, Body::Direct(landed) if place.begins_with(landed)) {
+                    region.write_at(range.start, &body.on_heap(&self.inbox.pool)?.bytes)?;
+                }
+                self.changed = true;
+                return Ok(Some(self.inbox.take_aside().map(|body| body.len())));
+            }
+            (Some(body), _) => body.len() as u64,
+            (_, Some(&(Frame::Carried(Part { total, .. }, _) | Frame::Placed(Part { total, .. }, _), _))) => total,
+            (_, Some(&(Frame::Offer(total), _))) => total,
+            _ => return self.nothing(None),
+        };
+        Err(failure!(
+            MessageTooLarge,
+            "cannot receive a message of {len} bytes into a range of {}: it stays, for recv or a larger range",
+            range.len()
+        ))
+    }
+
+    /// What a receiving step gives when nothing is there.
+    #[inline(always)]
+    pub(super) fn nothing<T>(&mut self, at_end: T) -> Result<Option<T>> {
+        Ok(self.peer_has_finished()?.then(|| {
+            self.inbox.partial = None;
+            at_end
+        }))
+    }
+
+    /// Fills `into` as far as bytes are there, whatever messages they are in.
+    #[inline]
+    pub(super) fn read_bytes(&mut self, into: &mut [u8]) -> Result<usize> {
+        let mut filled = 0;
+        while filled < into.len() {
+            let (rest, skip) = (&mut into[filled..], self.inbox.read);
+            let (len, size) = match (self.inbox.aside.front_mut(), self.inbox.frames.front()) {
+                (Some(Body::Direct(_)), _) if filled > 0 => break,
+                (Some(body), _) => {
+                    let message = &body.on_heap(&self.inbox.pool)?.bytes;
+                    let len = rest.len().min(message.len() - skip);
+                    rest[..len].copy_from_slice(&message[skip..skip + len]);
+                    (len, message.len())
+                }
+                (None, Some(&(Frame::Carried(part, size) | Frame::Placed(part, size), _)))
+                    if matches!(part, Part { first: true, last: true, .. }) =>
+                {
+                    let len = rest.len().min(size - skip);
+                    self.inbox.partial = None;
+                    self.copy_piece(skip, &mut rest[..len])?;
+                    (len, size)
+                }
+                // A message in pieces may yet be abandoned, so none of it counts until all of it is there.
+                (None, Some(_)) if filled == 0 => {
+                    if self.assemble(usize::MAX, None)? {
+                        continue;
+                    }
+                    break;
+                }
+                (None, _) => break,
+            };
+            (filled, self.inbox.read) = (filled + len, skip + len);
+            if self.inbox.read == size {
+                self.inbox.read = 0;
+                if self.inbox.take_aside().is_none() {
+                    self.inbox.prepared.advance();
+                    self.free_frame();
+                }
+            }
+        }
+        Ok(filled)
+    }
+}
