@@ -39,6 +39,9 @@ pub(crate) struct Quirks {
     pub(crate) misplaced_invalidate_flag: bool,
     /// siw reports each of the two READ depths as the other; `read_depths_of_16_and_128_agree_on_16` shows it.
     pub(crate) swapped_read_depths: bool,
+    /// rxe sets the state RESET and only then waits for its tasks, one of which may meet an error and undo that. By a
+    /// second reset they have stopped. The random walk shows it, on Linux 6.12.
+    pub(crate) may_undo_reset: bool,
     /// SENDs and WRITEs finish in the order posted.
     pub(crate) ordered: bool,
     /// Short messages on a connection arrive in the completion queue, and polling copies them to their address.
@@ -60,6 +63,7 @@ impl Quirks {
             reads_after_deregistration: vendor_id == SIW,
             misplaced_invalidate_flag: vendor_id == RXE,
             swapped_read_depths: vendor_id == SIW,
+            may_undo_reset: vendor_id == RXE,
             ordered: matches!(transport, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP),
             mlx5: vendor_id == MELLANOX,
         }

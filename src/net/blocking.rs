@@ -11,6 +11,8 @@ use crate::{Error, Features, Result};
 
 /// How often a spinning thread looks at the descriptors, and how long one sleeps that could not get a bell.
 const GLANCE: Duration = Duration::from_millis(10);
+/// A yield that lasts longer than this has given the processor to another thread.
+const LENT: Duration = Duration::from_micros(30);
 
 /// The time of one call that has had to wait.
 struct Clock {
@@ -18,11 +20,22 @@ struct Clock {
     timeout: Option<Duration>,
     /// When it last looked at the descriptors, counted from the start.
     glanced: Duration,
+    /// How long other threads have had the processor. That time has cost this one nothing, and is not spinning.
+    lent: Duration,
 }
 
 impl Clock {
     fn start(timeout: Option<Duration>) -> Self {
-        Self { start: Instant::now(), timeout, glanced: Duration::ZERO }
+        Self { start: Instant::now(), timeout, glanced: Duration::ZERO, lent: Duration::ZERO }
+    }
+
+    /// Lets a soft device's kernel threads run. `spent` is the time so far.
+    fn give_way(&mut self, spent: Duration) {
+        std::thread::yield_now();
+        let gone = self.start.elapsed() - spent;
+        if gone > LENT {
+            self.lent += gone;
+        }
     }
 }
 
@@ -82,7 +95,7 @@ impl Link {
     #[inline(never)]
     fn pause<O: Operation>(&self, operation: &mut O, clock: &mut Clock) -> Option<Result<O::Output>> {
         let spent = clock.start.elapsed();
-        let waited = if spent >= self.spin.min(clock.timeout.unwrap_or(Duration::MAX)) {
+        let waited = if spent - clock.lent >= self.spin || clock.timeout.is_some_and(|timeout| spent >= timeout) {
             let sleeper = self.sleepers.take();
             let waited = self.sleep(operation, sleeper.as_ref(), clock).map(Some);
             lock(&self.sleepers.0).extend(sleeper);
@@ -92,7 +105,7 @@ impl Link {
             self.raised().map(|raised| self.step(operation, Some(raised), None))
         } else {
             if !self.pd.context().capabilities().has(Features::OFFLOAD) {
-                std::thread::yield_now();
+                clock.give_way(spent);
             }
             Ok(None)
         };

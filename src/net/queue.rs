@@ -8,6 +8,11 @@ const SIGN_OF_LIFE: u64 = 1 << 63;
 /// The smallest MTU.
 const ONE_PACKET: usize = 256;
 
+#[inline]
+fn token(number: u64, sign_of_life: bool) -> u64 {
+    number | if sign_of_life { SIGN_OF_LIFE } else { 0 }
+}
+
 pub struct Queue {
     pub qp: Qp,
     /// The peer's confirming READs fetch it, and this side's land in it. Its bytes mean nothing.
@@ -59,16 +64,22 @@ impl Queue {
     where
         Reliable: Carries<O>,
     {
-        self.qp.post(request.token(self.posted | if sign_of_life { SIGN_OF_LIFE } else { 0 }))?;
+        self.qp.post(request.token(token(self.posted, sign_of_life)))?;
         self.posted += 1;
         Ok(())
     }
 
     /// Posts a WRITE, and the frame that tells of it, with one doorbell.
-    pub fn write_and_send(&mut self, data: impl Gather, to: RemoteSlice, frame: impl Gather) -> Result<()> {
-        let token = self.posted;
-        let write: Request<op::Write, _> = Request::write(data, to).token(token).signalled(false);
-        self.qp.batch(|batch| batch.push(write).and_then(|()| batch.push(Request::send(frame).token(token + 1))))?;
+    pub fn write_and_send(
+        &mut self,
+        data: impl Gather,
+        to: RemoteSlice,
+        frame: impl Gather,
+        sign_of_life: bool,
+    ) -> Result<()> {
+        let write: Request<op::Write, _> = Request::write(data, to).token(self.posted).signalled(false);
+        let send = Request::send(frame).token(token(self.posted + 1, sign_of_life));
+        self.qp.batch(|batch| batch.push(write).and_then(|()| batch.push(send)))?;
         self.posted += 2;
         Ok(())
     }
@@ -87,7 +98,7 @@ impl Queue {
     /// last request, which ends the connection (Linux 6.12; `many_tasks_on_many_threads_share_a_connection`).
     pub fn confirm(&mut self, peer: &Hello) -> Result<()> {
         let from = peer.beacon.expect("the handshake is over");
-        self.qp.post(Request::read(self.beacon.span(..)?, from).token(self.posted | SIGN_OF_LIFE))?;
+        self.qp.post(Request::read(self.beacon.span(..)?, from).token(token(self.posted, true)))?;
         self.posted += 1;
         Ok(())
     }

@@ -13,7 +13,7 @@ use crate::{
 };
 
 /// The most bytes in one request, so that a long transfer gives signs of life and lets others in.
-const LONGEST: usize = 1 << 20;
+pub(super) const LONGEST: usize = 1 << 20;
 /// A WRITE completes on iWARP when TCP has taken it. That says something of the peer only if it cannot go on for long.
 const TELLING: usize = 16 << 10;
 
@@ -51,6 +51,20 @@ impl<R: Attachable> Registered<R> {
         engine.queue.post(Request::write(self.span(range.start..range.start + len)?, to), len >= TELLING)?;
         self.until = engine.queue.posted();
         Ok(len)
+    }
+
+    /// Posts a WRITE of `range`, which is no longer than [`LONGEST`], and with it the inline `frame`.
+    pub fn write_and_send(
+        &mut self,
+        engine: &mut Engine,
+        range: Range<usize>,
+        to: RemoteSlice,
+        frame: &[u8],
+    ) -> Result<()> {
+        let is_telling = range.len() >= TELLING;
+        engine.queue.write_and_send(self.span(range)?, to, frame, is_telling)?;
+        self.until = engine.queue.posted();
+        Ok(())
     }
 
     pub fn park(&mut self, engine: &mut Engine) {

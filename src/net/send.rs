@@ -158,10 +158,11 @@ impl Engine {
                 }
                 frame.write(self.flow.send(&frame), &mut bytes);
                 if inline {
-                    self.queue.write_and_send(staging.span(start, len)?, to, &bytes[..head])?;
+                    self.queue.write_and_send(staging.span(start, len)?, to, &bytes[..head], false)?;
                 } else {
                     staging.region().write_at(start + len, &bytes[..head])?;
-                    self.queue.write_and_send(staging.span(start, len)?, to, staging.span(start + len, head)?)?;
+                    let frame = staging.span(start + len, head)?;
+                    self.queue.write_and_send(staging.span(start, len)?, to, frame, false)?;
                 }
                 Ok(Some(len))
             }

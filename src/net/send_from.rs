@@ -7,7 +7,7 @@ use super::engine::Engine;
 use super::flow::Route;
 use super::link::{Operation, Side};
 use super::ready;
-use super::remote::Registered;
+use super::remote::{LONGEST, Registered};
 use super::send::Progress;
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN};
 use crate::{Attachable, Frozen, RemoteSlice, Request, Result};
@@ -61,7 +61,9 @@ impl<R: Attachable> SendFrom<R> {
         let data = self.source.span(self.next(len))?;
         match route {
             Route::Slot(_) => engine.queue.post(Request::send((staging.span(start, HEADER_LEN)?, data)), false)?,
-            Route::Window(to) => engine.queue.write_and_send(data, to, staging.span(start, frame.head_len())?)?,
+            Route::Window(to) => {
+                engine.queue.write_and_send(data, to, staging.span(start, frame.head_len())?, false)?
+            }
         }
         (self.progress.left, self.progress.begun) = (self.progress.left - len, true);
         self.source.until = engine.queue.posted();
@@ -74,6 +76,30 @@ impl<R: Attachable> SendFrom<R> {
         let Some(to) = engine.flow.invitation(total).filter(|_| total > OFFER_ABOVE) else { return false };
         (engine.outbox.busy, self.stage) = (true, Stage::Direct(to, Frame::Landed(total as u64)));
         true
+    }
+
+    /// Whether the message may end while the device still reads it. Keeping a region attached takes an allocation,
+    /// which a short message must not.
+    fn may_keep(&self) -> bool {
+        TypeId::of::<R>() == TypeId::of::<Frozen>() && self.progress.total > OFFER_ABOVE
+    }
+
+    /// Posts the next WRITE to the receiver's place, and says whether `frame` went with it to end the message.
+    fn write(&mut self, engine: &mut Engine, place: RemoteSlice, frame: Frame) -> Result<bool> {
+        let Progress { total, left, .. } = self.progress;
+        let (rest, to, head) = (self.next(left), place.slice(total - left..)?, frame.head_len());
+        let ends = left <= LONGEST && self.may_keep() && engine.flow.has_slot() && head <= engine.queue.qp.max_inline();
+        if ends {
+            let mut bytes = [0; CONTROL_LEN];
+            frame.write(engine.flow.send(&frame), &mut bytes);
+            self.source.write_and_send(engine, rest, to, &bytes[..head])?;
+        } else {
+            self.progress.left -= self.source.write(engine, rest, to)?;
+        }
+        if let Frame::Landed(_) = frame {
+            engine.outbox.invited_until = self.source.until;
+        }
+        Ok(ends)
     }
 
     fn let_go(&mut self, engine: &mut Engine) {
@@ -104,20 +130,16 @@ impl<R: Attachable> SendFrom<R> {
                 }
                 Stage::Pieces if left > 0 => ready!(self.piece(engine)?),
                 Stage::Pieces => self.stage = Stage::Ending(Frame::Carried(self.progress.part(true), 0)),
-                Stage::Direct(to, _) if left > 0 => {
-                    let to = to.slice(total - left..)?;
-                    self.progress.left -= self.source.write(engine, self.next(left), to)?;
-                }
-                Stage::Direct(_, frame) => {
-                    if let Frame::Landed(_) = frame {
-                        engine.outbox.invited_until = self.source.until;
+                Stage::Direct(to, frame) if left > 0 => {
+                    if self.write(engine, to, frame)? {
+                        self.let_go(engine);
+                        return Ok(Some(()));
                     }
-                    self.stage = Stage::Ending(frame);
                 }
+                Stage::Direct(_, frame) => self.stage = Stage::Ending(frame),
                 Stage::Ending(frame) => {
-                    // Keeping a region attached takes an allocation, which a short message must not.
-                    let may_keep = TypeId::of::<R>() == TypeId::of::<Frozen>() && total > OFFER_ABOVE;
-                    let may_end = (may_keep || engine.queue.has_retired(self.source.until)) && engine.flow.has_slot();
+                    let may_end =
+                        (self.may_keep() || engine.queue.has_retired(self.source.until)) && engine.flow.has_slot();
                     return Ok((may_end && engine.send_control(frame)?).then(|| self.let_go(engine)));
                 }
             }

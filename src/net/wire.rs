@@ -208,7 +208,7 @@ impl Frame {
     /// Writes [`head_len`](Self::head_len) bytes.
     #[inline(always)]
     pub fn write(&self, credit: Credit, into: &mut [u8]) {
-        let flags = |part: Part| u8::from(part.first) * FIRST | u8::from(part.last) * LAST;
+        let flags = |part: Part| (u8::from(part.first) * FIRST) | (u8::from(part.last) * LAST);
         let (kind, flags, number) = match *self {
             Self::Carried(part, _) => (CARRIED, flags(part), part.total),
             Self::Placed(part, len) => {

@@ -3,8 +3,8 @@
 use super::attach::Attachments;
 use super::completion::Op;
 use super::ledger::{EVERY_PIN, Ledger, NO_PIN, Pin, Place, Slot};
+use super::rarely;
 use super::segments::sealed::{Origin, Segments};
-use super::send::rarely;
 use crate::error::error;
 use crate::{Buf, Context, Error, Features, Pd, PostError, Refused, sys};
 

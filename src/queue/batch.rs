@@ -12,8 +12,9 @@ use super::admit::{List, merge_pins, refuse};
 use super::completion::Op;
 use super::ledger::{NO_PIN, Pin, Place, Slot, class};
 use super::provider::{describe, emit_list};
+use super::rarely;
 use super::request::Header;
-use super::send::{rarely, signalled_class};
+use super::send::signalled_class;
 use super::{Carries, Gather, PostError, Request, SendQueue, Transport};
 use crate::ffi::debug_as;
 use crate::{Bufs, sys};
@@ -85,9 +86,9 @@ impl<T: Transport> SendQueue<T> {
     /// ```no_run
     /// # use rdma_verbs::*;
     /// # fn demo(qp: &mut Qp, blocks: Vec<Buf>, remote: RemoteSlice) -> Result<()> {
-    /// let count = blocks.len() as usize;
+    /// let count = blocks.len();
     /// qp.batch(|batch| {
-    ///     for (n, block) in (0..).zip(blocks) {
+    ///     for (n, block) in blocks.into_iter().enumerate() {
     ///         batch.push(Request::write(block, remote.slice(n * 4096..)?).signalled(n + 1 == count))?;
     ///     }
     ///     Ok(())

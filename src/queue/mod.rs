@@ -71,3 +71,8 @@ pub use tuning::{Ece, RateLimit};
 pub use xrc::XrcDomain;
 
 pub(crate) use qp_shared::{Link, QpShared};
+
+/// Marks a branch as unlikely.
+#[cold]
+#[inline]
+fn rarely() {}

@@ -350,9 +350,7 @@ impl QpShared {
             self.parents.cqs[side].budget.reserve(state.ledgers[side].busy(), action)
         };
         let reservations = [reserve(SEND)?, reserve(RECV)?];
-        // rxe sets the state and only then waits for its tasks, one of which may meet an error and undo that. The random
-        // walk has shown it, on Linux 6.12. By the second time they have stopped.
-        for _ in 0..if self.context().capabilities().has(crate::Features::OFFLOAD) { 1 } else { 2 } {
+        for _ in 0..if self.context().quirks().may_undo_reset { 2 } else { 1 } {
             self.set_state(sys::IBV_QPS_RESET)
                 .map_err(|errno| self.context().failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
         }

@@ -2,8 +2,8 @@
 
 use super::completion::{IS_DATAGRAM, Op, Source, Status};
 use super::ledger::{Slot, State, class};
+use super::rarely;
 use super::scratch::Scratch;
-use super::send::rarely;
 use super::{Completion, Fields};
 use crate::ffi::debug_as;
 use crate::memory::GRH_LEN;

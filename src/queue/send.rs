@@ -275,11 +275,6 @@ pub(super) fn signalled_class(slot: Slot, list: &List, run: u32, members: u32) -
     }
 }
 
-/// Marks a branch as unlikely.
-#[cold]
-#[inline]
-pub(super) fn rarely() {}
-
 /// Declares the short forms of `post` in an `impl<T: Transport>` block.
 macro_rules! short_forms {
     () => {

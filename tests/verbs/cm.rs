@@ -159,9 +159,12 @@ fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
             let id = CmId::resolved(listener.local_addr().unwrap(), PATIENCE).unwrap();
             id.start_connect(&client.qp, &[]).unwrap();
             eventually("there is an answer", || readable(&id, Duration::ZERO) || readable(&listener, Duration::ZERO));
-            ids = listener.next_request(Duration::ZERO).ok().map(|request| (id, request));
-            if ids.is_none() {
-                thread::sleep(Duration::from_millis(100));
+            match listener.next_request(Duration::ZERO) {
+                Ok(request) => ids = Some((id, request)),
+                Err(error) => {
+                    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+                    thread::sleep(Duration::from_millis(100));
+                }
             }
             ids.is_some()
         });
