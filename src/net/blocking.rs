@@ -75,7 +75,7 @@ impl Link {
     /// An operation that finishes in its first steps never looks at the clock or its timeout.
     #[inline(always)]
     fn run_within<O: Operation>(&self, mut operation: O, timeout: impl Fn() -> Option<Duration>) -> Result<O::Output> {
-        let (mut steps, mut clock) = (if self.spin.is_zero() { 1 } else { O::STEPS }, None);
+        let (mut steps, mut clock) = ((self.first_runs * O::STEPS).max(1), None);
         loop {
             if let Some(outcome) = self.spin(&mut operation) {
                 return outcome;

@@ -187,10 +187,22 @@ impl Flow {
     /// The oldest data frame has been read, and its receive posted again.
     #[inline(always)]
     pub fn free(&mut self, frame: &Frame) {
-        self.freed.slots += 1;
+        self.free_slot();
         if let Frame::Placed(_, len) = *frame {
             self.freed.window += padded(len);
         }
+    }
+
+    /// As [`free`](Self::free), for a frame that has nothing in the window.
+    #[inline(always)]
+    pub fn free_slot(&mut self) {
+        self.freed.slots += 1;
+    }
+
+    /// Whether freeing one more slot would make no credit due.
+    #[inline(always)]
+    pub fn may_keep_slot(&self) -> bool {
+        2 * (self.freed.since(self.told).slots + 1) < self.ours.slots.into()
     }
 
     /// Where in the window the oldest unread piece is.

@@ -46,6 +46,8 @@ pub(super) struct Inbox {
     window: Option<Shared>,
     /// Data frames that the flow has checked, in their slots.
     frames: VecDeque<(Frame, Buf)>,
+    /// The slot of the last frame that was read, until its receive is posted again.
+    spent: Option<Buf>,
     /// The message that the frames before those began.
     partial: Option<Body>,
     /// Whole messages from before that, and what they count for.
@@ -66,6 +68,7 @@ impl Inbox {
         Self {
             window,
             frames: VecDeque::with_capacity(slots),
+            spent: None,
             partial: None,
             aside: VecDeque::new(),
             aside_bytes: 0,
@@ -105,14 +108,34 @@ impl Inbox {
 }
 
 impl Engine {
-    /// Gives the oldest frame's slot and part of the window back to the peer.
+    /// Gives the oldest frame's slot and part of the window back to the peer. If the peer is not short of slots, the
+    /// last one waits for the program's next call, so that an answer leaves first.
     #[inline(always)]
     fn free_frame(&mut self) {
-        if let Some((frame, buf)) = self.inbox.frames.pop_front() {
+        let Some((frame, buf)) = self.inbox.frames.pop_front() else { return };
+        self.changed = true;
+        let is_last = self.inbox.frames.is_empty() && self.inbox.spent.is_none();
+        if is_last && matches!(frame, Frame::Carried(..)) && self.flow.may_keep_slot() {
+            self.inbox.spent = Some(buf);
+        } else {
             self.repost(buf);
             self.flow.free(&frame);
-            self.changed = true;
             self.catch_up();
+        }
+    }
+
+    /// Whether the program's last call took the last frame that had come.
+    #[inline(always)]
+    pub(super) fn has_just_read(&self) -> bool {
+        self.inbox.spent.is_some()
+    }
+
+    /// Frees that frame's slot. It makes no credit due.
+    #[inline(always)]
+    pub(super) fn free_spent(&mut self) {
+        if let Some(buf) = self.inbox.spent.take() {
+            self.repost(buf);
+            self.flow.free_slot();
         }
     }
 

@@ -32,6 +32,8 @@ pub trait Operation {
     /// Steps between two looks at the clock, in a blocking call. A step is pause enough: a spin-loop hint only adds
     /// latency. A call for long messages has fewer, and so yields sooner to a soft device that is moving them.
     const STEPS: u32 = 16;
+    /// Whether it may be an answer. Straight after a receive, that is posted without another look at the device.
+    const ANSWERS: bool = false;
 
     /// Goes as far as it can. `None` asks to be called again when the engine has changed.
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>>;
@@ -73,6 +75,8 @@ pub struct Link {
     pub(crate) local: SocketAddr,
     pub(crate) peer: SocketAddr,
     pub(super) spin: Duration,
+    /// How many runs of steps a blocking call makes before its first pause.
+    pub(super) first_runs: u32,
     pub(crate) linger: Duration,
     /// Whether a drop has something left to do.
     open: AtomicBool,
@@ -81,6 +85,7 @@ pub struct Link {
 
 impl Link {
     pub fn new(engine: Engine) -> Self {
+        let spin = engine.options.spin_on(engine.queue.qp.pd().context());
         Self {
             signals: engine.signals.clone(),
             waiters: Arc::default(),
@@ -88,7 +93,15 @@ impl Link {
             pd: engine.queue.qp.pd().clone(),
             local: engine.id.local_addr().unwrap_or(engine.peer),
             peer: engine.peer,
-            spin: engine.options.spin,
+            spin,
+            // siw moves a short message with no thread of its own, so a yield would only delay it.
+            first_runs: if spin.is_zero() {
+                0
+            } else if engine.is_iwarp() {
+                8
+            } else {
+                1
+            },
             linger: engine.options.linger,
             open: AtomicBool::new(false),
             process: std::process::id(),
@@ -308,6 +321,7 @@ fn step<O: Operation>(
     match raised {
         Some(raised) => engine.serve(raised),
         None if will_sleep => engine.pump_all(),
+        None if O::ANSWERS && engine.has_just_read() => {}
         None => engine.pump(),
     }
     let outcome = loop {
@@ -320,6 +334,9 @@ fn step<O: Operation>(
             }
         }
     };
+    if O::ANSWERS {
+        engine.free_spent();
+    }
     // This has used up the event that others sleep for, so one of them must arm the queue.
     engine.changed |= raised.is_some() && !engine.armed;
     outcome

@@ -5,9 +5,13 @@ use std::time::Duration;
 
 use super::wire::{ALIGN, WINDOWS};
 use super::{failure, lock};
-use crate::{Context, Pd, Result};
+use crate::{Context, Features, Pd, Result};
 
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
+/// Longer than a wake-up takes, or two sides that have slept once would go on waking each other.
+const SPIN: Duration = Duration::from_micros(200);
+/// A soft device takes longer than that over one piece of a window, and a thread yields to it while it spins.
+const SOFT_SPIN: Duration = Duration::from_millis(1);
 
 /// Settings for [`Connection::connect_with`](crate::Connection::connect_with) and
 /// [`Listener::bind_with`](crate::Listener::bind_with). The two sides need not agree on any.
@@ -21,7 +25,7 @@ const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 pub struct ConnectionOptions {
     pub(crate) max_message: usize,
     pub(crate) window: usize,
-    pub(crate) spin: Duration,
+    spin: Option<Duration>,
     pub(crate) connect_timeout: Duration,
     pub(crate) peer_timeout: Option<Duration>,
     pub(crate) linger: Duration,
@@ -35,8 +39,7 @@ impl Default for ConnectionOptions {
             max_message: 64 << 20,
             // With this, a connection that has used everything stays within 256 KiB.
             window: 88 << 10,
-            // Longer than a wake-up takes, or two sides that have slept once would go on waking each other.
-            spin: Duration::from_micros(200),
+            spin: None,
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
             linger: Duration::from_secs(5),
@@ -65,9 +68,10 @@ impl ConnectionOptions {
         self
     }
 
-    /// How long a blocking call polls the device before it sleeps; 200 µs by default. `Duration::MAX` never sleeps.
+    /// How long a blocking call polls the device before it sleeps; by default 200 µs, and 1 ms on a soft device.
+    /// `Duration::MAX` never sleeps.
     pub fn spin(mut self, spin: Duration) -> Self {
-        self.spin = spin;
+        self.spin = Some(spin);
         self
     }
 
@@ -119,5 +123,9 @@ impl ConnectionOptions {
             return Ok(pd.clone());
         }
         context.alloc_pd().inspect(|pd| domains.push(pd.clone()))
+    }
+
+    pub(crate) fn spin_on(&self, context: &Context) -> Duration {
+        self.spin.unwrap_or(if context.capabilities().has(Features::OFFLOAD) { SPIN } else { SOFT_SPIN })
     }
 }

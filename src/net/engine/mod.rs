@@ -176,6 +176,7 @@ impl Engine {
     /// Says whether there was a batch.
     #[inline(always)]
     fn take_batch(&mut self) -> bool {
+        self.free_spent();
         loop {
             let (done, was_last) = match self.cq.poll() {
                 Ok(batch) if batch.is_empty() => return false,
