@@ -5,6 +5,7 @@ mod rstream;
 mod verbs;
 
 use std::net::{IpAddr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::sync::Barrier;
 use std::time::{Duration, Instant};
 
@@ -28,11 +29,18 @@ struct Site {
     ip: IpAddr,
     /// Multiplies the length of every run.
     scale: usize,
+    /// Whether each end keeps to one of the two processors.
+    pinned: bool,
 }
 
 impl Site {
     fn any_port(self) -> SocketAddr {
         SocketAddr::new(self.ip, 0)
+    }
+
+    /// The processors of the client, which is end 0, or of the server.
+    fn cpus(self, end: usize) -> RangeInclusive<usize> {
+        if self.pinned { end..=end } else { 0..=1 }
     }
 }
 
@@ -70,11 +78,11 @@ struct Job {
 trait End: FnMut(usize) -> Result<()> + Send + 'static {}
 impl<F: FnMut(usize) -> Result<()> + Send + 'static> End for F {}
 
-/// Times `steps` at the client, after one to warm up, with each end on a processor of its own.
-fn contender(steps: usize, mut client: impl End, mut server: impl End) -> Contender {
-    fn run(cpu: usize, ready: &Barrier, steps: usize, end: &mut impl End) -> Result<f64> {
+/// Times `steps` at the client, after one to warm up.
+fn contender(site: Site, steps: usize, mut client: impl End, mut server: impl End) -> Contender {
+    fn run(cpus: RangeInclusive<usize>, ready: &Barrier, steps: usize, end: &mut impl End) -> Result<f64> {
         let mut set = CpuSet::new();
-        set.set(cpu);
+        cpus.for_each(|cpu| set.set(cpu));
         let warm = sched_setaffinity(None, &set).map_err(Into::into).and_then(|()| end(1));
         ready.wait();
         let start = Instant::now();
@@ -83,8 +91,8 @@ fn contender(steps: usize, mut client: impl End, mut server: impl End) -> Conten
     Box::new(move || {
         let ready = Barrier::new(2);
         std::thread::scope(|scope| {
-            let server = scope.spawn(|| run(1, &ready, steps, &mut server));
-            let client = scope.spawn(|| run(0, &ready, steps, &mut client));
+            let server = scope.spawn(|| run(site.cpus(1), &ready, steps, &mut server));
+            let client = scope.spawn(|| run(site.cpus(0), &ready, steps, &mut client));
             server.join().expect("the server panicked").and(client.join().expect("the client panicked"))
         })
     })
@@ -124,12 +132,13 @@ fn case(name: &str, site: Site) -> Result<(Option<usize>, Contender, Contender)>
 
 fn main() -> Result<()> {
     let args: Vec<_> = std::env::args().skip(1).collect();
-    let [device, rounds, scale, names @ ..] = &args[..] else {
+    let [device, rounds, scale, pinned, names @ ..] = &args[..] else {
         println!("scripts/net-speed runs this benchmark");
         return Ok(());
     };
     let (device, ip) = device.split_once('=').ok_or("a device is NAME=ADDRESS")?;
-    let (site, rounds) = (Site { ip: ip.parse()?, scale: scale.parse()? }, rounds.parse::<usize>()?);
+    let (site, rounds) =
+        (Site { ip: ip.parse()?, scale: scale.parse()?, pinned: pinned.parse()? }, rounds.parse::<usize>()?);
     for name in names {
         let (bytes, mut ours, mut theirs) = case(name, site)?;
         let figure = |seconds: f64| bytes.map_or(seconds * 1e6, |bytes| bytes as f64 / seconds / 1e6);

@@ -41,11 +41,12 @@ pub fn trips(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
             Ok(server.send(&[2; SMALL])?)
         })
     };
-    Ok(contender(steps, ask, answer))
+    Ok(contender(site, steps, ask, answer))
 }
 
 /// A step is a large message. A run ends when the server has said that it has them all.
 fn large(
+    site: Site,
     (client, server): (Connection, Connection),
     steps: usize,
     send: impl Fn(&Connection) -> Result<()> + Send + 'static,
@@ -53,7 +54,7 @@ fn large(
 ) -> Contender {
     let sender = move |steps| (0..steps).try_for_each(|_| send(&client)).and_then(|()| receive(&client, 0));
     let receiver = move |steps| (0..steps).try_for_each(|_| take(&server)).and_then(|()| Ok(server.send(&[])?));
-    contender(steps, sender, receiver)
+    contender(site, steps, sender, receiver)
 }
 
 pub fn registered(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
@@ -61,6 +62,7 @@ pub fn registered(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
     let source = ends.0.pd().register(vec![1; LARGE])?.freeze(Access::empty())?;
     let sink = ends.1.pd().alloc_shared(LARGE, Access::REMOTE_WRITE)?;
     Ok(large(
+        site,
         ends,
         steps,
         move |end| Ok(end.send_from(&source, ..)?),
@@ -81,12 +83,12 @@ pub fn prepared(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
         expect(end.recv_into(&sink, place.clone())?, LARGE)?;
         Ok(end.prepare_recv(&sink, place)?)
     };
-    Ok(large(ends, steps, move |end| Ok(end.send_from(&source, ..)?), take))
+    Ok(large(site, ends, steps, move |end| Ok(end.send_from(&source, ..)?), take))
 }
 
 pub fn plain(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
     let message = vec![1; LARGE];
-    Ok(large(pair(site, &wait.options())?, steps, move |end| Ok(end.send(&message)?), |end| receive(end, LARGE)))
+    Ok(large(site, pair(site, &wait.options())?, steps, move |end| Ok(end.send(&message)?), |end| receive(end, LARGE)))
 }
 
 pub fn stream(site: Site, wait: Wait, Job { size, count, steps, buffer }: Job) -> Result<Contender> {
@@ -102,5 +104,5 @@ pub fn stream(site: Site, wait: Wait, Job { size, count, steps, buffer }: Job) -
         }
     };
     let (client, server) = pair(site, &wait.options().window(buffer))?;
-    Ok(contender(steps, end(client, [true, false]), end(server, [false, true])))
+    Ok(contender(site, steps, end(client, [true, false]), end(server, [false, true])))
 }

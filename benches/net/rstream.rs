@@ -15,9 +15,10 @@ fn run(site: Site, wait: Wait, Job { size, count, steps, buffer }: Job) -> Resul
     // iWARP shares its ports with TCP.
     let port = TcpListener::bind(site.any_port())?.local_addr()?.port();
     let style = if wait == Wait::Poll { "n" } else { "b" };
-    let command = |cpu: u8, role: &str| {
+    let command = |end: usize, role: &str| {
         let (limit, ip) = (TIMEOUT.as_secs() * site.scale as u64, site.ip);
-        let words = format!("{limit} taskset -c {cpu} rstream {role} {ip} -p {port} -T {style}");
+        let (first, last) = site.cpus(end).into_inner();
+        let words = format!("{limit} taskset -c {first}-{last} rstream {role} {ip} -p {port} -T {style}");
         let mut command = Command::new("timeout");
         command.args(words.split(' ')).args(format!("-S {size} -C {count} -I {steps} -B {buffer}").split(' '));
         command

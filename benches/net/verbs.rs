@@ -67,7 +67,7 @@ pub fn trips(site: Site, wait: Wait, steps: usize) -> Result<Contender> {
     let (mut client, mut server) = pair(site)?;
     let ask = move |steps| (0..steps).try_for_each(|_| client.send().and_then(|()| client.receive(wait)));
     let answer = move |steps| (0..steps).try_for_each(|_| server.receive(wait).and_then(|()| server.send()));
-    Ok(contender(steps, ask, answer))
+    Ok(contender(site, steps, ask, answer))
 }
 
 /// A step is a large WRITE. A run ends with a short READ, since iWARP reports a WRITE before it has landed.
@@ -94,5 +94,5 @@ pub fn writes(site: Site, wait: Wait, steps: usize, lockstep: bool) -> Result<Co
         let _ = (&server, &sink);
         Ok(())
     };
-    Ok(contender(steps, write, keep_alive))
+    Ok(contender(site, steps, write, keep_alive))
 }
