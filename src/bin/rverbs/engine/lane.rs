@@ -132,6 +132,12 @@ impl<'a> Lane<'a> {
         (self.posted - self.completed) as u32
     }
 
+    /// Whether a signalled message is in flight.
+    #[inline]
+    pub fn awaits_completion(&self) -> bool {
+        self.in_flight() > self.unsignalled
+    }
+
     /// Posts one more receive. They go round the inbox's slots in order.
     #[inline]
     pub fn receive(&mut self, slots: Slots) -> Result<()> {
@@ -145,25 +151,24 @@ impl<'a> Lane<'a> {
         Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index, 0)))?)
     }
 
-    /// Posts a latency test's message. The usual kind takes a short path, since all of it is in the figure.
+    /// Makes a message of one segment ready for RC, and posts it if `cue` then gives something. Without verifying there
+    /// is one slot.
     #[inline(always)]
-    pub fn post_round(&mut self, serial: u64, memory: &Memory) -> Result<()> {
-        let Self { pair, shape, .. } = self;
-        let Spec { op, size, segments, inline, verify, .. } = shape.spec;
-        let (Pair::Rc(qp), Op::Send | Op::Write | Op::Read, 1, false) = (pair, op, segments, verify) else {
-            return self.post(serial..serial + 1, false, memory);
-        };
+    pub fn post_plain<T>(&mut self, op: Op, memory: &Memory, cue: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
+        let Self { pair: Pair::Rc(qp), shape, .. } = self else { bail!("a plain test needs a reliable connection") };
         let signalled = shape.signals(self.unsignalled + 1, true, false);
-        (self.posted, self.unsignalled) = (self.posted + 1, (self.unsignalled + 1) * u32::from(!signalled));
-        let token = Purpose::Data.token(shape.index, self.posted);
-        // Without verifying there is one slot.
-        Ok(if op == Op::Read {
-            qp.read(shape.into[0], shape.remote, token)
-        } else if inline {
-            post_one(qp, op, &memory.inline[..size as usize], shape.remote, token, signalled)
+        let (token, remote) = (Purpose::Data.token(shape.index, self.posted + 1), shape.remote);
+        let cued = if op == Op::Read {
+            post_on_cue(qp, Request::read(shape.into[0], remote).token(token), cue)
+        } else if shape.spec.inline {
+            deliver_on_cue(qp, op, &memory.inline[..shape.spec.size as usize], remote, token, signalled, cue)
         } else {
-            post_one(qp, op, shape.from[0], shape.remote, token, signalled)
-        }?)
+            deliver_on_cue(qp, op, shape.from[0], remote, token, signalled, cue)
+        }?;
+        if cued.is_some() {
+            (self.posted, self.unsignalled) = (self.posted + 1, (self.unsignalled + 1) * u32::from(!signalled));
+        }
+        Ok(cued)
     }
 
     /// Posts the messages with these serial numbers, with one doorbell. `ends` signals the last whatever the interval.
@@ -219,18 +224,33 @@ impl<'a> Lane<'a> {
 }
 
 #[inline(always)]
-fn post_one(
+fn post_on_cue<O, T>(
+    qp: &mut Qp,
+    request: Request<O, impl Gather>,
+    cue: impl FnOnce() -> Option<T>,
+) -> Result<Option<T>, PostError>
+where
+    Reliable: Carries<O>,
+{
+    let Some(cued) = cue() else { return Ok(None) };
+    qp.post(request)?;
+    Ok(Some(cued))
+}
+
+#[inline(always)]
+fn deliver_on_cue<T>(
     qp: &mut Qp,
     op: Op,
     data: impl Gather,
     to: RemoteSlice,
     token: u64,
     signalled: bool,
-) -> Result<(), PostError> {
+    cue: impl FnOnce() -> Option<T>,
+) -> Result<Option<T>, PostError> {
     if op == Op::Send {
-        qp.post(Request::send(data).token(token).signalled(signalled))
+        post_on_cue(qp, Request::send(data).token(token).signalled(signalled), cue)
     } else {
-        qp.post(Request::write(data, to).token(token).signalled(signalled))
+        post_on_cue(qp, Request::write(data, to).token(token).signalled(signalled), cue)
     }
 }
 

@@ -8,6 +8,7 @@ use rdma_verbs::Timestamp;
 use super::Parts;
 use super::events::What;
 use super::plan::Role;
+use super::stopwatch::{Reading, Stopwatch};
 use super::watch::Watch;
 use crate::spec::{Op, Spec, Transport};
 use crate::tally::Times;
@@ -16,11 +17,49 @@ use crate::tally::Times;
 const STRAGGLERS: Duration = Duration::from_millis(500);
 /// How often in a row an end looks for a WRITE's last byte, in a loop that does nothing else.
 const LOOKS: u32 = 256;
+/// The same for a server that has its answer ready.
+const READY_LOOKS: u32 = 1 << 16;
 
 /// How a wait for the peer's message ended.
 enum Arrival {
     Came(Option<Timestamp>),
     PeerIsDone,
+}
+
+/// What is known of a test when its loop is compiled. All of a round is in the figure, so the usual tests each get a
+/// loop with nothing else in it.
+trait Known {
+    /// The operation of a test on RC that polls, has one segment and does not verify.
+    const PLAIN: Option<Op>;
+
+    #[inline(always)]
+    fn spec(spec: Spec) -> Spec {
+        Self::PLAIN.map_or(spec, |op| Spec {
+            op,
+            transport: Transport::Rc,
+            segments: 1,
+            verify: false,
+            sleep: false,
+            ..spec
+        })
+    }
+}
+
+macro_rules! known {
+    ($($name:ident = $plain:expr;)*) => {$(
+        struct $name;
+
+        impl Known for $name {
+            const PLAIN: Option<Op> = $plain;
+        }
+    )*};
+}
+
+known! {
+    Sends = Some(Op::Send);
+    Writes = Some(Op::Write);
+    Reads = Some(Op::Read);
+    Other = None;
 }
 
 /// One end of a latency test. The rounds go round the lanes.
@@ -40,32 +79,43 @@ impl<'a> Rounds<'a> {
 
     /// Returns the time that the client took.
     pub fn run(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
+        let Spec { op, transport, segments, verify, sleep, .. } = self.parts.plan.spec;
+        match (op, transport == Transport::Rc && segments == 1 && !verify && !sleep) {
+            (Op::Send, true) => self.play::<Sends>(watch, times),
+            (Op::Write, true) => self.play::<Writes>(watch, times),
+            (Op::Read, true) => self.play::<Reads>(watch, times),
+            _ => self.play::<Other>(watch, times),
+        }
+    }
+
+    fn play<K: Known>(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
         match self.parts.plan.role {
-            Role::Client => return self.ask(watch, times),
-            Role::Server if self.parts.plan.posts => self.answer(watch)?,
+            Role::Client => return self.ask::<K>(watch, times),
+            Role::Server if self.parts.plan.posts => self.answer::<K>(watch)?,
             Role::Server => watch.stand_by(self.parts.plan.spec.remote_spin)?,
         }
         Ok(Duration::ZERO)
     }
 
-    fn ask(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
+    #[inline(never)]
+    fn ask<K: Known>(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
         let (halves, count) = (self.parts.plan.spec.is_ping_pong(), watch.count());
-        let mut previous = None;
+        let (stopwatch, mut previous) = (Stopwatch::start(), None);
         loop {
             self.make_room(watch)?;
-            self.compose()?;
-            let began = Instant::now();
-            self.parts.lanes[self.turn].post_round(self.round, self.parts.memory)?;
-            let arrival = self.await_message(watch)?;
-            let ended = Instant::now();
+            self.compose::<K>()?;
+            let began = self.post::<K, _>(Reading::now)?;
+            let arrival = self.await_message::<K>(watch)?;
+            let ended = Reading::now();
 
             let Arrival::Came(stamp) = arrival else { bail!("the server ended the run") };
             // Two completions' stamps span a round, unless something came between the rounds.
-            let time = stamp.zip(previous).map_or(ended - began, |(later, earlier)| later - earlier);
+            let time = stamp.zip(previous).map_or(ended.since(began), |(later, earlier)| later - earlier);
             times.saturating_record(time.as_nanos() as u64 >> u32::from(halves));
-            self.verify()?;
+            self.verify::<K>()?;
             self.next_round()?;
             watch.posted += 1;
+            let ended = stopwatch.instant(ended);
             if count == Some(watch.posted) || watch.should_stop(ended) {
                 watch.say_done()?;
                 return Ok(ended - watch.began);
@@ -74,25 +124,41 @@ impl<'a> Rounds<'a> {
         }
     }
 
-    fn answer(&mut self, watch: &mut Watch) -> Result<()> {
+    #[inline(never)]
+    fn answer<K: Known>(&mut self, watch: &mut Watch) -> Result<()> {
         loop {
             self.make_room(watch)?;
-            if let Arrival::PeerIsDone = self.await_message(watch)? {
-                return Ok(());
+            if !(K::PLAIN == Some(Op::Write) && self.answer_at_once()?) {
+                if let Arrival::PeerIsDone = self.await_message::<K>(watch)? {
+                    return Ok(());
+                }
+                self.verify::<K>()?;
+                self.compose::<K>()?;
+                self.post::<K, _>(|| ())?;
             }
-            self.verify()?;
-            self.compose()?;
-            self.parts.lanes[self.turn].post_round(self.round, self.parts.memory)?;
             self.next_round()?;
             watch.posted += 1;
             watch.busy(Instant::now())?;
         }
     }
 
+    /// Makes a WRITE ready, and posts it the moment that the peer's shows. Returns false if that is long in coming.
+    #[inline(never)]
+    fn answer_at_once(&mut self) -> Result<bool> {
+        if self.parts.lanes[self.turn].awaits_completion() {
+            self.reap()?;
+        }
+        let Parts { lanes, memory, .. } = &mut self.parts;
+        memory.raise_inline_flag(self.round);
+        let (theirs, ours) = (memory.their_flag(self.round), memory.our_flag(self.round));
+        let cue = || theirs.shows(READY_LOOKS).then(|| ours.raise());
+        Ok(lanes[self.turn].post_plain(Op::Write, memory, cue)?.is_some())
+    }
+
     #[inline(always)]
     fn make_room(&mut self, watch: &mut Watch) -> Result<()> {
         while self.parts.lanes[self.turn].in_flight() >= self.parts.plan.spec.depth {
-            if !self.poll_round()? {
+            if !self.reap()? {
                 watch.idle(self.parts.plan.spec.sleep)?;
             }
         }
@@ -101,29 +167,39 @@ impl<'a> Rounds<'a> {
 
     /// Writes this round's message. The slot is free, as the peer has answered the last one.
     #[inline(always)]
-    fn compose(&mut self) -> Result<()> {
-        let Spec { op, verify, .. } = self.parts.plan.spec;
+    fn compose<K: Known>(&mut self) -> Result<()> {
+        let Spec { op, verify, .. } = K::spec(self.parts.plan.spec);
         if verify && !op.fetches() {
             self.parts.memory.fill(0, self.round)?;
         }
-        if op == Op::Write { self.parts.memory.raise_flag(self.round) } else { Ok(()) }
+        if op == Op::Write { self.parts.memory.raise_flag(self.round, verify) } else { Ok(()) }
+    }
+
+    /// Posts this round's message, and returns what `first` gave just before.
+    #[inline(always)]
+    fn post<K: Known, T>(&mut self, first: impl FnOnce() -> T) -> Result<T> {
+        let (lane, memory) = (&mut self.parts.lanes[self.turn], &*self.parts.memory);
+        if let Some(op) = K::PLAIN {
+            return Ok(lane.post_plain(op, memory, || Some(first()))?.expect("the cue always comes"));
+        }
+        let given = first();
+        lane.post(self.round..self.round + 1, false, memory).map(|()| given)
     }
 
     #[inline(always)]
-    fn await_message(&mut self, watch: &mut Watch) -> Result<Arrival> {
-        let Spec { op, sleep, transport, .. } = self.parts.plan.spec;
+    fn await_message<K: Known>(&mut self, watch: &mut Watch) -> Result<Arrival> {
+        let Spec { op, sleep, transport, .. } = K::spec(self.parts.plan.spec);
         loop {
             if self.unclaimed > 0 {
                 self.unclaimed -= 1;
                 return Ok(Arrival::Came(self.stamp.take()));
             }
             // Watching memory, the queue matters only while a completion is due.
-            let lane = &self.parts.lanes[self.turn];
-            let due = op != Op::Write || lane.in_flight() > lane.unsignalled;
-            if op == Op::Write && self.parts.memory.sees_flag(self.round, if due { 1 } else { LOOKS }) {
+            let due = op != Op::Write || self.parts.lanes[self.turn].awaits_completion();
+            if op == Op::Write && self.parts.memory.their_flag(self.round).shows(if due { 1 } else { LOOKS }) {
                 return Ok(Arrival::Came(None));
             }
-            if due && self.poll_round()? {
+            if due && if op == Op::Write { self.reap()? } else { self.poll_round::<K>()? } {
                 continue;
             }
             let Some(silence) = watch.idle(sleep)? else { continue };
@@ -131,7 +207,7 @@ impl<'a> Rounds<'a> {
                 return Ok(Arrival::PeerIsDone);
             }
             if !due {
-                self.poll_round()?;
+                self.reap()?;
             }
             ensure!(
                 transport == Transport::Rc || self.parts.plan.role == Role::Server || silence < watch.timeout(),
@@ -141,10 +217,16 @@ impl<'a> Rounds<'a> {
         }
     }
 
+    /// As [`poll_round`](Self::poll_round), where no arrival waits on it.
+    #[inline(never)]
+    fn reap(&mut self) -> Result<bool> {
+        self.poll_round::<Other>()
+    }
+
     /// Takes a batch of completions, and returns whether there was one.
     #[inline(always)]
-    fn poll_round(&mut self) -> Result<bool> {
-        let Spec { op, size, sleep, .. } = self.parts.plan.spec;
+    fn poll_round<K: Known>(&mut self) -> Result<bool> {
+        let Spec { op, size, sleep, .. } = K::spec(self.parts.plan.spec);
         self.parts.events.poll(sleep, |event| {
             match event.what {
                 What::Completed { messages, .. } => self.parts.lanes[event.lane].completed = messages,
@@ -160,8 +242,8 @@ impl<'a> Rounds<'a> {
     }
 
     #[inline(always)]
-    fn verify(&mut self) -> Result<()> {
-        if self.parts.plan.spec.verify { self.check_bytes() } else { Ok(()) }
+    fn verify<K: Known>(&mut self) -> Result<()> {
+        if K::spec(self.parts.plan.spec).verify { self.check_bytes() } else { Ok(()) }
     }
 
     #[inline(never)]

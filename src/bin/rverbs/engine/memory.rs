@@ -1,6 +1,6 @@
 //! One end's outbox and inbox, and the checking of what lands.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
 use rdma_verbs::{Access, Pd, RemoteSlice, Shared};
@@ -84,30 +84,65 @@ impl Memory {
         }
     }
 
-    /// The last byte of a WRITE ping-pong's message: never 0, and never the same twice running.
-    #[inline]
-    fn flag(round: u64) -> u8 {
-        0x80 | round as u8
-    }
-
+    /// Puts this round's flag in the message.
     #[inline(always)]
-    pub fn raise_flag(&mut self, round: u64) -> Result<()> {
-        let flag = Self::flag(round);
-        if self.plan.spec.inline {
-            self.inline[self.covered] = flag;
-        } else if self.plan.spec.verify {
-            self.outbox.write_at(self.covered, &[flag])?;
+    pub fn raise_flag(&mut self, round: u64, verify: bool) -> Result<()> {
+        self.raise_inline_flag(round);
+        if verify {
+            self.outbox.write_at(self.covered, &[Flag::value(round)])?;
         } else {
-            // The bytes beside it mean nothing, and a whole word takes no compare-and-swap.
-            self.outbox.words()[self.covered / 8].store(u64::from_ne_bytes([flag; 8]), Ordering::Release);
+            self.our_flag(round).raise();
         }
         Ok(())
     }
 
-    /// Whether the peer's flag for `round` shows within so many looks.
+    /// An inline message is copied as it is posted, so its flag can be raised early.
     #[inline(always)]
-    pub fn sees_flag(&self, round: u64, looks: u32) -> bool {
-        let (word, shift) = (&self.inbox.words()[self.covered / 8], 8 * (self.covered % 8));
-        (0..looks).any(|_| (word.load(Ordering::Acquire).to_le() >> shift) as u8 == Self::flag(round))
+    pub fn raise_inline_flag(&mut self, round: u64) {
+        if let Some(last) = self.inline.get_mut(self.covered) {
+            *last = Flag::value(round);
+        }
+    }
+
+    #[inline(always)]
+    pub fn our_flag(&self, round: u64) -> Flag<'_> {
+        Flag::new(&self.outbox, self.covered, round)
+    }
+
+    #[inline(always)]
+    pub fn their_flag(&self, round: u64) -> Flag<'_> {
+        Flag::new(&self.inbox, self.covered, round)
+    }
+}
+
+/// The last byte of a WRITE ping-pong's message, and what it holds in one round.
+pub struct Flag<'a> {
+    word: &'a AtomicU64,
+    shift: usize,
+    value: u8,
+}
+
+impl<'a> Flag<'a> {
+    /// Never 0, and never the same twice running.
+    #[inline(always)]
+    fn value(round: u64) -> u8 {
+        0x80 | round as u8
+    }
+
+    #[inline(always)]
+    fn new(region: &'a Shared, offset: usize, round: u64) -> Self {
+        Self { word: &region.words()[offset / 8], shift: 8 * (offset % 8), value: Self::value(round) }
+    }
+
+    /// Overwrites the bytes beside it too, since a whole word takes no compare-and-swap.
+    #[inline(always)]
+    pub fn raise(&self) {
+        self.word.store(u64::from_ne_bytes([self.value; 8]), Ordering::Release);
+    }
+
+    /// Whether it shows within so many looks.
+    #[inline(always)]
+    pub fn shows(&self, looks: u32) -> bool {
+        (0..looks).any(|_| (self.word.load(Ordering::Acquire).to_le() >> self.shift) as u8 == self.value)
     }
 }

@@ -5,6 +5,7 @@ mod lane;
 mod latency;
 mod memory;
 mod plan;
+mod stopwatch;
 mod stream;
 mod watch;
 
