@@ -137,8 +137,7 @@ impl<'a> Rounds<'a> {
                 self.post::<K, _>(|| ())?;
             }
             self.next_round()?;
-            watch.posted += 1;
-            watch.busy(Instant::now())?;
+            watch.has_answered()?;
         }
     }
 

@@ -18,6 +18,7 @@ const WHILE_IDLE: Duration = Duration::from_millis(1);
 /// Between the looks of an end that spins only to keep its CPU awake.
 const WHILE_SPINNING: Duration = Duration::from_millis(10);
 const SPINS_PER_CLOCK_READING: u32 = 256;
+const ANSWERS_PER_CLOCK_READING: u64 = 64;
 
 /// The person at the client.
 #[derive(Default)]
@@ -97,6 +98,13 @@ impl<'a> Watch<'a> {
             return Ok(false);
         }
         self.look(now).map(|()| true)
+    }
+
+    /// As [`busy`](Self::busy), for an end that has answered a round and needs no time. Long rounds have idle looks.
+    #[inline]
+    pub fn has_answered(&mut self) -> Result<()> {
+        (self.posted, self.spins, self.idle_since) = (self.posted + 1, 0, None);
+        if self.posted.is_multiple_of(ANSWERS_PER_CLOCK_READING) { self.busy(Instant::now()).map(drop) } else { Ok(()) }
     }
 
     /// Notes that a poll found nothing. Now and then it returns how long that has been so.
