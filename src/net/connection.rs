@@ -160,7 +160,9 @@ impl Connection {
     /// this side. The first call is for the next message, and each further call for the one after.
     ///
     /// Receive each with [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then. Up to
-    /// four messages are on their way at once. It lends the peer the whole region, as `recv_into` does.
+    /// four messages are on their way at once. After four in a row that were short or plain, the next long one waits for
+    /// this side to receive. It lends the peer the whole region, as `recv_into` does, and the connection keeps the region
+    /// until that message is received or the connection is dropped.
     ///
     /// ```no_run
     /// # fn demo(connection: &rdma_verbs::Connection) -> rdma_verbs::Result<()> {

@@ -168,9 +168,10 @@ impl Flow {
         self.outbound.place(len as u64)
     }
 
-    /// Whether the peer's message with this number may be invited, which it may only until it begins to arrive.
+    /// Whether the peer's message with this number may be invited, which it may only until it begins to arrive. An
+    /// unanswered offer is no beginning.
     pub fn may_invite(&self, message: u64) -> bool {
-        let first = self.inbound.next() + u64::from(self.incoming != Incoming::None);
+        let first = self.inbound.next() + u64::from(!matches!(self.incoming, Incoming::None | Incoming::Offered(_)));
         self.phase == Phase::Open && message >= first && self.inbound.allows(message)
     }
 

@@ -101,6 +101,14 @@ impl Inbox {
         Some(body)
     }
 
+    /// The places that messages are landing or lying in, each with how many messages come before its own.
+    pub fn occupied(&self) -> impl Iterator<Item = (usize, &Place)> {
+        self.aside.iter().chain(&self.partial).enumerate().filter_map(|(earlier, body)| match body {
+            Body::Direct(place) => Some((earlier, place)),
+            Body::Heap(_) => None,
+        })
+    }
+
     /// The first `len` bytes of the place that is prepared for the message in the oldest frame.
     fn prepared_place(&self, len: usize) -> Option<Place> {
         self.prepared.place(self.aside.len())?.first(len)
@@ -109,7 +117,7 @@ impl Inbox {
 
 impl Engine {
     /// Gives the oldest frame's slot and part of the window back to the peer. If the peer is not short of slots, the
-    /// last one waits for the program's next call, so that an answer leaves first.
+    /// last one waits for the end of the next step, so that an answer leaves first.
     #[inline(always)]
     fn free_frame(&mut self) {
         let Some((frame, buf)) = self.inbox.frames.pop_front() else { return };
@@ -124,13 +132,13 @@ impl Engine {
         }
     }
 
-    /// Whether the program's last call took the last frame that had come.
+    /// Whether a slot is waiting so.
     #[inline(always)]
-    pub(super) fn has_just_read(&self) -> bool {
+    pub(super) fn has_spent(&self) -> bool {
         self.inbox.spent.is_some()
     }
 
-    /// Frees that frame's slot. It makes no credit due.
+    /// Frees that slot. Done before another frame comes in, this makes no credit due.
     #[inline(always)]
     pub(super) fn free_spent(&mut self) {
         if let Some(buf) = self.inbox.spent.take() {

@@ -32,8 +32,6 @@ pub trait Operation {
     /// Steps between two looks at the clock, in a blocking call. A step is pause enough: a spin-loop hint only adds
     /// latency. A call for long messages has fewer, and so yields sooner to a soft device that is moving them.
     const STEPS: u32 = 16;
-    /// Whether it may be an answer. Straight after a receive, that is posted without another look at the device.
-    const ANSWERS: bool = false;
 
     /// Goes as far as it can. `None` asks to be called again when the engine has changed.
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>>;
@@ -318,10 +316,10 @@ fn step<O: Operation>(
     raised: Option<Raised>,
     will_sleep: bool,
 ) -> Option<Result<O::Output>> {
+    let had_spent = engine.has_spent();
     match raised {
         Some(raised) => engine.serve(raised),
         None if will_sleep => engine.pump_all(),
-        None if O::ANSWERS && engine.has_just_read() => {}
         None => engine.pump(),
     }
     let outcome = loop {
@@ -334,7 +332,7 @@ fn step<O: Operation>(
             }
         }
     };
-    if O::ANSWERS {
+    if had_spent {
         engine.free_spent();
     }
     // This has used up the event that others sleep for, so one of them must arm the queue.

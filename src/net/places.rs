@@ -90,12 +90,21 @@ impl Prepared {
 impl Engine {
     /// Adds a place for the first message that has none.
     pub(super) fn prepare_place(&mut self, place: Place) -> Result<()> {
-        let prepared = &mut self.inbox.prepared;
-        if prepared.places.len() == MOST {
+        let earlier = self.inbox.prepared.places.len();
+        if earlier == MOST {
             return Err(failure!(QueueFull, "cannot prepare for more than {MOST} messages: receive one first"));
         }
-        prepared.check_apart(&place, 0)?;
-        prepared.places.push_back(place);
+        self.inbox.prepared.check_apart(&place, 0)?;
+        if let Some((_, other)) = self.inbox.occupied().find(|&(at, other)| at != earlier && other.overlaps(&place)) {
+            return Err(failure!(
+                InvalidInput,
+                "cannot prepare {:?}: an unfinished recv_into has given {:?} of that region to another message \
+                 (receive that one first)",
+                place.range,
+                other.range
+            ));
+        }
+        self.inbox.prepared.places.push_back(place);
         self.invite();
         Ok(())
     }

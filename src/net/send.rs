@@ -244,7 +244,6 @@ impl Operation for Send<'_> {
     type Output = ();
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "send to";
-    const ANSWERS: bool = true;
 
     #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
@@ -365,7 +364,6 @@ impl Operation for SendBytes<'_, [u8]> {
     type Output = usize;
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "write to";
-    const ANSWERS: bool = true;
 
     #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {

@@ -23,6 +23,17 @@ fn closing_or_dropping_delivers_everything_to_a_peer_that_reads_later() {
 }
 
 #[test]
+fn an_answer_to_a_peer_that_has_closed_since_it_asked_fails() {
+    for device in devices() {
+        let (client, server) = pair(&device);
+        client.send(b"question").unwrap();
+        expect(&server, b"question");
+        client.close().unwrap();
+        fails(server.send(b"answer"), ErrorKind::Disconnected, "has closed");
+    }
+}
+
+#[test]
 fn closing_a_shared_connection_ends_the_calls_that_wait_on_it() {
     for device in devices() {
         let (client, server) = pair(&device);

@@ -3,7 +3,7 @@
 use std::io::Read;
 use std::ops::Range;
 
-use rdma_verbs::{Connection, ErrorKind, Shared};
+use rdma_verbs::{Connection, ErrorKind, Frozen, Shared};
 
 use crate::common::*;
 use crate::support::devices;
@@ -21,6 +21,14 @@ fn prepare(receiver: &Connection, sender: &Connection, count: usize) -> Shared {
     receiver.send(b"prepared").unwrap();
     expect(sender, b"prepared");
     sink
+}
+
+/// The peer has an offer afterwards, which is unanswered.
+fn leave_an_offer(sender: &Connection, source: &Frozen) {
+    sender.set_send_timeout(BRIEF);
+    fails(sender.send_from(source, ..), ErrorKind::TimedOut, "send to");
+    sender.set_send_timeout(PATIENCE);
+    sender.flush().unwrap();
 }
 
 #[track_caller]
@@ -47,6 +55,38 @@ fn four_messages_land_while_the_receiver_does_nothing() {
             || client.send_from(&source, message(4)).unwrap(),
             || (0..5).for_each(|index| expect_in(&server, &sink, block(index), &bytes[message(index)])),
         );
+    }
+}
+
+#[test]
+fn a_message_that_was_offered_before_its_place_was_prepared_does_not_wait() {
+    let bytes = pattern(BLOCK, 5);
+    for device in devices() {
+        let (client, server) = pair(&device);
+        let (source, sink) = (frozen(client.pd(), &bytes), shared(server.pd(), BLOCK));
+        client.send(b"a block follows").unwrap();
+        leave_an_offer(&client, &source);
+        expect(&server, b"a block follows");
+        server.prepare_recv(&sink, ..).unwrap();
+        client.send_from(&source, ..).unwrap();
+        expect_in(&server, &sink, block(0), &bytes);
+    }
+}
+
+#[test]
+fn the_range_of_an_unfinished_receive_cannot_be_prepared_for_a_later_message() {
+    let bytes = pattern(BLOCK, 6);
+    for device in devices() {
+        let (client, server) = pair(&device);
+        let (source, sink) = (frozen(client.pd(), &bytes), shared(server.pd(), 2 * BLOCK));
+        leave_an_offer(&client, &source);
+        server.set_recv_timeout(BRIEF);
+        fails(server.recv_into(&sink, block(0)), ErrorKind::TimedOut, "receive from");
+        server.set_recv_timeout(PATIENCE);
+        server.prepare_recv(&sink, block(1)).unwrap();
+        fails(server.prepare_recv(&sink, block(0)), ErrorKind::InvalidInput, "an unfinished recv_into");
+        both(|| client.send_from(&source, ..).unwrap(), || expect_in(&server, &sink, block(1), &bytes));
+        server.prepare_recv(&sink, block(0)).unwrap();
     }
 }
 

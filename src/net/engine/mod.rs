@@ -176,7 +176,6 @@ impl Engine {
     /// Says whether there was a batch.
     #[inline(always)]
     fn take_batch(&mut self) -> bool {
-        self.free_spent();
         loop {
             let (done, was_last) = match self.cq.poll() {
                 Ok(batch) if batch.is_empty() => return false,
@@ -208,6 +207,7 @@ impl Engine {
             return;
         }
         self.heard();
+        self.free_spent();
         let placed = done.written().and(done.immediate());
         let Some(buf) = done.into_bufs().next().filter(|_| !self.distrusted) else { return };
         let frame = match placed {
