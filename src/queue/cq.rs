@@ -59,7 +59,7 @@ impl<F: Fields> Cq<F> {
     }
 
     /// Takes a batch of the completions that are ready, without waiting. An empty batch means that there are none.
-    /// To drain the queue, poll until [`Completions::is_empty`]: entries of failed unsignalled requests yield no item.
+    /// Polling until a batch yields nothing gets back all the buffers of the queue pairs that have been dropped.
     ///
     /// # Errors
     /// [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed, once what it still holds
@@ -74,11 +74,11 @@ impl<F: Fields> Cq<F> {
     /// Returns whether there is something to hand out.
     #[inline(always)]
     fn refill(&mut self) -> Result<bool> {
-        if !self.polled.is_used_up() {
-            return Ok(true);
-        }
         if self.shared.attention.load(Ordering::Relaxed) {
             return self.refill_slowly(None);
+        }
+        if !self.polled.is_used_up() {
+            return Ok(true);
         }
         // SAFETY: the queue is alive, and the array has `BATCH` entries.
         match unsafe { (self.poll_cq)(self.raw, BATCH as i32, self.polled.wcs.start()) } {
@@ -100,20 +100,30 @@ impl<F: Fields> Cq<F> {
         if let Some(code) = failure {
             self.note_broken(code.saturating_abs());
         }
-        // SAFETY: the array has `BATCH` entries, all of which have been handed out.
-        let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.wcs.start(), BATCH) };
-        self.polled.fields = [None; BATCH];
-        let mut count = self.salvage.make_up(wcs);
-        if count == 0 {
-            count = self.fetch(wcs);
+        // A batch that yields nothing would pass for an empty queue, with buffers still to come.
+        while !self.polled.skip_markers() {
+            // SAFETY: the array has `BATCH` entries, all of which have been handed out.
+            let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.wcs.start(), BATCH) };
+            self.polled.fields = [None; BATCH];
+            let mut count = self.salvage.make_up(wcs);
+            if count == 0 {
+                count = self.fetch(wcs);
+            }
+            if count == 0 {
+                count = self.salvage.make_up(wcs);
+            }
+            // SAFETY: as in `refill`; `Salvage` holds the ledgers of the entries that it made, and knows them to be done.
+            unsafe { self.polled.refilled(count) };
+            if count == 0 {
+                return self.check_health().map(|()| false);
+            }
         }
-        if count == 0 {
-            count = self.salvage.make_up(wcs);
-        }
-        // SAFETY: as in `refill`; `Salvage` holds the ledgers of the entries that it made, and knows them to be done.
-        unsafe { self.polled.refilled(count) };
+        Ok(true)
+    }
+
+    /// The error, if any, to give once the queue has nothing more to hand out.
+    fn check_health(&self) -> Result<()> {
         match &self.broken {
-            _ if count > 0 => Ok(true),
             _ if self.shared.overrun.load(Ordering::Relaxed) => Err(error!(
                 CqOverrun,
                 "a completion queue of depth {} on {} overflowed and lost completions: drop its queue pairs and poll \
@@ -122,7 +132,7 @@ impl<F: Fields> Cq<F> {
                 self.context().name()
             )),
             Some(error) => Err(error.clone()),
-            None => Ok(false),
+            None => Ok(()),
         }
     }
 

@@ -155,8 +155,9 @@ pub struct Completions<'a, F = ()> {
 unsafe impl<F: Fields> Send for Completions<'_, F> {}
 
 impl<F: Fields> Completions<'_, F> {
-    /// Whether there is nothing more in the batch. After a queue pair has failed, a batch from
-    /// [`poll`](crate::Cq::poll) that is not empty may yet yield nothing.
+    /// Whether there is nothing more in the batch. While a queue pair is failing, a batch from
+    /// [`poll`](crate::Cq::poll) that is not empty may yet yield nothing: it held only failed unsignalled requests, whose
+    /// buffers come in a later one.
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
         !self.any || self.polled.is_used_up()

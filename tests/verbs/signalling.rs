@@ -125,6 +125,29 @@ fn unsignalled_requests_with_none_after_them_come_back_when_the_queue_pair_ends(
     }
 }
 
+/// The device's entry for a failed unsignalled request yields no completion, which must not pass for an empty queue.
+#[test]
+fn polling_until_nothing_comes_gets_back_every_buffer_of_a_dropped_queue_pair() {
+    for device in devices() {
+        for signalled_before in [false, true] {
+            let (mut client, server) = device.pair();
+            let target = server.sink(1);
+            let nowhere = RemoteSlice::new(8, 1, target.remote().rkey()).unwrap();
+            client.qp.post(Request::write(client.buf(&[1]), target.remote()).signalled(signalled_before)).unwrap();
+            client.qp.post(Request::write(client.buf(&[2]), nowhere).signalled(false)).unwrap();
+            eventually("the WRITE is refused", || {
+                client.qp.query().unwrap().state == QpState::ERROR || client.id.is_disconnected().unwrap()
+            });
+            drop(client.qp);
+            let mut back = Vec::new();
+            while let Some(done) = client.cq.poll().unwrap().next() {
+                back.extend(bytes(&done));
+            }
+            assert_eq!(back, [1, 2], "on {}", device.name);
+        }
+    }
+}
+
 /// Request `n` WRITEs its number to word `n` of the peer, or is a READ.
 struct Mix {
     random: fastrand::Rng,
