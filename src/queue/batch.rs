@@ -172,7 +172,8 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     /// Checks a request and adds it.
     ///
     /// # Errors
-    /// As [`SendQueue::post`]. The batch goes on without this request.
+    /// As [`SendQueue::post`]. The batch goes on without this request. If the queue pair fails during the batch, later
+    /// requests may still be taken: their buffers come back in completions.
     #[inline(always)]
     pub fn push<O: 'data, S: Gather + 'data>(&mut self, request: Request<O, S>) -> Result<(), PostError>
     where

@@ -99,6 +99,28 @@ fn writes_and_reads_in_flight_come_back_once_each() {
 }
 
 #[test]
+fn a_batch_that_outlasts_its_queue_pair_gives_back_what_it_took_and_the_next_takes_nothing() {
+    for device in devices() {
+        let (End { qp, mut cq, pd, id: _id }, server) = device.pair();
+        let (target, (mut send, recv)) = (server.sink(1), qp.split());
+        let write = |n: u8| Request::write(buf(&pd, &[n]), target.remote()).signalled(n != 2);
+        send.batch(|batch| {
+            batch.push(write(1))?;
+            recv.fail();
+            batch.push(write(2)).and_then(|()| batch.push(write(3)))
+        })
+        .unwrap();
+        let back = ended(&mut cq, 3);
+        assert!(back.iter().all(|done| done.code() == Status::FLUSHED), "{back:?}");
+        let mut back: Vec<_> = back.iter().flat_map(bytes).collect();
+        back.sort();
+        assert_eq!((back, contents(&target)), (vec![1, 2, 3], vec![0]));
+        let refused = fails(send.batch(|batch| batch.push(write(4))), ErrorKind::QpFailed, &["the program stopped it"]);
+        assert_eq!(refused.value.count(), 1);
+    }
+}
+
+#[test]
 fn a_message_longer_than_the_receive_fails_it_and_touches_nothing_beyond() {
     for device in devices() {
         let (mut client, mut server) = device.pair();

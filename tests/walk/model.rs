@@ -36,6 +36,8 @@ pub struct Qp {
     pub harmed: bool,
     /// It is known to have failed or ended, so it takes no request and owes every one that it has.
     pub stopped: bool,
+    /// A batch that began before it had stopped is under way, and may go on taking requests.
+    pub in_batch: bool,
     /// How many halves the program still holds.
     pub halves: u8,
     /// Posted receives that no send has been meant for.
@@ -92,6 +94,7 @@ impl Request {
 pub struct Ticket {
     pub token: u64,
     stopped: bool,
+    in_batch: bool,
     may_be_full: bool,
 }
 
@@ -129,6 +132,7 @@ impl Model {
             connected: false,
             harmed: false,
             stopped: false,
+            in_batch: false,
             halves: 2,
             credits: 0,
             incoming: VecDeque::new(),
@@ -169,13 +173,14 @@ impl Model {
 
     /// Notes a request that is about to be posted. A send's bytes start where no other's do.
     pub fn enter(&mut self, token: u64, mut request: Request) -> Ticket {
-        let mut ticket = Ticket { token, stopped: false, may_be_full: true };
+        let mut ticket = Ticket { token, stopped: false, in_batch: false, may_be_full: true };
         if let Owner::Qp(id) = request.owner {
             let (qp, side) = (&mut self.qps[id], request.side());
             request.position = qp.posted[side];
             let oldest = qp.in_flight[side].keys().next().copied().unwrap_or(request.position);
             (ticket.stopped, ticket.may_be_full) =
                 (qp.stopped, request.position - oldest >= qp.shape.depths[side].into());
+            ticket.in_batch = qp.in_batch && side == SEND;
             qp.in_flight[side].insert(request.position, token);
             qp.posted[side] += 1;
             if let (Op::Send, Some(peer)) = (request.op, qp.peer) {
@@ -188,7 +193,7 @@ impl Model {
     }
 
     pub fn accepted(&mut self, ticket: &Ticket) {
-        assert!(!ticket.stopped, "a queue pair that had failed took request {}", ticket.token);
+        assert!(!ticket.stopped || ticket.in_batch, "a queue pair that had failed took request {}", ticket.token);
     }
 
     /// Checks the reason for a refusal, and the buffers that came with it.

@@ -92,10 +92,13 @@ impl World<'_> {
         let Some((queue, qp)) = &mut *lock(&self.site(rng).send) else { return };
         let (plans, bufs): (Vec<_>, Vec<_>) =
             (0..rng.u8(..6)).map(|_| self.plan(queue, self.choose_op(*qp, rng), rng)).unzip();
+        let has_stopped = self.model().qps[*qp].stopped;
+        self.model().qps[*qp].in_batch = !has_stopped;
         let pushed = queue.batch(|batch| {
             plans.iter().zip(bufs).for_each(|(plan, bufs)| self.submit(*qp, plan, bufs, batch));
             Ok(())
         });
+        self.model().qps[*qp].in_batch = false;
         pushed.expect("the provider refused a request that the crate had checked");
         plans.into_iter().for_each(|plan| self.detach(plan));
     }
