@@ -38,7 +38,7 @@ impl<T: Transport> QpControl<T> {
         }
         self.apply(&init.qkey(settings.qkey))?;
         self.apply(&QpAttr::new().state(QpState::READY_TO_RECEIVE))?;
-        self.apply(&QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn))
+        self.apply(&QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn()))
     }
 
     /// The number by which peers and completions know it.

@@ -103,7 +103,7 @@ impl<T: Transport> QpControl<T> {
         context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
         Ok(Endpoint {
             qp_num: shared.number,
-            psn: shared.psn,
+            psn: shared.psn(),
             lid: context.port(settings.port)?.lid,
             gid: Some(context.gid_or_default(settings.port, settings.gid_index)?.gid),
             mtu: settings.mtu,

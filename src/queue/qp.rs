@@ -112,7 +112,8 @@ impl<T: Transport> Qp<T> {
     }
 
     /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, its
-    /// windows close, and its attachments stay.
+    /// windows close, and its attachments stay. Its [`endpoint`](QpControl::endpoint) has a new sequence number, so give
+    /// that to the peer again.
     ///
     /// It keeps its number, which rdma_cm on the peer's machine remembers while the earlier connection is open and for
     /// some seconds after. Until then a [`CmId`](crate::CmId) that connects it to that machine is

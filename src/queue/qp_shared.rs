@@ -33,8 +33,8 @@ pub(crate) struct QpShared {
     /// The `IBV_QPT_*` value.
     pub(crate) kind: u32,
     pub(crate) settings: Settings,
-    /// The first packet sequence number, when connecting by hand.
-    pub(super) psn: u32,
+    /// Where [`psn`](Self::psn) starts.
+    psn_seed: u32,
     can_read: AtomicBool,
     pub(super) attachments: Arc<Attachments>,
     pub(super) state: Mutex<State>,
@@ -126,7 +126,7 @@ impl QpShared {
             number,
             kind,
             settings,
-            psn: RandomState::new().hash_one(number) as u32 & 0xff_ffff,
+            psn_seed: RandomState::new().hash_one(number) as u32,
             can_read: AtomicBool::new(false),
             attachments: Attachments::new(),
             state: Mutex::new(state),
@@ -147,6 +147,14 @@ impl QpShared {
 
     pub(crate) fn link(self: &Arc<Self>) -> Link {
         Link { qp: Arc::downgrade(self), epoch: lock(&self.state).epoch }
+    }
+
+    /// The first packet sequence number, when connecting by hand. Each reset moves it far, so that late packets of one
+    /// connection do not fit the next.
+    pub(super) fn psn(&self) -> u32 {
+        /// The 24 bits' range, divided by the golden ratio.
+        const STRIDE: u32 = 0x9e_3779;
+        self.psn_seed.wrapping_add((lock(&self.state).epoch as u32).wrapping_mul(STRIDE)) & 0xff_ffff
     }
 
     pub(crate) fn is_unconnected(&self) -> bool {

@@ -107,8 +107,12 @@ fn a_peer_that_does_not_answer_is_unreachable() {
 fn a_reset_queue_pair_returns_its_buffers_and_connects_anew() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
         let mut a = node(&device.open(), |qp| qp);
-        let (number, kept) = (a.qp.number(), a.sink(4));
+        let (number, kept, mut psns) = (a.qp.number(), a.sink(4), std::collections::HashSet::new());
         for round in 0..3 {
+            assert!(
+                psns.insert(a.qp.endpoint().unwrap().psn),
+                "late packets of the last connection would fit this one"
+            );
             let mut b = node(&device.open(), |qp| qp);
             by_hand(&a.qp, &b.qp);
             a.qp.recv(kept.span(..).unwrap(), 0).unwrap();
