@@ -230,6 +230,8 @@ impl Connection {
     ///
     /// # Errors
     /// As [`write`](Self::write); [`Unsupported`] without [`Features::ATOMICS`]; [`InvalidInput`] if it is not aligned.
+    /// Without [`Features::TRUE_READ_STATUS`], [`RequestFailed`](crate::ErrorKind::RequestFailed) if the network lost
+    /// the result: the word may have changed, and the connection still works.
     pub fn fetch_add(&self, at: RemoteSlice, amount: u64) -> Result<u64> {
         self.0.run(Atomic::new(at, None, amount))
     }

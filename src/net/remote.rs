@@ -1,6 +1,7 @@
 //! One-sided operations: READ, WRITE and atomics.
 
 use std::any::Any;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::{Range, RangeBounds};
 
 use super::arena::{Arena, HELD};
@@ -304,21 +305,27 @@ pub struct Atomic {
     expected: Option<u64>,
     operand: u64,
     flight: Option<Flight>,
+    /// What the result's place was filled with, on a device that can report success and leave it so.
+    blank: Option<[u8; 8]>,
 }
 
 impl Atomic {
     pub fn new(at: RemoteSlice, expected: Option<u64>, operand: u64) -> Self {
-        Self { at, expected, operand, flight: None }
+        Self { at, expected, operand, flight: None, blank: None }
     }
 
-    fn post(&self, engine: &mut Engine) -> Result<Option<Flight>> {
+    fn post(&mut self, engine: &mut Engine) -> Result<Option<Flight>> {
         ready!(engine.may_post()?);
         let (queue, arena, len) = (&mut engine.queue, &mut engine.landing, size_of::<u64>());
         let context = queue.qp.pd().context();
         if !context.capabilities().has(Features::ATOMICS) {
             return Err(failure!(Unsupported, "{} does not support atomics (see Features::ATOMICS)", context.name()));
         }
+        let is_trusted = context.capabilities().has(Features::TRUE_READ_STATUS);
         let start = ready!(arena.take(queue, len, HELD)?);
+        if !is_trusted {
+            arena.region().write_at(start, self.blank.insert(RandomState::new().hash_one(start).to_ne_bytes()))?;
+        }
         let request = match self.expected {
             Some(expected) => Request::compare_swap(arena.span(start, len)?, self.at, expected, self.operand),
             None => Request::fetch_add(arena.span(start, len)?, self.at, self.operand),
@@ -341,6 +348,14 @@ impl Operation for Atomic {
         ready!(engine.outcome(flight.until)?);
         engine.landing.region().read_at(flight.start, &mut old)?;
         self.abandon(engine);
+        if self.blank == Some(old) {
+            return Err(failure!(
+                RequestFailed,
+                "{} ended an atomic without its result, as it can when packets are lost or repeated: the atomic may \
+                 have been applied, and the connection still works",
+                engine.queue.qp.pd().context().name()
+            ));
+        }
         Ok(Some(u64::from_ne_bytes(old)))
     }
 

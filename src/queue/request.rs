@@ -192,7 +192,8 @@ impl<S: Scatter> Request<op::Read, S> {
 
 impl<S: Scatter> Request<op::Atomic, S> {
     /// Replaces the aligned 64-bit word at the start of `at` with `new` if it equals `expected`. What it held lands in
-    /// `old`, which is 8 bytes long, in this machine's byte order.
+    /// `old`, which is 8 bytes long, in this machine's byte order. On a network that loses or repeats packets, see
+    /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
     pub fn compare_swap(old: S, at: RemoteSlice, expected: u64, new: u64) -> Self {

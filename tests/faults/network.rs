@@ -8,7 +8,7 @@ use rdma_verbs::{Access, Connection, ErrorKind, Features, Listener, Result};
 use crate::isolation::on_wires;
 use crate::layer::{Case, Layer, Limits, SHORT, Talker, at_once, cases, each};
 use crate::script::{answer, ask, assert_lost, both, connected, converse, finish, script};
-use crate::support::pair::{PATIENCE, contents, pattern};
+use crate::support::pair::{PATIENCE, contents, fails, pattern};
 use crate::support::{TestDevice, run};
 use crate::wire::Wires;
 
@@ -55,14 +55,15 @@ fn loss_delay_and_reordering_change_no_byte() {
     });
 }
 
+fn pair(device: &TestDevice) -> (Connection, Connection) {
+    let listener = Listener::bind(device.fresh_address()).unwrap();
+    both(|| Connection::connect(listener.local_addr()).unwrap(), || listener.accept().unwrap())
+}
+
 /// An acknowledgement that comes in the middle of a READ's answer makes rxe report the READ as done.
 #[test]
 fn reordering_never_passes_part_of_a_read_for_the_whole() {
     on_wires(|wires| {
-        let pair = |device: &TestDevice| {
-            let listener = Listener::bind(device.fresh_address()).unwrap();
-            both(|| Connection::connect(listener.local_addr()).unwrap(), || listener.accept().unwrap())
-        };
         let pairs: Vec<_> = wires.far_ends().iter().flat_map(|device| [(); 6].map(|()| pair(device))).collect();
         wires.netem("delay 5ms reorder 30%");
         let bytes = pattern(5000, 1);
@@ -89,6 +90,42 @@ fn reordering_never_passes_part_of_a_read_for_the_whole() {
         wires.netem("delay 0ms reorder 0%");
         // A failed end does not answer, so the other need not linger.
         pairs.into_iter().for_each(|(client, server)| _ = both(|| drop(client), || drop(server)));
+    });
+}
+
+/// rxe takes the acknowledgement of a repeated SEND for the answer to an atomic that follows it.
+#[test]
+fn repeated_packets_never_pass_a_wrong_value_for_the_result_of_an_atomic() {
+    const ATOMICS: u64 = 300;
+    on_wires(|wires| {
+        let pairs: Vec<_> = wires.far_ends().iter().map(pair).collect();
+        wires.netem("delay 5ms reorder 30% duplicate 50%");
+        for (client, server) in &pairs {
+            let device = client.pd().context().capabilities();
+            if !device.has(Features::ATOMICS) {
+                let word = server.pd().alloc_shared(8, Access::REMOTE_WRITE).unwrap();
+                fails(client.fetch_add(word.remote(), 1), ErrorKind::Unsupported, &["atomics"]);
+                continue;
+            }
+            let counter = server.pd().alloc_shared(8, Access::REMOTE_ATOMIC | Access::REMOTE_READ).unwrap();
+            let mut lost = 0;
+            for count in 0..ATOMICS {
+                client.send(b"to be acknowledged").unwrap();
+                match client.fetch_add(counter.remote(), 1) {
+                    Ok(old) => assert_eq!(old, count),
+                    error => {
+                        fails(error, ErrorKind::RequestFailed, &["without its result", "may have been applied"]);
+                        lost += 1;
+                    }
+                }
+                let mut word = [0; 8];
+                client.send(b"to be acknowledged").and_then(|()| client.read(&mut word, counter.remote())).unwrap();
+                assert_eq!(u64::from_ne_bytes(word), count + 1);
+                (0..2).for_each(|_| assert_eq!(&*server.recv().unwrap().unwrap(), b"to be acknowledged"));
+            }
+            assert!(lost <= if device.has(Features::TRUE_READ_STATUS) { 0 } else { ATOMICS / 4 }, "{lost} were lost");
+        }
+        wires.netem("delay 0ms reorder 0% duplicate 0%");
     });
 }
 

@@ -52,6 +52,8 @@ impl World<'_> {
         let [Some(send_cq), Some(recv_cq)] = [(); 2].map(|()| cqs[rng.usize(..cqs.len())].as_ref()) else { return };
         let (depths, srq) = ([rng.u32(1..=12), rng.u32(1..=12)], srq.as_ref().filter(|_| rng.u8(..3) == 0));
         let mut builder = self.pd.qp().send_depth(depths[0]).recv_depth(depths[1]).max_send_sge(3).max_recv_sge(2);
+        // A loaded guest must not make rxe repeat packets, which can cost an atomic its result.
+        builder = builder.ack_timeout(PATIENCE / 4);
         if let Some((srq, _)) = srq {
             builder = builder.srq(srq);
         }
