@@ -219,7 +219,8 @@ impl QpShared {
         self.can_read.load(Ordering::Relaxed)
     }
 
-    /// For a request that was posted as the queue pair failed: neither siw nor, for a receive, rxe flushes it.
+    /// For a request that was posted as the queue pair failed. Neither siw nor, for a receive, rxe flushes it, and only
+    /// a notice brings back an unsignalled one.
     #[cold]
     #[inline(never)]
     pub(super) fn flush_again(&self) {

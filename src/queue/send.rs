@@ -122,11 +122,12 @@ impl<T: Transport> SendQueue<T> {
                 (*self.ex).wr_start.unwrap_unchecked()(self.ex);
                 emit::<T>(|| self.ex, &header, list.sges);
                 let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
-                // Providers that have `ibv_wr_*` flush sends which come after a failure, so the gate needs no look.
                 place.ledger().commit(place.next);
                 if code != 0 {
                     // rxe reports a failed doorbell here, with the request already in the queue.
                     self.control.shared().post_failed(code, "ibv_wr_complete");
+                } else if !place.ledger().is_still_open() {
+                    self.control.shared().flush_again();
                 }
                 return Ok(());
             }

@@ -1,6 +1,6 @@
 //! Halves and pollers on different threads.
 
-use std::sync::{Barrier, mpsc};
+use std::sync::{Barrier, OnceLock, mpsc};
 use std::thread;
 
 use rdma_verbs::*;
@@ -115,6 +115,40 @@ fn a_failure_that_races_with_posting_returns_every_accepted_request() {
             assert_eq!(back, accepted);
             assert!(cq.poll().unwrap().next().is_none());
         }
+    }
+}
+
+/// The poster is held inside the provider, past the crate's checks, while the failure is dealt with.
+#[test]
+fn an_unsignalled_request_that_slips_past_a_failure_comes_back() {
+    static START: OnceLock<unsafe extern "C" fn(*mut sys::ibv_qp_ex)> = OnceLock::new();
+    static MEETING: Barrier = Barrier::new(2);
+    extern "C" fn start_late(ex: *mut sys::ibv_qp_ex) {
+        MEETING.wait();
+        MEETING.wait();
+        // SAFETY: this stands in for that function, and passes its argument on.
+        unsafe { START.get().unwrap()(ex) }
+    }
+    for device in devices() {
+        let (End { qp, mut cq, pd, id: _id }, server) = device.pair();
+        let (target, (mut send, recv)) = (server.sink(1), qp.split());
+        // SAFETY: the queue pair is alive, and nobody is posting to it.
+        let Some(ex) = (unsafe { sys::ibv_qp_to_qp_ex(send.as_raw()).as_mut() }) else {
+            assert!(!device.name.starts_with("rxe"));
+            continue;
+        };
+        let start = ex.wr_start.replace(start_late).unwrap();
+        START.get_or_init(|| start);
+        thread::scope(|scope| {
+            scope.spawn(|| send.post(Request::write(buf(&pd, b"x"), target.remote()).signalled(false)).unwrap());
+            MEETING.wait();
+            recv.fail();
+            let early = cq.poll().unwrap().count();
+            MEETING.wait();
+            assert_eq!(early, 0);
+        });
+        let done = next(&mut cq);
+        assert_eq!((done.code(), bytes(&done)), (Status::FLUSHED, b"x".to_vec()));
     }
 }
 
