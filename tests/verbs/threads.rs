@@ -1,5 +1,6 @@
 //! Halves and pollers on different threads.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Barrier, OnceLock, mpsc};
 use std::thread;
 
@@ -122,30 +123,32 @@ fn a_failure_that_races_with_posting_returns_every_accepted_request() {
 #[test]
 fn an_unsignalled_request_that_slips_past_a_failure_comes_back() {
     static START: OnceLock<unsafe extern "C" fn(*mut sys::ibv_qp_ex)> = OnceLock::new();
-    static MEETING: Barrier = Barrier::new(2);
+    static HELD: AtomicBool = AtomicBool::new(false);
     extern "C" fn start_late(ex: *mut sys::ibv_qp_ex) {
-        MEETING.wait();
-        MEETING.wait();
+        HELD.store(true, SeqCst);
+        eventually("the poster is let go", || !HELD.load(SeqCst));
         // SAFETY: this stands in for that function, and passes its argument on.
         unsafe { START.get().unwrap()(ex) }
     }
     for device in devices() {
         let (End { qp, mut cq, pd, id: _id }, server) = device.pair();
         let (target, (mut send, recv)) = (server.sink(1), qp.split());
-        // SAFETY: the queue pair is alive, and nobody is posting to it.
-        let Some(ex) = (unsafe { sys::ibv_qp_to_qp_ex(send.as_raw()).as_mut() }) else {
+        // On siw `ibv_qp_to_qp_ex` reads past the end of the queue pair, so ask the crate.
+        let raw_cq = pd.context().cq(8).build_raw().unwrap();
+        if pd.qp().build_raw(&raw_cq, &raw_cq).unwrap().as_raw_ex().is_null() {
             assert!(!device.name.starts_with("rxe"));
             continue;
-        };
+        }
+        // SAFETY: the queue pair is alive and has `ibv_wr_*`, and nobody is posting to it.
+        let ex = unsafe { sys::ibv_qp_to_qp_ex(send.as_raw()).as_mut() }.unwrap();
         let start = ex.wr_start.replace(start_late).unwrap();
         START.get_or_init(|| start);
         thread::scope(|scope| {
             scope.spawn(|| send.post(Request::write(buf(&pd, b"x"), target.remote()).signalled(false)).unwrap());
-            MEETING.wait();
+            eventually("the poster is in the provider", || HELD.load(SeqCst));
             recv.fail();
-            let early = cq.poll().unwrap().count();
-            MEETING.wait();
-            assert_eq!(early, 0);
+            assert!(cq.poll().unwrap().is_empty());
+            HELD.store(false, SeqCst);
         });
         let done = next(&mut cq);
         assert_eq!((done.code(), bytes(&done)), (Status::FLUSHED, b"x".to_vec()));
