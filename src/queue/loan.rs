@@ -302,7 +302,7 @@ impl<T: Connected> SendQueue<T> {
             } else {
                 (self.post_send)(self.qp, &mut wr, &raw mut self.bad)
             };
-            Ok(self.conclude(place, code)?)
+            Ok(self.conclude(place, code, "ibv_post_send")?)
         }
     }
 }

@@ -122,18 +122,12 @@ impl<T: Transport> SendQueue<T> {
                 (*self.ex).wr_start.unwrap_unchecked()(self.ex);
                 emit::<T>(|| self.ex, &header, list.sges);
                 let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
-                place.ledger().commit(place.next);
-                if code != 0 {
-                    // rxe reports a failed doorbell here, with the request already in the queue.
-                    self.control.shared().post_failed(code, "ibv_wr_complete");
-                } else if !place.ledger().is_still_open() {
-                    self.control.shared().flush_again();
-                }
-                return Ok(());
+                // rxe reports a failed doorbell here, with the request already in the queue. `bad` stays null.
+                return self.conclude(place, code, "ibv_wr_complete");
             }
             describe::<T>(&raw mut self.wr, wr_id, &header, &list);
             let code = (self.post_send)(self.qp, &raw mut self.wr, &raw mut self.bad);
-            self.conclude(place, code)
+            self.conclude(place, code, "ibv_post_send")
         }
     }
 
@@ -216,16 +210,16 @@ impl<T: Transport> SendQueue<T> {
             .explain(fault)
     }
 
-    /// Ends a post of one request through `ibv_post_send`.
+    /// Ends a post of one request through the provider's `call`.
     ///
     /// # Safety
     /// The slot at `place` has been filled, and the provider has returned `code` and perhaps set `bad`.
     #[inline(always)]
-    pub(super) unsafe fn conclude(&mut self, place: Place, code: i32) -> Result<(), PostError> {
+    pub(super) unsafe fn conclude(&mut self, place: Place, code: i32, call: &str) -> Result<(), PostError> {
         // SAFETY: the caller's promise.
         unsafe {
             if code != 0 {
-                return self.recover(code);
+                return self.recover(code, call);
             }
             place.ledger().commit(place.next);
         }
@@ -241,16 +235,16 @@ impl<T: Transport> SendQueue<T> {
     /// As for [`conclude`](Self::conclude).
     #[cold]
     #[inline(never)]
-    unsafe fn recover(&mut self, code: i32) -> Result<(), PostError> {
+    unsafe fn recover(&mut self, code: i32, call: &str) -> Result<(), PostError> {
         let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
         if std::mem::replace(&mut self.bad, null_mut()).is_null() {
             // SAFETY: the provider has returned.
             unsafe { self.ledger.commit(slot.next()) };
-            self.control.shared().post_failed(errno, "ibv_post_send");
+            self.control.shared().post_failed(errno, call);
             return Ok(());
         }
         self.run = slot.run_before(self.run);
-        let error = self.control.pd().context().failed(errno, "ibv_post_send", "post a request");
+        let error = self.control.pd().context().failed(errno, call, "post a request");
         // SAFETY: the slot is filled and not committed.
         Err(Refused { error, value: unsafe { slot.withdraw() } })
     }
