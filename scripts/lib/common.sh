@@ -4,6 +4,9 @@
 # The checkout.
 # shellcheck disable=SC2034
 root=$(readlink -f "$(dirname "${BASH_SOURCE[0]}")/../..")
+# What is downloaded or compiled once for a machine.
+# shellcheck disable=SC2034
+lab_cache=$(readlink -m "${LAB_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/rdma-verbs-lab}")
 PATH=$PATH:/usr/sbin:/sbin
 
 say() { echo "${0##*/}: $*" >&2; }

@@ -10,7 +10,7 @@ use crate::layer::{Case, Layer, Limits, cases};
 use crate::peer::{self, Role};
 use crate::script::{client, server};
 use crate::support::pair::PATIENCE;
-use crate::support::resources::status_kib;
+use crate::support::resources::pinned_kib;
 use crate::support::{TestDevice, devices, named_devices};
 
 /// A limit, the lowest value worth trying, and the next one after an error.
@@ -66,7 +66,7 @@ impl Squeeze {
 
 /// Open descriptors and pinned memory.
 fn held() -> (usize, u64) {
-    (std::fs::read_dir("/proc/self/fd").unwrap().count(), status_kib("VmPin"))
+    (std::fs::read_dir("/proc/self/fd").unwrap().count(), pinned_kib())
 }
 
 const DESCRIPTORS: Squeeze = Squeeze {

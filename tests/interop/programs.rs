@@ -59,10 +59,7 @@ impl Language {
     #[track_caller]
     pub fn serve(self, device: &TestDevice, name: &str, flags: &str) -> Child {
         let mut server = Child::spawn(&mut Side::Server.give_to(device, self.command(name, flags)));
-        server.wait_until("its listening identifier", LIMIT, |server| {
-            let show = ["resource", "show", "cm_id", "pid", &server.id().to_string()];
-            run(Command::new("rdma").args(show), LIMIT).success().stdout.contains("LISTEN")
-        });
+        server.wait_until("its listening identifier", LIMIT, |server| device.has_listener(server.id()));
         server
     }
 

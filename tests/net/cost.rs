@@ -9,7 +9,7 @@ use rdma_verbs::{Connection, ErrorKind, RemoteSlice};
 
 use crate::common::*;
 use crate::support::devices;
-use crate::support::resources::status_kib;
+use crate::support::resources::{pinned_kib, status_kib};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocations {
@@ -144,7 +144,7 @@ fn an_idle_connection_sleeps() {
 
 /// Resident memory, and what is registered.
 fn memory_kib() -> [u64; 2] {
-    [status_kib("VmRSS"), status_kib("VmPin")]
+    [status_kib("VmRSS"), pinned_kib()]
 }
 
 #[test]

@@ -3,12 +3,14 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
 
 mod child;
+pub mod model;
 pub mod pair;
 pub mod resources;
 
 use std::env;
 use std::ffi::CStr;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
 pub use child::{Child, Finished, binary, example, run};
@@ -35,8 +37,22 @@ impl TestDevice {
             (IpAddr::V6(ip), _) => Some(ip),
             (_, "rxe0") if in_lab() => Some(Ipv6Addr::new(0x2001, 0xdb8, 1, 0, 0, 0, 0, 1)),
             (_, "siw0") if in_lab() => Some(Ipv6Addr::new(0x2001, 0xdb8, 2, 0, 0, 0, 0, 1)),
+            // Only rdma_cm knows these, so no socket may be given one.
+            (IpAddr::V4(ip), _) if on_model() => {
+                let [.., fabric, host] = ip.octets();
+                Some(Ipv6Addr::new(0x2001, 0xdb8, fabric.into(), 0, 0, 0, 0, host.into()))
+            }
             _ => None,
         }
+    }
+
+    /// Whether the process listens on the device through rdma_cm.
+    pub fn has_listener(&self, pid: u32) -> bool {
+        if on_model() {
+            return model::count(&self.name, Some(pid))["listening"] > 0;
+        }
+        let show = ["resource", "show", "cm_id", "pid", &pid.to_string()];
+        run(Command::new("rdma").args(show), pair::PATIENCE).success().stdout.contains("LISTEN")
     }
 }
 
@@ -86,6 +102,11 @@ fn present_devices() -> Vec<String> {
 /// Whether this is the lab's throw-away guest, the only place where a test may change links, devices or limits.
 pub fn in_lab() -> bool {
     env::var_os("RDMA_VERBS_LAB").is_some_and(|value| value == "1")
+}
+
+/// Whether the devices are those of `scripts/lab --model`.
+pub fn on_model() -> bool {
+    env::var_os("RDMA_VERBS_MODEL").is_some()
 }
 
 /// A number from the environment.

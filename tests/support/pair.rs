@@ -180,7 +180,8 @@ impl TestDevice {
     }
 }
 
-/// The devices that have `features`. In the lab rxe must be one, so that a lost flag does not turn tests off.
+/// The devices that have `features`. In the guest rxe must be one, so that a lost flag does not turn tests off;
+/// `tests/mlx5` holds the model to its flags.
 pub fn devices_with(features: Features) -> Vec<TestDevice> {
     let found: Vec<_> = devices().into_iter().filter(|device| device.has(features)).collect();
     assert!(!found.is_empty() || !in_lab(), "no device has {features:?}");

@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use rdma_verbs::CmId;
 
 use super::pair::PATIENCE;
-use super::{TestDevice, devices, in_lab, run, setting};
+use super::{TestDevice, devices, in_lab, model, on_model, run, setting};
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Resources {
-    /// The output of `rdma resource show`. It covers every process, so it is left empty outside the lab, and
-    /// in a soak, where several run at once.
+    /// The kernel's objects, as `rdma resource show` or the model counts them. That covers every process, so it is left
+    /// empty on a machine's own devices, and in a soak, where several run at once.
     objects: String,
     descriptors: usize,
     pinned_kib: u64,
@@ -31,12 +31,12 @@ impl Resources {
         static OPEN: Once = Once::new();
         OPEN.call_once(|| drop(CmId::listening(devices()[0].fresh_address()).unwrap().context().unwrap()));
         devices().iter().chain(more).for_each(|device| drop(CmId::listening(device.fresh_address()).unwrap()));
-        let show = || run(Command::new("rdma").args(["resource", "show"]), PATIENCE).success().stdout;
-        Self {
-            objects: if in_lab() && setting("RDMA_VERBS_SOAK_SECONDS").is_none() { show() } else { String::new() },
-            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
-            pinned_kib: status_kib("VmPin"),
-        }
+        let objects = match setting("RDMA_VERBS_SOAK_SECONDS") {
+            None if on_model() => format!("{:?}", model::DEVICES.map(|name| model::count(name, None))),
+            None if in_lab() => run(Command::new("rdma").args(["resource", "show"]), PATIENCE).success().stdout,
+            _ => String::new(),
+        };
+        Self { objects, descriptors: fs::read_dir("/proc/self/fd").unwrap().count(), pinned_kib: pinned_kib() }
     }
 
     /// Waits until everything is as it was in `self`. The kernel frees some objects a little later.
@@ -71,6 +71,14 @@ pub fn assert_restored_with(more: &[TestDevice], work: impl FnOnce()) {
     let before = Resources::with(more);
     work();
     before.assert_restored_with(more);
+}
+
+/// The memory that this process has pinned. The model pins none, and counts what a kernel would.
+pub fn pinned_kib() -> u64 {
+    if !on_model() {
+        return status_kib("VmPin");
+    }
+    model::DEVICES.iter().map(|name| model::count(name, Some(std::process::id()))["pinned_kib"]).sum()
 }
 
 /// A size in `/proc/self/status`, such as `VmRSS`.

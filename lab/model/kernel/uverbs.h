@@ -1,0 +1,87 @@
+// The kernel's commands on /dev/infiniband/uverbs*. Each returns 0 or an error number.
+#pragma once
+#include "../objects.h"
+
+struct command {
+    const struct caller *caller;
+    struct context *context;
+    bool extended;
+    // The core's parts and the driver's. What the program left out reads as zeros.
+    const void *in, *driver_in;
+    void *out, *driver_out;
+};
+
+// uverbs.c
+
+bool is_command(const char *name);
+
+// contexts.c
+
+int get_context(struct command *command);
+int create_comp_channel(struct command *command);
+int alloc_pd(struct command *command);
+int dealloc_pd(struct command *command);
+// Gives a new object a handle, and returns that.
+uint32_t object_add(struct context *context, void *object, enum kind kind, void (*release)(struct object *));
+void *object_get(const struct context *context, uint32_t handle, enum kind kind);
+// `reported`, unless null, gets the number of the object's asynchronous events that the program has read.
+int object_destroy(struct context *context, uint32_t handle, enum kind kind, uint32_t *reported);
+// Destroys every object of the device's, and has every later command fail.
+void contexts_disassociate(struct device *device);
+
+// queries.c
+
+int query_device(struct command *command);
+int query_port(struct command *command);
+
+// memory.c
+
+int reg_mr(struct command *command);
+int rereg_mr(struct command *command);
+int dereg_mr(struct command *command);
+int alloc_mw(struct command *command);
+int dealloc_mw(struct command *command);
+struct dmabuf_range {
+    int fd;
+    uint64_t offset, length, iova;
+};
+int reg_dmabuf_mr(const struct caller *caller, struct object *pd, struct dmabuf_range range, uint32_t access,
+                  struct key **made);
+int advise_mr(struct object *pd, enum ibv_advise_mr_advice advice, const struct ibv_sge *range);
+
+// cq.c
+
+int create_cq(struct command *command);
+int resize_cq(struct command *command);
+int modify_cq(struct command *command);
+int destroy_cq(struct command *command);
+
+// qp.c and transitions.c
+
+int create_qp(struct command *command);
+int open_qp(struct command *command);
+int destroy_qp(struct command *command);
+int attach_mcast(struct command *command);
+int detach_mcast(struct command *command);
+int modify_qp(struct command *command);
+int query_qp(struct command *command);
+struct qp *qp_get(const struct context *context, uint32_t handle);
+
+// addresses.c
+
+int create_ah(struct command *command);
+int destroy_ah(struct command *command);
+int check_destination(const struct device *device, const struct ib_uverbs_qp_dest *destination);
+
+// srq.c
+
+int create_srq(struct command *command);
+int create_xsrq(struct command *command);
+int modify_srq(struct command *command);
+int query_srq(struct command *command);
+int destroy_srq(struct command *command);
+
+// xrc.c
+
+int open_xrcd(struct command *command);
+int close_xrcd(struct command *command);

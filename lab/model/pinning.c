@@ -1,0 +1,60 @@
+// The checks that the kernel makes when it pins pages. The model pins none.
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "model.h"
+
+// Few users may raise their limit, so the command starts with one that is an odd number of bytes, which counts as
+// none. A limit that the program sets itself is enforced.
+void lift_locked_memory_limit(void) {
+    struct rlimit limit;
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    if (limit.rlim_cur > 0) limit.rlim_cur = (limit.rlim_cur - 1) | 1;
+    setrlimit(RLIMIT_MEMLOCK, &limit);
+}
+
+static uint64_t limit_in_pages(pid_t pid) {
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, pid};
+    struct __user_cap_data_struct sets[2] = {0};
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    syscall(SYS_capget, &header, sets);
+    prlimit(pid, RLIMIT_MEMLOCK, NULL, &limit);
+    return sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK) || limit.rlim_cur % 2 ? UINT64_MAX
+                                                                                : limit.rlim_cur / getpagesize();
+}
+
+uint64_t pages_of(uint64_t start, uint64_t length) {
+    return howmany(start + length, getpagesize()) - start / getpagesize();
+}
+
+bool pages_are_mapped(pid_t pid, uint64_t start, uint64_t length, bool writable) {
+    uint64_t end = start + length;
+    char path[32], rights[5];
+    snprintf(path, sizeof path, "/proc/%d/maps", pid);
+    FILE *maps = fopen(path, "re");
+    if (!maps) return false;
+    for (uint64_t low, high; start < end && fscanf(maps, "%lx-%lx %4s%*[^\n]", &low, &high, rights) == 3;) {
+        if (high <= start) continue;
+        if (low > start || rights[0] != 'r' || (writable && rights[1] != 'w')) break;
+        start = high;
+    }
+    fclose(maps);
+    return start >= end;
+}
+
+int pin_pages(struct process *process, uint64_t start, uint64_t length, bool writable) {
+    if (length > UINT64_MAX - getpagesize() - start) return EINVAL;
+    uint64_t pages = pages_of(start, length), limit = limit_in_pages(process->pid);
+    if (limit == 0) return EPERM;
+    if (pages == 0 || pages > UINT32_MAX) return EINVAL;
+    if (process->pinned_pages + pages > MIN(limit, (uint64_t)sysconf(_SC_PHYS_PAGES))) return ENOMEM;
+    if (!pages_are_mapped(process->pid, start, length, writable)) return EFAULT;
+    process->pinned_pages += pages;
+    return 0;
+}
+
+void unpin_pages(struct process *process, uint64_t start, uint64_t length) {
+    process->pinned_pages -= pages_of(start, length);
+}

@@ -1,0 +1,93 @@
+// The files in /sys and /dev by which rdma-core finds the devices.
+#include <ftw.h>
+#include <stdarg.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <unistd.h>
+
+#include "model.h"
+
+// The path of `name` in `folder`, within the model's folder. It is valid until the next call.
+static char *path_of(const char *folder, const char *name) {
+    static char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s/%s", model_folder, folder, name);
+    return path;
+}
+
+static char *with_parents(char *path) {
+    for (char *slash = path + strlen(model_folder); (slash = strchr(slash + 1, '/'));) {
+        *slash = 0;
+        mkdir(path, 0755);
+        *slash = '/';
+    }
+    return path;
+}
+
+PRINTF(3) static void put(const char *folder, const char *name, const char *format, ...) {
+    FILE *file = fopen(with_parents(path_of(folder, name)), "we");
+    if (!file) die("cannot create %s: %m", path_of(folder, name));
+    va_list arguments;
+    va_start(arguments, format);
+    vfprintf(file, format, arguments);
+    va_end(arguments);
+    fputc('\n', file);
+    fclose(file);
+}
+
+// Only root may create a device node, so each is a link to /dev/null and has its numbers.
+static void put_node(const char *folder, const char *name) {
+    struct stat null;
+    if (stat("/dev/null", &null) < 0) die("cannot find /dev/null: %m");
+    put(folder, "dev", "%u:%u", major(null.st_rdev), minor(null.st_rdev));
+    if (symlink("/dev/null", with_parents(path_of("dev/infiniband", name))) < 0 && errno != EEXIST) {
+        die("cannot create the node %s: %m", name);
+    }
+}
+
+struct names {
+    char node[16], verbs[64], device[64];
+};
+
+static struct names names_of(const struct device *device) {
+    struct names names;
+    snprintf(names.node, sizeof names.node, "uverbs%d", device->number);
+    snprintf(names.verbs, sizeof names.verbs, "sys/class/infiniband_verbs/%s", names.node);
+    snprintf(names.device, sizeof names.device, "sys/class/infiniband/%s", device->name);
+    return names;
+}
+
+void sysfs_publish(const struct device *device) {
+    struct names names = names_of(device);
+    uint64_t guid = device->guid;
+    put(names.device, "node_type", "1: CA");
+    put(names.device, "node_guid", "%04lx:%04lx:%04lx:%04lx", guid >> 48, guid >> 32 & 0xffff, guid >> 16 & 0xffff,
+        guid & 0xffff);
+    put(names.device, "board_id", "model");
+    // By this, rdma-core picks the provider: a ConnectX-6.
+    put(names.device, "device/modalias", "pci:v000015B3d0000101Bsv000015B3sd00000000bc02sc07i00");
+    put(names.device, "ports/1/pkeys/0", "0xffff");
+    put(names.verbs, "abi_version", "1");
+    put(names.verbs, "ibdev", "%s", device->name);
+    put_node(names.verbs, names.node);
+}
+
+void sysfs_withdraw(const struct device *device) {
+    struct names names = names_of(device);
+    remove_tree(path_of(names.verbs, ""));
+    remove_tree(path_of(names.device, ""));
+    remove_tree(path_of("dev/infiniband", names.node));
+}
+
+void sysfs_create(void) {
+    put("sys/class/infiniband_verbs", "abi_version", "%d", IB_USER_VERBS_ABI_VERSION);
+    put("sys/class/misc/rdma_cm", "abi_version", "4");
+    put_node("sys/class/misc/rdma_cm", "rdma_cm");
+    for (int number = 0; number < DEVICES; number++) sysfs_publish(&devices[number]);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *position) {
+    (void)status, (void)kind, (void)position;
+    return remove(path);
+}
+
+void remove_tree(const char *path) { nftw(path, remove_entry, 16, FTW_DEPTH | FTW_PHYS); }

@@ -1,0 +1,48 @@
+# shellcheck shell=bash disable=SC2154
+# The part of scripts/test that runs tests on this machine. Each has a process of its own, and on the model a model of
+# its own, so that none needs to wait for another.
+
+# Prints a line for the test, with its output if that is wanted.
+run_one() { # PLACE SOURCE BINARY TEST
+    local log=$work/test-$BASHPID start=${EPOCHREALTIME/[.,]/} outcome=ok status=0 runner=() text
+    [ "$1" = host ] || runner=("$model")
+    timeout --foreground --kill-after 10 "${limit:-600}" "${runner[@]}" "${under[@]}" "$3" --exact "$4" "${flags[@]}" \
+        < /dev/null &> "$log" || status=$?
+    text=$(tr -d '\0' < "$log")
+    if ((status != 0)); then
+        outcome="FAILED with status $status"
+    elif [[ $text != *'test result: ok. 1 passed'* ]]; then
+        outcome=ignored
+    fi
+    [[ $outcome == FAILED* || ${flags[*]} == *--nocapture* ]] && text=$'\n'"  | ${text//$'\n'/$'\n  | '}" || text=
+    printf 'test %s %s on the %s ... %s (%d ms)%s\n' "${2%/main.rs}" "$4" "$1" "$outcome" \
+        $(((${EPOCHREALTIME/[.,]/} - start) / 1000)) "$text"
+}
+
+start_all() {
+    # Most tests spend most of their time waiting.
+    local place source binary name running=0 most=${threads:-$((3 * $(nproc)))}
+    for place in model host; do
+        while IFS=$'\t' read -r source binary; do
+            "$binary" --list --format terse "${filters[@]}" > "$work/names" || echo "test $source --list ... FAILED"
+            while read -r name; do
+                ((running++ < most)) || wait -n
+                run_one "$place" "$source" "$binary" "${name%: test}" &
+            done < "$work/names"
+        done < "$work/$place"
+    done
+    wait
+}
+
+run_natively() {
+    local model outcome=ok passed failed
+    [ -s "$work/host" ] || [ -s "$work/model" ] || return 0
+    model=$(scripts/lib/model-build) || return
+    start_all | tee "$work/native"
+    passed=$(grep -ac '^test .* \.\.\. ok ' "$work/native" || true)
+    failed=$(grep -ac '^test .* \.\.\. FAILED' "$work/native" || true)
+    ((failed == 0)) || outcome=FAILED
+    echo "test result: $outcome. $passed passed; $failed failed" | tee -a "$work/native"
+    cat "$work/native" >> "$work/log"
+    ((failed == 0))
+}
