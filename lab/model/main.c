@@ -104,15 +104,16 @@ static void rest(int epoll, uint64_t idle) {
     ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, processes.count ? &pause : NULL, NULL);
 }
 
-// A card has seen a doorbell before the program can make a call, so a round comes before each. With thousands of queues
+// A card has seen a doorbell before the program can make a call, so a round comes before each. With hundreds of queues
 // an idle round takes longer than many calls, and then such rounds get only a share of the time.
-static bool run_cards(bool calls_wait) {
+static bool run_cards(void) {
     static uint64_t next_round;
     uint64_t start = now();
-    if (calls_wait && start < next_round) return false;
+    if (start < next_round) return false;
     bool worked = card_run();
-    uint64_t took = now() - start;
-    next_round = worked || took < 20 * MICROSECOND ? 0 : start + MIN(8 * took, MILLISECOND);
+    uint32_t queues = 0;
+    for (int number = 0; number < DEVICES; number++) queues += devices[number].qps.count;
+    next_round = worked || queues < 256 ? 0 : start + MIN(4 * (now() - start), MILLISECOND);
     return worked;
 }
 
@@ -130,7 +131,7 @@ static int serve(pid_t command) {
         for (int at = 0; at < count; at++) {
             if (ready[at].events & EPOLLHUP) file_close(ready[at].data.ptr);
         }
-        bool worked = run_cards(count > 0);
+        bool worked = run_cards();
         for (int at = 0; at < count; at++) {
             void *source = ready[at].data.ptr;
             if (ready[at].events & EPOLLHUP) continue;

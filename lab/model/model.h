@@ -153,7 +153,7 @@ struct device {
     bool removed, failed, port_down, all_cut, all_held, unchecked_scatter;
     struct table refusals;
 };
-enum { DEVICES = 4, GID_TABLE_LENGTH = 8 };
+enum { GID_TABLE_LENGTH = 8 };
 extern struct device devices[DEVICES];
 
 void devices_create(void);

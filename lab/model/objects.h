@@ -56,6 +56,7 @@ struct key {
     char *dmabuf; // The model's own mapping of the whole buffer.
     size_t dmabuf_size;
     bool pinned;
+    uint64_t prefetched; // Bytes.
 
     // A window: its bytes are at `start` under the key `region`.
     enum ibv_mw_type window_type;

@@ -170,12 +170,21 @@ static const char *count(struct order order) {
     return NULL;
 }
 
+static const char *describe(struct order order) {
+    unsigned long value;
+    const struct key *key = parse_number(order.words[0], &value) ? key_with_index(order.device, value) : NULL;
+    if (!key || key->value != value) return "the device has no such key";
+    fprintf(order.results, " access=%u address=%lu length=%lu prefetched=%lu", key->access, key->iova, key->length,
+            key->prefetched);
+    return NULL;
+}
+
 static const struct {
     const char *name;
     const char *(*obey)(struct order order);
 } orders[] = {
     {"port", port}, {"remove", remove_device}, {"add", add_device},  {"fatal", fatal},     {"fail", fail},   {"set", set},
-    {"cut", cut},   {"mend", mend},            {"hold", hold},       {"release", release}, {"exhaust", exhaust}, {"count", count},
+    {"cut", cut},   {"mend", mend},            {"hold", hold},       {"release", release}, {"exhaust", exhaust}, {"count", count}, {"describe", describe},
 };
 
 static const char *obey(char *line, FILE *results) {
@@ -188,7 +197,7 @@ static const char *obey(char *line, FILE *results) {
         }
         return "the second word is a device, from mlx5_0 to mlx5_3";
     }
-    return "the orders are port, remove, add, fatal, fail, set, cut, mend, hold, release, exhaust and count";
+    return "the orders are port, remove, add, fatal, fail, set, cut, mend, hold, release, exhaust, count and describe";
 }
 
 // Everything else stands still meanwhile, so a client that sends no line is not waited for long.

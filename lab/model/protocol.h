@@ -4,6 +4,7 @@
 // model reads its arguments from the program's memory and writes the results there, as a kernel does. In the other
 // direction a socket carries only tokens: one byte for each event that waits, so that poll and epoll work on it.
 #pragma once
+#include <netinet/in.h>
 #include <stdint.h>
 
 // Names the folder that holds the sockets, the shared page, and the model's /sys and /dev.
@@ -39,9 +40,14 @@ struct reply {
 };
 
 // The file "shared". Its first two parts are also mapped on their own, so each starts a page of any size.
-enum { LARGEST_PAGE = 65536, WAITERS = 1024 };
+enum { LARGEST_PAGE = 65536, WAITERS = 1024, DEVICES = 4 };
 struct shared_pages {
     _Alignas(LARGEST_PAGE) uint64_t core_clock; // Big-endian, as the card's register is.
     _Alignas(LARGEST_PAGE) char clock_info[64]; // A struct mlx5_ib_clock_info.
     _Alignas(LARGEST_PAGE) uint32_t waiters[WAITERS];
+    struct interface {
+        char name[16];
+        struct in_addr ipv4;
+        struct in6_addr ipv6;
+    } interfaces[DEVICES];
 };

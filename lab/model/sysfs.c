@@ -1,5 +1,7 @@
 // The files in /sys and /dev by which rdma-core finds the devices.
 #include <ftw.h>
+#include <glob.h>
+#include <net/if.h>
 #include <stdarg.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
@@ -78,7 +80,35 @@ void sysfs_withdraw(const struct device *device) {
     remove_tree(path_of("dev/infiniband", names.node));
 }
 
+// A RoCE port's addresses are on `lo`. An InfiniBand port has an interface whose hardware address ends with its GID.
+static void add_interface(const struct device *device) {
+    struct interface *interface = &shared_pages->interfaces[device->number];
+    char folder[48], address[64] = "00:00:00:00";
+    memcpy(&interface->ipv4, &device->ipv4.s6_addr[12], sizeof interface->ipv4);
+    interface->ipv6 = device->ipv6;
+    snprintf(interface->name, sizeof interface->name, device->ethernet ? "lo" : "ibmodel%d", device->number);
+    if (device->ethernet) return;
+    for (int at = 0; at < 16; at++) sprintf(address + strlen(address), ":%02x", device->gids[0].gid.s6_addr[at]);
+    snprintf(folder, sizeof folder, "sys/class/net/%s", interface->name);
+    put(folder, "address", "%s", address);
+    put(folder, "flags", "%#x", IFF_UP);
+    put(folder, "operstate", "up");
+    put(folder, "mtu", "4092");
+}
+
+// The machine's own interfaces stay visible beside the model's.
+static void link_real_interfaces(void) {
+    glob_t found;
+    if (glob("/sys/class/net/*", 0, NULL, &found) != 0) return;
+    for (char **path = found.gl_pathv; *path; path++) {
+        if (symlink(*path, path_of(".", *path)) < 0) die("cannot link to %s: %m", *path);
+    }
+    globfree(&found);
+}
+
 void sysfs_create(void) {
+    for (int number = 0; number < DEVICES; number++) add_interface(&devices[number]);
+    link_real_interfaces();
     put("sys/class/infiniband_verbs", "abi_version", "%d", IB_USER_VERBS_ABI_VERSION);
     put("sys/class/misc/rdma_cm", "abi_version", "4");
     put_node("sys/class/misc/rdma_cm", "rdma_cm");

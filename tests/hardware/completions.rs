@@ -1,8 +1,8 @@
-//! Extended completion queues, the device's clock, and moderation.
+//! Clocks of other widths than mlx5's, and the fields of raw packets.
 
 use std::time::{Duration, SystemTime};
 
-use rdma_verbs::{Cq, ErrorKind, Fields, FlowTag, Request, Status, Timestamp, Vlan, WallClock, sys};
+use rdma_verbs::{Cq, ErrorKind, Fields, FlowTag, Timestamp, Vlan, WallClock, sys};
 
 use crate::assert_error;
 use crate::card::{Card, Entry, drain};
@@ -69,50 +69,9 @@ fn each_receive_has_its_own_fields_in_batches_of_any_length() {
 }
 
 #[test]
-fn extended_polling_takes_a_batch_between_one_start_and_one_end() {
-    let card = Card::new();
-    let (pd, mut cq) = (card.pd(), extended::<()>(&card));
-    let mut qp = card.qp(&pd, &cq);
-    assert!(cq.poll().unwrap().is_empty());
-    assert_eq!(card.calls("poll"), ["poll start"]);
-    for token in 0..3 {
-        qp.send(b"x", token).unwrap();
-        card.play(&cq, [card.posted().sent()]);
-    }
-    assert_eq!(cq.poll().unwrap().map(|done| done.token()).collect::<Vec<_>>(), [0, 1, 2]);
-    assert_eq!(card.calls("poll")[..5], ["poll start", "poll next", "poll next", "poll next", "poll end"]);
-}
-
-#[test]
-fn a_run_has_the_fields_of_its_signalled_request_and_a_failure_none() {
-    let card = Card::new();
-    let (pd, mut cq) = (card.pd(), extended::<Timestamp>(&card));
-    let mut qp = card.qp(&pd, &cq);
-    for signalled in [false, true, true] {
-        qp.post(Request::send(b"x").signalled(signalled)).unwrap();
-    }
-    let [_, second, third] = [(); 3].map(|()| card.posted());
-    let mut failure = third.entry(sys::IBV_WC_RETRY_EXC_ERR, 0, 0);
-    failure.wc.vendor_err = 0x81;
-    card.play(&cq, [Entry { ticks: 5, ..second.sent() }, failure]);
-    let all = drain(&mut cq);
-    assert_eq!(all.iter().map(|done| done.fields().map(|time| time.ticks())).collect::<Vec<_>>(), [Some(5), None]);
-    assert_eq!((all[1].code(), all[1].vendor_error()), (Status::RETRIES_EXCEEDED, 0x81));
-}
-
-#[test]
 fn a_field_that_the_provider_refuses_is_named() {
     let card = Card::new();
     card.refuse("create_cq_ex", libc::EOPNOTSUPP);
     let built = card.context.cq(1).no_channel().build_extended::<(WallClock, Vlan)>();
     assert_error(built, ErrorKind::Unsupported, &["card0", "(WallClock, Vlan)"]);
-}
-
-#[test]
-fn moderation_reaches_the_provider_in_microseconds() {
-    let card = Card::new();
-    let mut cq = card.cq();
-    cq.moderate(32, Duration::from_millis(2)).unwrap();
-    assert_error(cq.moderate(1, Duration::from_millis(66)), ErrorKind::InvalidInput, &["66ms", "65.535ms"]);
-    assert_eq!(card.calls("modify_cq"), ["modify_cq mask=1 count=32 period=2000"]);
 }

@@ -1,4 +1,6 @@
-//! What neither soft device has, against a stand-in provider; and on the real devices, the errors that say so.
+//! What neither the soft devices nor the model have, and how other providers behave, against a stand-in provider.
+
+// scripts/test: on=host
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -10,8 +12,6 @@ mod memory;
 mod misbehaviour;
 mod newer;
 mod packets;
-mod soft_devices;
-mod xrc;
 
 use rdma_verbs::{Error, ErrorKind};
 

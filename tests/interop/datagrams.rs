@@ -3,12 +3,12 @@
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rdma_verbs::{CmId, ErrorKind, Features, PortSpace};
+use rdma_verbs::{CmId, ErrorKind, Features, LinkLayer, PortSpace};
 
 use crate::programs::Language::{self, C, Rust};
 use crate::programs::{LIMIT, PAIRINGS, assert_fails, assert_says, devices_by};
 use crate::support::pair::{PATIENCE, fails};
-use crate::support::{Child, in_lab, run};
+use crate::support::{Child, TestDevice, in_lab, run};
 
 const COMPLETE: &str = "data transfers complete";
 
@@ -68,25 +68,32 @@ impl Drop for Wire {
 #[test]
 fn mckey_reaches_c_and_rust_receivers() {
     let _wire = in_lab().then(Wire::new);
+    let on_one_device =
+        |device: &TestDevice| (device.open().port(1).unwrap().link_layer, [0; 2].map(|_| device.ip.to_string()));
     let ends = match in_lab() {
-        true => vec![Wire::ENDS.map(String::from)],
-        false => devices_by(Features::MULTICAST).0.iter().map(|device| [0; 2].map(|_| device.ip.to_string())).collect(),
+        true => vec![(LinkLayer::ETHERNET, Wire::ENDS.map(String::from))],
+        false => devices_by(Features::MULTICAST).0.iter().map(on_one_device).collect(),
     };
-    for [near, far] in ends {
-        // Each sender pauses for 3 s, so they run side by side.
-        std::thread::scope(|scope| {
-            scope.spawn(|| multicast(C, "-c 4 -C 50", "233.252.0.3", [&near, &far]));
-            multicast(Rust, "-o -C 8", "233.252.0.4", [&near, &far]);
-        });
-    }
+    // Each sender pauses for 3 s, so they run side by side.
+    std::thread::scope(|scope| {
+        for (link, [near, far]) in &ends {
+            scope.spawn(move || multicast(C, "-c 4 -C 50", (*link, 3), [near, far]));
+            scope.spawn(move || multicast(Rust, "-o -C 8", (*link, 4), [near, far]));
+        }
+    });
 }
 
-/// Sends from `far` to three receivers at `near`, of which one names the group by its GID.
-fn multicast(sender: Language, sending: &str, group: &str, [near, far]: [&str; 2]) {
-    let mut receivers = [(Rust, "-m "), (Rust, "-M ::ffff:"), (C, "-m ")].map(|(language, naming)| {
+/// Sends from `far` to three receivers at `near`. On Ethernet one of them names the group by its GID.
+fn multicast(sender: Language, sending: &str, (link, number): (LinkLayer, u8), [near, far]: [&str; 2]) {
+    let group = format!("233.252.0.{number}");
+    let (by_gid, joined) = match link {
+        LinkLayer::ETHERNET => ("-M ::ffff:", format!("joined dgid: ::ffff:{group}")),
+        _ => ("-m ", format!(":9fc:{number}")),
+    };
+    let mut receivers = [(Rust, "-m "), (Rust, by_gid), (C, "-m ")].map(|(language, naming)| {
         let flags = format!("{naming}{group} -S 500 -p 0x111 -C 8 -b {near}");
         let mut child = Child::spawn(&mut language.command("mckey", &flags));
-        child.wait_for_output(&format!("joined dgid: ::ffff:{group}"), LIMIT);
+        child.wait_for_output(&joined, LIMIT);
         child
     });
     // The C sender destroys its queue pairs without waiting for its sends, so on rxe they may never leave.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rdma_verbs::Features;
 
 use crate::support::pair::{devices_with, devices_without};
-use crate::support::{Child, Finished, TestDevice, example, in_lab, run};
+use crate::support::{Child, Finished, TestDevice, example, in_lab, listens_on_tcp, run};
 use crate::turns::Side;
 
 /// For a whole program, on a loaded machine under emulation.
@@ -67,15 +67,7 @@ impl Language {
     #[track_caller]
     pub fn serve_tcp(self, name: &str, flags: &str, port: u16) -> Child {
         let mut server = Child::spawn(&mut self.command(name, flags));
-        let listens = |line: &str| {
-            let fields: Vec<_> = line.split_whitespace().collect();
-            fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
-        };
-        server.wait_until("its listening socket", LIMIT, |_| {
-            let tables =
-                ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
-            tables.iter().any(|table| table.lines().any(listens))
-        });
+        server.wait_until("its listening socket", LIMIT, |_| listens_on_tcp(port));
         server
     }
 }

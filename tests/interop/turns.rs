@@ -30,7 +30,6 @@ impl Side {
     }
 
     /// Has this thread take this side, for the rest of its life.
-    #[allow(dead_code, reason = "only tests/porting.rs serves from a thread")]
     pub fn take(self, device: &TestDevice) {
         if is_needed(device) {
             self.schedule().unwrap();

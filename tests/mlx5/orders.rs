@@ -5,18 +5,8 @@ use std::time::Duration;
 use rdma_verbs::*;
 
 use crate::support::pair::*;
-use crate::support::{TestDevice, devices, model};
-
-/// A connected queue pair on `device`, and its peer on the next card.
-fn across(device: &TestDevice, settings: impl Fn(QpBuilder) -> QpBuilder) -> [Node; 2] {
-    let ends = [device, &model::neighbour(device)].map(|device| node(&device.open(), &settings));
-    by_hand(&ends[0].qp, &ends[1].qp);
-    ends
-}
-
-fn stays_quiet(cq: &mut Cq) {
-    assert!(cq.wait(Duration::from_millis(20)).unwrap().is_empty());
-}
+use crate::support::{devices, model};
+use crate::{across, stays_quiet};
 
 #[test]
 fn a_message_waits_for_a_port_that_goes_down_and_comes_back() {
@@ -52,7 +42,10 @@ fn retries_run_out_by_the_clock_or_when_ordered() {
                 a.qp.send(a.buf(b"behind"), 2).unwrap();
                 model::order(&format!("{} {qp}", if timeout > PATIENCE { "exhaust" } else { "cut" }));
                 let ended = [a.next(), a.next()].map(|done| (done.code(), bytes(&done)));
-                assert_eq!(ended, [(Status::RETRIES_EXCEEDED, b"lost".to_vec()), (Status::FLUSHED, b"behind".to_vec())]);
+                assert_eq!(
+                    ended,
+                    [(Status::RETRIES_EXCEEDED, b"lost".to_vec()), (Status::FLUSHED, b"behind".to_vec())]
+                );
                 stays_quiet(&mut b.cq);
             }
         }
@@ -62,9 +55,11 @@ fn retries_run_out_by_the_clock_or_when_ordered() {
 #[test]
 fn a_held_write_lands_when_released_even_after_its_sender_is_gone() {
     model::alone(|| {
-        for (device, sender_stays) in devices().into_iter().flat_map(|device| [(device.clone(), true), (device, false)]) {
+        for (device, sender_stays) in devices().into_iter().flat_map(|device| [(device.clone(), true), (device, false)])
+        {
             let [mut a, b] = across(&device, |qp| qp);
-            let (target, qp) = (b.shared(&[0; 500], Access::REMOTE_WRITE), format!("{} {}", device.name, a.qp.number()));
+            let (target, qp) =
+                (b.shared(&[0; 500], Access::REMOTE_WRITE), format!("{} {}", device.name, a.qp.number()));
             model::order(&format!("hold {qp}"));
             a.qp.write(a.buf(&pattern(500, 2)), target.remote(), 0).unwrap();
             eventually("the WRITE is on the wire", || model::count(&device.name, None)["held"] == 1);

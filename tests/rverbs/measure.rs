@@ -1,6 +1,6 @@
 //! Every kind of test, with the bytes verified.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use super::*;
 
@@ -167,7 +167,10 @@ fn tcp_needs_no_address_on_the_rdma_port_and_the_server_matches_the_gid() {
 #[test]
 fn ipv6_works() {
     for ip in support::devices().iter().filter_map(TestDevice::ipv6) {
-        Server::start(ip.into(), "").assert_still_serves();
+        // No socket can be bound to one of the model's.
+        let mut server = Server::start(if support::on_model() { Ipv6Addr::UNSPECIFIED } else { ip }.into(), "");
+        server.address.set_ip(ip.into());
+        server.assert_still_serves();
     }
 }
 

@@ -7,6 +7,7 @@ use serde_json::json;
 
 use super::peer::{Peer, frame, setup};
 use super::*;
+use crate::support::resources::{objects_of, pinned_kib_of, status_kib_of};
 
 #[test]
 fn nonsense_is_answered_with_its_cause() {
@@ -90,27 +91,12 @@ fn clients_that_are_killed_or_stopped_in_mid_run_are_dropped() {
     }
 }
 
-fn status(server: &Server, field: &str) -> u64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.process.id())).unwrap();
-    status
-        .lines()
-        .find_map(|line| line.strip_prefix(field))
-        .unwrap()
-        .split_whitespace()
-        .next()
-        .unwrap()
-        .parse()
-        .unwrap()
-}
-
 /// Once every client's thread has ended: the server's descriptors, pinned KiB, and objects in the kernel.
-fn holdings(server: &mut Server) -> (usize, u64, usize) {
+fn holdings(server: &mut Server) -> (usize, u64, u64) {
     let pid = server.process.id();
     let count = |folder: &str| fs::read_dir(format!("/proc/{pid}/{folder}")).unwrap().count();
     server.process.wait_until("its clients' threads to end", PATIENCE, |_| count("task") == 1);
-    let list = format!("for kind in pd mr cq qp cm_id; do echo resource show $kind pid {pid}; done | rdma -b -");
-    let objects = support::run(Command::new("sh").args(["-c", &list]), PATIENCE).success().stdout;
-    (count("fd"), status(server, "VmPin:"), objects.lines().count())
+    (count("fd"), pinned_kib_of(pid), objects_of(pid))
 }
 
 #[test]
@@ -128,7 +114,7 @@ fn a_thousand_clients_leak_nothing() {
                 _ => assert!(Peer::knock(&server, b"stranger").is_err()),
             }
         }
-        (holdings(&mut server), status(&server, "RssAnon:"))
+        (holdings(&mut server), status_kib_of(server.process.id(), "RssAnon"))
     };
     let (before, memory_before) = visit(0..100);
     let (after, memory_after) = visit(100..1100);

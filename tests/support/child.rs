@@ -22,6 +22,11 @@ pub fn binary(name: &str) -> Command {
     built(name)
 }
 
+/// A command for `peer` or `rverbs` as `scripts/lib/released-build` makes them of the release.
+pub fn released(name: &str) -> Command {
+    built(&format!("examples/released-{name}"))
+}
+
 fn built(relative: &str) -> Command {
     // A test binary is target/PROFILE/deps/NAME.
     let test = std::env::current_exe().expect("the test's own path");

@@ -13,7 +13,7 @@ use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-pub use child::{Child, Finished, binary, example, run};
+pub use child::{Child, Finished, binary, example, released, run};
 use rdma_verbs::sys;
 
 /// A device that the tests run on.
@@ -128,6 +128,15 @@ pub fn fresh_port() -> u16 {
             return port;
         }
     }
+}
+
+pub fn listens_on_tcp(port: u16) -> bool {
+    let listens = |line: &str| {
+        let fields: Vec<_> = line.split_whitespace().collect();
+        fields[1].ends_with(&format!(":{port:04X}")) && fields[3] == "0A"
+    };
+    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].map(|path| std::fs::read_to_string(path).unwrap_or_default());
+    tables.iter().any(|table| table.lines().any(listens))
 }
 
 /// Binds without listening, with `SO_REUSEADDR` off, so that a port in `TIME_WAIT` counts as taken.

@@ -38,7 +38,23 @@ pub fn order(order: &str) -> String {
 
 /// How many objects of each kind a device has, of all processes or of one.
 pub fn count(device: &str, pid: Option<u32>) -> BTreeMap<String, u64> {
-    let results = order(&format!("count {device} {}", pid.unwrap_or(0)));
+    numbers(&format!("count {device} {}", pid.unwrap_or(0)))
+}
+
+/// What the card knows of a region or a window.
+pub fn describe(device: &str, key: u32) -> BTreeMap<String, u64> {
+    numbers(&format!("describe {device} {key}"))
+}
+
+/// The kinds of the verbs objects that this process has on a device, each as often as it has one, sorted.
+pub fn live(device: &str) -> Vec<String> {
+    let mut counts = count(device, Some(std::process::id()));
+    counts.retain(|kind, _| !matches!(&**kind, "cm_id" | "listening" | "pinned_kib" | "held"));
+    counts.into_iter().flat_map(|(kind, count)| vec![kind; count as usize]).collect()
+}
+
+fn numbers(question: &str) -> BTreeMap<String, u64> {
+    let results = order(question);
     let pairs = results.split(' ').map(|pair| pair.split_once('=').unwrap());
     pairs.map(|(name, number)| (name.to_owned(), number.parse().unwrap())).collect()
 }

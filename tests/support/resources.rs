@@ -75,15 +75,35 @@ pub fn assert_restored_with(more: &[TestDevice], work: impl FnOnce()) {
 
 /// The memory that this process has pinned. The model pins none, and counts what a kernel would.
 pub fn pinned_kib() -> u64 {
-    if !on_model() {
-        return status_kib("VmPin");
+    pinned_kib_of(std::process::id())
+}
+
+pub fn pinned_kib_of(pid: u32) -> u64 {
+    if on_model() { model_total(pid, &["pinned_kib"]) } else { status_kib_of(pid, "VmPin") }
+}
+
+/// How many objects a process has in the kernel.
+pub fn objects_of(pid: u32) -> u64 {
+    const KINDS: [&str; 5] = ["pd", "mr", "cq", "qp", "cm_id"];
+    if on_model() {
+        return model_total(pid, &KINDS);
     }
-    model::DEVICES.iter().map(|name| model::count(name, Some(std::process::id()))["pinned_kib"]).sum()
+    let list = format!("for kind in {}; do echo resource show $kind pid {pid}; done | rdma -b -", KINDS.join(" "));
+    run(Command::new("sh").args(["-c", &list]), PATIENCE).success().stdout.lines().count() as u64
+}
+
+fn model_total(pid: u32, kinds: &[&str]) -> u64 {
+    let counts = model::DEVICES.map(|name| model::count(name, Some(pid)));
+    counts.iter().flat_map(|counts| kinds.iter().map(|&kind| counts[kind])).sum()
 }
 
 /// A size in `/proc/self/status`, such as `VmRSS`.
 pub fn status_kib(field: &str) -> u64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
+    status_kib_of(std::process::id(), field)
+}
+
+pub fn status_kib_of(pid: u32, field: &str) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')).unwrap();
     line.split_whitespace().next().unwrap().parse().unwrap()
 }

@@ -8,7 +8,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
 use crate::setup::Change;
 use crate::support::pair::*;
-use crate::support::{devices, in_lab};
+use crate::support::{devices, in_lab, on_model};
 
 const HUGE_PAGE: usize = 2 << 20;
 const FOUR_GIB: usize = 1 << 32;
@@ -18,7 +18,9 @@ struct Vast(NonNull<[u8]>);
 
 impl Vast {
     fn new(len: usize) -> Self {
-        let file = memfd_create("vast", MemfdFlags::HUGETLB | MemfdFlags::CLOEXEC).unwrap();
+        // The model pins nothing, so ordinary pages do there.
+        let huge = if on_model() { MemfdFlags::empty() } else { MemfdFlags::HUGETLB };
+        let file = memfd_create("vast", huge | MemfdFlags::CLOEXEC).unwrap();
         ftruncate(&file, 2 * HUGE_PAGE as u64).unwrap();
         // SAFETY: the fixed mappings replace parts of a reservation that nothing else uses.
         unsafe {
@@ -59,8 +61,8 @@ fn reserve_huge_pages() -> Change {
 
 #[test]
 fn segment_lengths_that_sum_past_32_bits_are_refused() {
-    for device in devices().into_iter().filter(|_| in_lab()) {
-        let _pages = reserve_huge_pages();
+    for device in devices().into_iter().filter(|_| in_lab() || on_model()) {
+        let _pages = in_lab().then(reserve_huge_pages);
         let (mut client, mut server) = device.pair_with(|qp| qp.max_send_sge(5));
         let frozen = client.pd.register(Vast::new(1 << 30)).unwrap().freeze(Access::empty()).unwrap();
         let region = client.qp.attach(&frozen).unwrap();
@@ -77,12 +79,12 @@ fn segment_lengths_that_sum_past_32_bits_are_refused() {
 
 #[test]
 fn offsets_past_4_gib_are_not_truncated() {
-    for device in devices().into_iter().filter(|_| in_lab()) {
-        let _pages = reserve_huge_pages();
+    for device in devices().into_iter().filter(|_| in_lab() || on_model()) {
+        let _pages = in_lab().then(reserve_huge_pages);
         let (mut client, mut server) = device.pair();
         let registered = server.pd.register(Vast::new(FOUR_GIB + HUGE_PAGE));
         // On Linux 6.12 rxe takes no region over 1 GiB.
-        if registered.is_err() && server.pd.context().capabilities().protocol != Protocol::IWARP {
+        if registered.is_err() && device.name.starts_with("rxe") {
             fails(registered, ErrorKind::Exhausted, &["4297064448 bytes", &device.name]);
             continue;
         }

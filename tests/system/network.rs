@@ -1,4 +1,4 @@
-//! Addresses, names, links and multicast. These tests change the network, so they run only in the lab.
+//! Addresses, names, links and multicast. The tests that change the network run only in the guest.
 
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
@@ -147,7 +147,7 @@ fn a_host_name_leads_to_its_device() {
 
 #[test]
 fn a_listener_on_every_address_takes_ipv4_unless_told_not_to() {
-    for device in lab_devices().filter(|device| device.has(Features::CONNECT_BY_HAND)) {
+    for device in devices_with(Features::CONNECT_BY_HAND) {
         for only_v6 in [false, true] {
             let (listener, port) = (CmId::new(PortSpace::TCP).unwrap(), fresh_port());
             listener.set_only_v6(only_v6).unwrap();

@@ -7,7 +7,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 
 use crate::setup::{Change, apart, child, child_argument};
 use crate::support::pair::*;
-use crate::support::{Child, devices};
+use crate::support::{Child, devices, model, on_model};
 
 #[test]
 fn registering_past_the_locked_memory_limit_names_it_and_the_way_out() {
@@ -15,8 +15,8 @@ fn registering_past_the_locked_memory_limit_names_it_and_the_way_out() {
         let domains: Vec<_> = devices().iter().map(|device| device.open().alloc_pd().unwrap()).collect();
         setrlimit(Resource::Memlock, Rlimit { current: Some(8 << 20), maximum: Some(8 << 20) }).unwrap();
         // Root is exempt from the limit.
-        // SAFETY: the call takes no pointer.
-        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        // SAFETY: the calls take no pointer.
+        assert!(unsafe { libc::geteuid() != 0 || libc::setuid(65534) == 0 });
         for pd in domains {
             let words = ["16777216 bytes", "8388608 bytes", "RLIMIT_MEMLOCK", "ulimit -l", pd.context().name()];
             assert_eq!(fails(pd.alloc(16 << 20), ErrorKind::LockedMemory, &words).errno(), Some(libc::ENOMEM));
@@ -25,7 +25,7 @@ fn registering_past_the_locked_memory_limit_names_it_and_the_way_out() {
             assert_eq!(pd.alloc(1 << 20).unwrap().len(), 1 << 20);
         }
     };
-    apart(|| (), test);
+    if on_model() { model::alone(test) } else { apart(|| (), test) }
 }
 
 #[test]

@@ -16,13 +16,14 @@ fn expect_delivery<T: Carries<op::Send>>(from: &mut Node<T>, to: &mut Node<T>, d
 #[test]
 fn the_lower_mtu_and_read_depth_are_used() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
-        let mut a = node(&device.open(), |qp| qp.read_depth(16));
-        let mut b = node(&device.open(), |qp| qp.read_depth(128).mtu(Mtu::B512));
+        let deepest = device.open().capabilities().max_read_depth;
+        let mut a = node(&device.open(), |qp| qp.read_depth(8));
+        let mut b = node(&device.open(), |qp| qp.read_depth(deepest).mtu(Mtu::B512));
         by_hand(&a.qp, &b.qp);
         for (end, peer) in [(&a, &b), (&b, &a)] {
             let info = end.qp.query().unwrap();
             assert_eq!((info.state, info.peer_qp_num), (QpState::READY_TO_SEND, peer.qp.number()));
-            assert_eq!((info.mtu, info.read_depth, info.peer_read_depth), (Mtu::B512, 16, 16));
+            assert_eq!((info.mtu, info.read_depth, info.peer_read_depth), (Mtu::B512, 8, 8));
         }
         expect_delivery(&mut a, &mut b, &pattern(5000, 1));
         expect_delivery(&mut b, &mut a, b"back");
@@ -59,7 +60,9 @@ fn the_builders_settings_reach_the_device_and_can_be_modified() {
         let info = a.qp.query().unwrap();
         assert_eq!((info.ack_timeout, info.retries), (Duration::from_nanos(4096 << 14), 3));
         assert_eq!((info.rnr_delay, info.rnr_retries), (Duration::from_micros(120), 2));
-        assert_eq!((info.access, info.path.traffic_class), (Access::REMOTE_READ, 0x20));
+        // The traffic class is part of the routing header, which InfiniBand leaves out within a subnet.
+        let routed = a.pd.context().port(1).unwrap().needs_gid;
+        assert_eq!((info.access, info.path.traffic_class), (Access::REMOTE_READ, if routed { 0x20 } else { 0 }));
         a.qp.modify(&QpAttr::new().rnr_delay(Duration::from_micros(10)).access(Access::REMOTE_WRITE)).unwrap();
         let info = a.qp.query().unwrap();
         assert_eq!((info.rnr_delay, info.access), (Duration::from_micros(10), Access::REMOTE_WRITE));

@@ -217,16 +217,17 @@ fn a_listener_learns_its_port_and_holds_it() {
 }
 
 #[test]
-fn read_depths_of_16_and_128_agree_on_16() {
+fn different_read_depths_agree_on_the_lower() {
     for device in devices() {
-        for (ours, theirs) in [(16, 128), (128, 16)] {
+        let deepest = device.open().capabilities().max_read_depth;
+        for (ours, theirs) in [(8, deepest), (deepest, 8)] {
             let (mut client, server) =
                 connect(device.fresh_address(), |qp| qp.read_depth(ours).send_depth(64), |qp| qp.read_depth(theirs));
             let depths = [&client, &server].map(|end| end.qp.query().unwrap());
             // siw's kernel raises what the accepting side takes to what the other asks to make.
-            let forward = if device.name.starts_with("siw") { ours } else { 16 };
+            let forward = if device.name.starts_with("siw") { ours } else { 8 };
             let depths = depths.map(|info| (info.read_depth, info.peer_read_depth));
-            assert_eq!(depths, [(forward, 16), (16, forward)], "{}", device.name);
+            assert_eq!(depths, [(forward, 8), (8, forward)], "{}", device.name);
             let (source, sink) = (server.shared(&pattern(64, 1), Access::REMOTE_READ), client.sink(64));
             for at in 0..64 {
                 client.qp.read(sink.span(at..=at).unwrap(), source.remote().slice(at..).unwrap(), 0).unwrap();
@@ -371,7 +372,9 @@ fn the_type_of_service_reaches_the_path() {
             server.id.accept(&server.qp, &[], PATIENCE).unwrap();
             connecting.join().unwrap();
             if device.has(Features::CONNECT_BY_HAND) {
-                assert_eq!(client.qp.query().unwrap().path.traffic_class, 0x68);
+                // Within an InfiniBand subnet it is only a hint to the subnet manager.
+                let routed = client.pd.context().port(1).unwrap().needs_gid;
+                assert_eq!(client.qp.query().unwrap().path.traffic_class, if routed { 0x68 } else { 0 });
                 server.id.notify_established().unwrap();
             } else {
                 fails(server.id.notify_established(), ErrorKind::Unsupported, &[&device.name]);

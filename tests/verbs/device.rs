@@ -3,7 +3,7 @@
 use rdma_verbs::*;
 
 use crate::support::pair::*;
-use crate::support::{devices, in_lab};
+use crate::support::{devices, in_lab, on_model};
 
 #[test]
 fn each_device_is_listed_with_an_active_port() {
@@ -58,8 +58,8 @@ fn the_soft_devices_report_what_they_can_do() {
 }
 
 #[test]
-fn roce_has_the_default_partition_key_and_iwarp_none() {
-    for device in devices().into_iter().filter(|_| in_lab()) {
+fn a_port_has_the_default_partition_key_and_on_iwarp_none() {
+    for device in devices().into_iter().filter(|_| in_lab() || on_model()) {
         let expected: &[u16] = if device.has(Features::CONNECT_BY_HAND) { &[0xffff] } else { &[] };
         assert_eq!(device.open().pkeys(1).unwrap(), expected);
     }

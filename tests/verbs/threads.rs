@@ -194,13 +194,20 @@ fn threads_post_on_their_own_queue_pairs_to_one_poller() {
 fn each_device_event_goes_to_one_of_the_threads_that_wait() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
         let context = device.open();
-        let ends = [(); 8].map(|()| node(&context, |qp| qp));
-        let drained = || [(); 4].map(|()| event(&context.events().unwrap(), DeviceEventKind::SEND_QUEUE_DRAINED));
+        let mut ends = [(); 8].map(|()| node(&context, |qp| qp));
+        // mlx5 cannot drain a queue pair, and rxe raises no event for a bad key.
+        let drains = !device.name.starts_with("mlx5");
+        let kind = if drains { DeviceEventKind::SEND_QUEUE_DRAINED } else { DeviceEventKind::QP_ACCESS_ERROR };
+        let four_events = || [(); 4].map(|()| event(&context.events().unwrap(), kind));
         let seen = thread::scope(|scope| {
-            let waiting = [scope.spawn(drained), scope.spawn(drained)];
-            for End { qp, .. } in &ends {
+            let waiting = [scope.spawn(four_events), scope.spawn(four_events)];
+            for End { qp, .. } in &mut ends {
                 qp.connect(&qp.endpoint().unwrap()).unwrap();
-                qp.modify(&QpAttr::new().state(QpState::DRAINING).notify_when_drained()).unwrap();
+                if drains {
+                    qp.modify(&QpAttr::new().state(QpState::DRAINING).notify_when_drained()).unwrap();
+                } else {
+                    qp.write(b"x", RemoteSlice::new(4096, 1, 0).unwrap(), 0).unwrap();
+                }
             }
             waiting.map(|thread| thread.join().unwrap()).concat()
         });

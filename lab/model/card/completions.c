@@ -29,7 +29,11 @@ void cq_push(struct cq *cq, struct completion completion) {
     uint32_t length = be32toh(entry->byte_cnt);
     entry->timestamp = htobe64(clock_tick());
     entry->op_own = completion.kind << 4 | !!(cq->produced & cq->entries);
-    if (completion.syndrome) ((struct mlx5_err_cqe *)entry)->syndrome = completion.syndrome;
+    if (completion.syndrome) {
+        ((struct mlx5_err_cqe *)entry)->syndrome = completion.syndrome;
+        // A card's own codes are not published.
+        ((struct mlx5_err_cqe *)entry)->vendor_err_synd = ~completion.syndrome;
+    }
     if (completion.data) {
         memcpy(length <= 32 ? entry : entry - 1, completion.data, length);
         entry->op_own |= length <= 32 ? MLX5_INLINE_SCATTER_32 : MLX5_INLINE_SCATTER_64;

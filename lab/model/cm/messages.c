@@ -105,12 +105,21 @@ static bool bounce_if_stale(const struct message *message) {
     return true;
 }
 
+// The connection manager knows only the port. It is rdma_cm, above it, that finds the address wrong.
+static bool port_has_listener(const struct id *sender) {
+    FOR_EACH(struct id, id, &ids) {
+        bool on_device = !id->device || id->device == sender->peer_device;
+        if (id->state == LISTENING && on_device && id->port_space == sender->port_space && id->here.port == sender->there.port) return true;
+    }
+    return false;
+}
+
 static bool take_request(const struct message *message) {
     const struct id *sender = &message->sender;
     struct id *listener = listener_for(sender->port_space, &sender->there);
     if (bounce_if_stale(message)) return true;
     if (!listener) {
-        bounce(message, REJECT_NO_LISTENER);
+        bounce(message, port_has_listener(sender) ? REJECT_BY_CONSUMER : REJECT_NO_LISTENER);
         return true;
     }
     if (listener->backlog == 0) return false;

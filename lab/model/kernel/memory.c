@@ -129,11 +129,13 @@ int reg_dmabuf_mr(const struct caller *caller, struct object *pd, struct dmabuf_
 
 // The card never misses a page, so only the checks are left of prefetching.
 int advise_mr(struct object *pd, enum ibv_advise_mr_advice advice, const struct ibv_sge *range) {
-    const struct key *key = table_get(&pd->context->device->keys, range->lkey >> 8);
+    struct key *key = table_get(&pd->context->device->keys, range->lkey >> 8);
     if (advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT) return EOPNOTSUPP;
     if (!key || key->value != range->lkey || !(key->access & IBV_ACCESS_ON_DEMAND)) return ENOENT;
     if (key->pd != pd || (advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE && !is_writable(key->access))) return EPERM;
-    return key_covers(key, range->addr, range->length) ? 0 : EFAULT;
+    if (!key_covers(key, range->addr, range->length)) return EFAULT;
+    key->prefetched += range->length;
+    return 0;
 }
 
 int alloc_mw(struct command *command) {

@@ -18,7 +18,7 @@
 enum { MAX_DESCRIPTORS = 1 << 20 };
 
 char model_folder[96];
-static struct shared_pages *shared;
+struct shared_pages *shared;
 // The inode that each descriptor had when it was opened. Comparing it notices every way of closing one.
 static uint64_t inodes[MAX_DESCRIPTORS];
 
@@ -38,7 +38,9 @@ __attribute__((constructor)) static void find_model(void) {
     if (!folder) return;
     snprintf(model_folder, sizeof model_folder, "%s", folder);
     void *pages = channel_map_shared(0, sizeof *shared);
-    if (pages != MAP_FAILED) shared = pages;
+    if (pages == MAP_FAILED) return;
+    shared = pages;
+    interfaces_prepare();
 }
 
 static uint64_t socket_inode(int fd) {

@@ -11,7 +11,8 @@
 #include "preload.h"
 
 static bool is_redirected(const char *path) {
-    static const char *const prefixes[] = {"/dev/infiniband", "/sys/class/infiniband", "/sys/class/misc/rdma_cm"};
+    static const char *const prefixes[] = {"/dev/infiniband", "/sys/class/infiniband", "/sys/class/misc/rdma_cm",
+                                           "/sys/class/net"};
     // Rust probes statx with a null path, which the headers rule out, so the compiler must not see where it came from.
     const char *volatile given = path;
     if (!*model_folder || !given) return false;

@@ -20,6 +20,10 @@
 
 // The model's folder; empty if the program does not run under the model.
 extern char model_folder[];
+// Null if the program does not run under the model.
+extern struct shared_pages *shared;
+
+void interfaces_prepare(void);
 
 // Whether the descriptor is one of the model's.
 bool channel_is_ours(int fd);

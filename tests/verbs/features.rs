@@ -1,12 +1,11 @@
-//! On the real devices: the errors for what they lack, and what works there all the same.
+//! The errors for what a device lacks, and what works there all the same.
 
 use std::fs::File;
 use std::time::Duration;
 
 use rdma_verbs::{Access, CmId, Ece, Error, ErrorKind, Features, ForkSafety, Prefetch, RateLimit, Timestamp};
 
-use crate::assert_error;
-use crate::support::pair::{End, PATIENCE};
+use crate::support::pair::{End, PATIENCE, eventually, fails};
 use crate::support::{devices, in_lab};
 
 #[test]
@@ -16,7 +15,7 @@ fn a_missing_feature_is_named_with_the_device() {
         let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(128).build().unwrap());
         let (qp, mr) = (pd.qp().build(&cq, &cq).unwrap(), pd.alloc(8).unwrap());
         let lacks = |name: &str, error: Option<Error>| {
-            assert_error(error.map_or(Ok(name), Err), ErrorKind::Unsupported, &[&device.name, name]);
+            fails(error.map_or(Ok(name), Err), ErrorKind::Unsupported, &[&device.name, name]);
         };
         for (feature, name, error) in [
             (Features::TIMESTAMPS, "timestamps", context.now().err()),
@@ -60,7 +59,7 @@ fn reregistered_regions_serve_their_new_domain_with_their_new_rights() {
         target.reregister(&server.pd, Access::REMOTE_WRITE).unwrap();
         client.qp.write(source.into_buf().unwrap(), target.remote(), 0).unwrap();
         drop(client.done());
-        crate::support::pair::eventually("the WRITE landed", || {
+        eventually("the WRITE landed", || {
             let mut bytes = [0; 5];
             target.read_at(0, &mut bytes).unwrap();
             &bytes == b"moved"
@@ -97,11 +96,7 @@ fn ece_options_cross_in_both_directions_and_can_be_rejected() {
             });
             let connect = || {
                 let end = End::new(CmId::resolved(address, PATIENCE).unwrap(), |qp| qp);
-                assert_error(
-                    end.id.set_local_ece(Ece { vendor_id: 0, options: 1 }),
-                    ErrorKind::InvalidInput,
-                    &["vendor_id"],
-                );
+                fails(end.id.set_local_ece(Ece { vendor_id: 0, options: 1 }), ErrorKind::InvalidInput, &["vendor_id"]);
                 end.id.set_local_ece(offer).unwrap();
                 end.id.connect(&end.qp, &[], PATIENCE).map(|_| end)
             };

@@ -1,4 +1,4 @@
-//! Rows of the table that no test of a larger topic runs.
+//! Rows of the table in `docs/porting.md` that no test of a larger topic runs.
 
 use std::net::Ipv4Addr;
 
@@ -7,12 +7,17 @@ use rdma_verbs::{
 };
 
 use crate::support::pair::{PATIENCE, buf, bytes, contents, devices_with, eventually, fails, next, node};
-use crate::support::{devices, in_lab, run};
+use crate::support::{devices, in_lab, on_model, run};
 
 #[test]
 fn a_device_has_the_index_that_the_kernel_lists() {
     for device in devices() {
         let listed = Device::list().unwrap().into_iter().find(|listed| listed.name() == device.name).unwrap();
+        if on_model() {
+            // rdma-core learns the index through netlink, which the model lacks.
+            assert_eq!(listed.index(), None);
+            continue;
+        }
         let shown = run(std::process::Command::new("rdma").args(["dev", "show", &device.name]), PATIENCE).success();
         assert!(shown.stdout.starts_with(&format!("{}: {}:", listed.index().unwrap(), device.name)), "{shown:?}");
     }
@@ -93,11 +98,11 @@ fn an_extended_completion_names_a_datagrams_source() {
 
 #[test]
 fn a_queue_pair_leaves_a_group_once() {
-    for device in devices_with(Features::MULTICAST).into_iter().filter(|_| in_lab()) {
+    for device in devices_with(Features::MULTICAST).into_iter().filter(|_| in_lab() || on_model()) {
         let end = node(&device.open(), |qp| qp.datagram());
         let group = Gid(Ipv4Addr::new(233, 252, 0, 9).to_ipv6_mapped().octets());
-        end.qp.attach_multicast(group, 0).unwrap();
-        end.qp.detach_multicast(group, 0).unwrap();
-        fails(end.qp.detach_multicast(group, 0), ErrorKind::InvalidInput, &["233.252.0.9"]);
+        end.qp.attach_multicast(group, 0xc009).unwrap();
+        end.qp.detach_multicast(group, 0xc009).unwrap();
+        fails(end.qp.detach_multicast(group, 0xc009), ErrorKind::InvalidInput, &["233.252.0.9"]);
     }
 }

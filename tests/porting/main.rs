@@ -1,21 +1,15 @@
-//! `docs/porting.md` is true: its table against the headers and the source, and its program against a peer.
+//! `docs/porting.md` is true: its table against the headers and the source, and its steps against the programs.
 
-mod support;
-#[path = "interop/turns.rs"]
-mod turns;
+// scripts/test: on=host
 
-mod porting {
-    pub mod ask;
-    pub mod calls;
-    pub mod source;
-}
+mod source;
 
 use std::collections::BTreeSet;
 use std::fs;
 
-use porting::source::{aliases, rust_files, words};
+use source::{aliases, rust_files, words};
 
-const PAGE: &str = include_str!("../docs/porting.md");
+const PAGE: &str = include_str!("../../docs/porting.md");
 
 /// One function's line in the table.
 #[derive(Debug)]
@@ -114,15 +108,16 @@ fn no_alias_misspells_a_function() {
 /// This goes by names, so it notices a test that has gone, but not which device a test runs on.
 #[test]
 fn what_is_said_to_run_is_named_in_a_test() {
-    let (mut on_stand_in, mut on_devices) = (String::new(), String::new());
+    let mut texts = [const { String::new() }; 3];
     for (path, text) in rust_files("tests").into_iter().chain(rust_files("examples")) {
-        let is_stand_in = path.starts_with("tests/hardware") && !path.ends_with("soft_devices.rs");
-        *(if is_stand_in { &mut on_stand_in } else { &mut on_devices }) += &text;
+        texts[["tests/hardware", "tests/mlx5"].iter().position(|folder| path.starts_with(folder)).unwrap_or(2)] +=
+            &text;
     }
-    let [on_stand_in, on_devices] = [&on_stand_in, &on_devices].map(|text| words(text).collect::<BTreeSet<_>>());
+    let [on_stand_in, on_model, on_devices] = texts.each_ref().map(|text| words(text).collect::<BTreeSet<_>>());
     for row in rows().into_iter().filter(|row| !row.counterparts.is_empty()) {
         let used = match row.run_on {
             "rxe, siw" | "rxe" | "needs none" => &on_devices,
+            "model" => &on_model,
             "stand-in" => &on_stand_in,
             _ => panic!("{row:?} does not say where it was run"),
         };
@@ -135,7 +130,7 @@ fn what_is_said_to_run_is_named_in_a_test() {
 #[test]
 fn the_steps_add_up_to_the_two_programs() {
     for (language, program) in
-        [("c\n", include_str!("../examples/ask/ask.c")), ("rust\n", include_str!("../examples/ask/main.rs"))]
+        [("c\n", include_str!("../../examples/ask/ask.c")), ("rust\n", include_str!("../../examples/ask/main.rs"))]
     {
         let steps: Vec<_> =
             section("One program").split("```").filter_map(|block| block.strip_prefix(language)).collect();

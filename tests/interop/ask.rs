@@ -1,4 +1,4 @@
-//! The program that the page ports does the same before and after.
+//! The program that `docs/porting.md` ports does the same before and after.
 
 use std::process::{self, Command};
 
