@@ -11,6 +11,7 @@ mod faults;
 mod measure;
 mod output;
 mod peer;
+mod released;
 mod server;
 
 use std::net::{IpAddr, SocketAddr};
@@ -68,7 +69,12 @@ struct Server {
 
 impl Server {
     fn start(ip: IpAddr, flags: &str) -> Self {
-        let mut process = Child::spawn(&mut rverbs(&format!("serve {} {flags}", SocketAddr::new(ip, 0))));
+        Self::start_with(support::binary("rverbs"), ip, flags)
+    }
+
+    fn start_with(mut program: Command, ip: IpAddr, flags: &str) -> Self {
+        let words = format!("serve {} {flags}", SocketAddr::new(ip, 0));
+        let mut process = Child::spawn(program.args(words.split_whitespace()));
         process.wait_until("its address", PATIENCE, |server| server.stdout().ends_with('\n'));
         let address = process.stdout().trim().strip_prefix("listening on ").unwrap().parse().unwrap();
         Self { process, address }
