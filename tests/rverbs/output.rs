@@ -12,12 +12,14 @@ fn the_table_is_aligned_and_has_histograms_and_a_plot() {
         .run(&format!("lat --op write -s 1k..4k -n 50 --warmup 0 --histogram --plot {}", plot.display()))
         .success();
     assert_eq!(finished.stderr, "", "there is no progress bar without a terminal");
-    let [heading, table, histograms @ ..] = &finished.stdout.split("\n\n").collect::<Vec<_>>()[..] else {
+    let [heading, speed, costs, histograms @ ..] = &finished.stdout.split("\n\n").collect::<Vec<_>>()[..] else {
         panic!("{finished:?}")
     };
     assert!(heading.starts_with("WRITE latency over RC") && heading.contains("half of a round trip"), "{heading}");
-    let widths: Vec<_> = table.lines().map(|line| line.chars().count()).collect();
-    assert_eq!(widths, [widths[0]; 5], "{table}");
+    for table in [speed, costs] {
+        let widths: Vec<_> = table.lines().map(|line| line.chars().count()).collect();
+        assert_eq!(widths, [widths[0]; 5], "{table}");
+    }
     assert_eq!(histograms.len(), 3);
     for histogram in histograms {
         let counts =
@@ -29,6 +31,22 @@ fn the_table_is_aligned_and_has_histograms_and_a_plot() {
     assert!(svg.starts_with("<svg") && svg.contains("WRITE latency over RC") && svg.contains("2 KiB"), "{svg}");
     assert_eq!(svg.matches("<circle").count(), 3 * 5, "three sizes on five lines");
     assert_fails(&server.run("lat --plot /nonexistent/plot.svg"), &["cannot write /nonexistent/plot.svg"]);
+}
+
+#[test]
+fn everything_for_people_fits_in_100_columns() {
+    let server = Server::start(support::devices()[0].ip, "");
+    for (test, names) in [
+        ("lat --verify --histogram --runs 2..2 --confidence 99,0.001", "min median p99 p99.9 max inline"),
+        ("bw --op send --both --qps 2 --depth 8 --batch 2 --segments 2 --remote-spin --verify -s 100001 -n 8", "bits"),
+    ] {
+        let Finished { stdout, stderr, .. } = server.run(&format!("{test} --warmup 0")).success();
+        assert!(stdout.lines().chain(stderr.lines()).all(|line| line.chars().count() <= 100), "{stdout}{stderr}");
+        for name in names.split(' ').chain(["size", "transfers", "time", "throughput", "±", "rate", "CPU", "CPU/msg"])
+        {
+            assert!(stdout.split_whitespace().any(|word| word == name), "{name} in {stdout}");
+        }
+    }
 }
 
 #[test]

@@ -1,6 +1,7 @@
-//! Results, as a table, JSON, CSV, histograms and a plot. Only results go to standard output.
+//! Results, as tables, JSON, CSV, histograms and a plot. Only results go to standard output.
 
 mod histogram;
+mod layout;
 mod plot;
 mod row;
 mod table;
@@ -82,15 +83,18 @@ impl<'a> Report<'a> {
         if self.output.json {
             let document = Document { schema: row::SCHEMA, path: &self.path, results: &self.rows };
             writeln!(out, "{}", serde_json::to_string_pretty(&document)?)?;
+        } else if !self.output.csv {
+            writeln!(out, "\n{}", table::costs(&self.rows))?;
         }
         write!(out, "{}", self.histograms)?;
         let unsure = self.rows.iter().filter(|row| row.figures.converged == Some(false) && !row.figures.interrupted);
         let sizes: Vec<_> = unsure.map(|row| units::size(row.spec.size)).collect();
         if !sizes.is_empty() {
-            eprintln!(
-                "\n* The confidence asked for was not reached at {}. Allow more --runs, or pin the ends with --cpu and --remote-cpu.",
+            let note = format!(
+                "* The confidence asked for was not reached at {}. Allow more --runs, or pin the ends with --cpu and --remote-cpu.",
                 sizes.join(", ")
             );
+            eprintln!("\n{}", layout::wrap(&note));
         }
         if let Some(file) = &self.output.plot {
             std::fs::write(file, plot::svg(&self.path, &self.rows)?)
