@@ -40,7 +40,7 @@ pub enum ErrorKind {
     RequestFailed,
     /// The locked-memory limit is too low.
     LockedMemory,
-    /// Memory, file descriptors or device resources ran out.
+    /// Memory, file descriptors or device resources ran out, or the rdma cgroup allows no more.
     Exhausted,
     /// The process may not use the device or the feature.
     PermissionDenied,
@@ -77,7 +77,8 @@ impl ErrorKind {
             libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC | libc::ENOBUFS => Self::Exhausted,
             libc::EACCES | libc::EPERM => Self::PermissionDenied,
             libc::EBUSY => Self::Busy,
-            libc::EAGAIN => Self::WouldBlock,
+            // Callers deal with a descriptor that would block, so here it means a limit.
+            libc::EAGAIN => Self::Exhausted,
             libc::ETIMEDOUT => Self::TimedOut,
             libc::EADDRINUSE => Self::AddrInUse,
             libc::ENETUNREACH | libc::EHOSTUNREACH | libc::ENETDOWN => Self::Unreachable,
@@ -184,6 +185,27 @@ impl Error {
         self.detail().map_or(&[], |detail| &detail.private_data)
     }
 
+    /// Says what was being done, before the present text. The kind, the errno and the private data stay.
+    ///
+    /// ```
+    /// # use rdma_verbs::{Error, ErrorKind};
+    /// let cause = Error::from(std::io::Error::from_raw_os_error(24));
+    /// let error = cause.context("cannot open the journal");
+    /// assert!(error.to_string().starts_with("cannot open the journal: Too many open files"));
+    /// assert_eq!((error.kind(), error.errno()), (ErrorKind::Exhausted, Some(24)));
+    /// ```
+    #[cold]
+    #[must_use]
+    pub fn context(&self, context: impl fmt::Display) -> Self {
+        self.retold(self.kind(), format!("{context}: {self}"))
+    }
+
+    /// An error that this one has caused, and whose errno and private data it keeps.
+    #[cold]
+    pub(crate) fn retold(&self, kind: ErrorKind, message: String) -> Self {
+        Self::detailed(kind, self.errno(), message, self.private_data().to_vec())
+    }
+
     fn detail(&self) -> Option<&Detail> {
         match &self.0 {
             Repr::Detailed(detail) => Some(detail),
@@ -212,6 +234,7 @@ impl Error {
             libc::EMFILE => "; raise the limit on open files with `ulimit -n`",
             libc::ENOMEM => "; free some resources, or raise the locked-memory limit with `ulimit -l`",
             libc::EACCES => "; the user needs read and write access to /dev/infiniband/*",
+            libc::EAGAIN => "; a limit is reached, such as `rdma.max` of this process's cgroup or of one above it",
             libc::EIO => "; the device has failed or was removed",
             _ => "",
         };
@@ -271,8 +294,8 @@ impl From<io::Error> for Error {
         error.downcast::<Self>().unwrap_or_else(|error| {
             let kind = match (error.raw_os_error(), error.kind()) {
                 (Some(libc::EIO), _) => ErrorKind::Other,
+                (_, io::ErrorKind::WouldBlock) => ErrorKind::WouldBlock,
                 (Some(errno), _) => ErrorKind::of_errno(errno),
-                (None, io::ErrorKind::WouldBlock) => ErrorKind::WouldBlock,
                 (None, io::ErrorKind::TimedOut) => ErrorKind::TimedOut,
                 (None, io::ErrorKind::InvalidInput) => ErrorKind::InvalidInput,
                 (None, _) => ErrorKind::Other,

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 
 use crate::error::error;
 use crate::ffi::{c_enum, errno, string};
-use crate::{Error, Gid, Result, sys};
+use crate::{Error, ErrorKind, Gid, Result, sys};
 
 c_enum! {
     /// What an identifier is for. Each has port numbers of its own, except that iWARP shares TCP's.
@@ -93,7 +93,7 @@ impl CAddr {
 
 /// # Safety
 /// `address` is null, or points to a socket address that is whole for its family.
-pub(super) unsafe fn from_c(address: *const libc::sockaddr) -> Option<SocketAddr> {
+pub(crate) unsafe fn from_c(address: *const libc::sockaddr) -> Option<SocketAddr> {
     // SAFETY: the caller's promise.
     unsafe {
         match address.as_ref()?.sa_family.into() {
@@ -116,9 +116,7 @@ pub(super) fn first_that_works<T>(
     addresses: impl ToSocketAddrs,
     mut attempt: impl FnMut(SocketAddr) -> Result<T>,
 ) -> Result<T> {
-    let addresses = addresses
-        .to_socket_addrs()
-        .map_err(|cause| error!(InvalidInput, "cannot look up the address: {cause} (write it as HOST:PORT)"))?;
+    let addresses = addresses.to_socket_addrs().map_err(|cause| unknown_name(Some(cause)))?;
     let mut first_error = None;
     for address in addresses {
         match attempt(address) {
@@ -126,7 +124,31 @@ pub(super) fn first_that_works<T>(
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    Err(first_error.unwrap_or_else(|| error!(InvalidInput, "the name stands for no address")))
+    Err(first_error.unwrap_or_else(|| unknown_name(None)))
+}
+
+/// The error for a name whose lookup failed, or gave no address.
+#[cold]
+pub(crate) fn unknown_name(cause: Option<std::io::Error>) -> Error {
+    let Some(cause) = cause.map(Error::from) else { return error!(InvalidInput, "the name stands for no address") };
+    match cause.kind() {
+        ErrorKind::Exhausted => cause.context("cannot look up the address"),
+        _ => {
+            let message = format!("cannot look up the address: {cause} (write it as HOST:PORT)");
+            cause.retold(ErrorKind::InvalidInput, message)
+        }
+    }
+}
+
+/// Linux 6.12 completes no connection to a loopback address, on any transport.
+#[cold]
+pub(super) fn no_loopback(action: impl std::fmt::Display, errno: i32) -> Error {
+    let message = format!(
+        "cannot {action}: no RDMA device has a loopback address, and rdma_cm connects nothing through one (use the \
+         address of a device, even within one machine: `rdma link` and `ip address` show them. /etc/hosts may give \
+         this machine's own name a loopback address)"
+    );
+    Error::explained(ErrorKind::NoDevice, errno, message)
 }
 
 /// One result of librdmacm's own name lookup. Most programs can give a name straight to [`CmId`](crate::CmId).

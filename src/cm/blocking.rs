@@ -57,7 +57,8 @@ impl CmId {
     /// Finds the device and the route for `address`. To choose the local address, [`bind`](Self::bind) first.
     ///
     /// # Errors
-    /// [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to it;
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to it, as none has to 127.0.0.1, or if
+    /// the device's node GUID is 0; as [`Context::open`](crate::Context::open) if this process cannot use the device;
     /// [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if it does not answer.
     #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use super::event::{self, CmEvent, CmKey};
 use super::multicast::Group;
-use crate::device::{device_nodes, no_rdma, spare_descriptors};
-use crate::ffi::{Object, check, debug_as, lock};
+use crate::device::{device_nodes, no_rdma_cm, spare_descriptors};
+use crate::ffi::{Object, check, debug_as, errno, lock};
 use crate::queue::Link;
 use crate::wait::{self, Deadline};
-use crate::{Context, Device, Error, ErrorKind, Ownership, Result, sys};
+use crate::{Context, Device, Error, Ownership, Result, sys};
 
 /// How far an identifier has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -77,23 +77,18 @@ impl Drop for Inner {
 /// The error for a first call into librdmacm that failed.
 #[cold]
 pub(super) fn unavailable(errno: i32, call: &str) -> Error {
-    if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EACCES) {
-        return Error::os(errno, call, "use rdma_cm");
+    let plain = Error::os(errno, call, "use rdma_cm");
+    if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
+        return plain;
     }
-    if let Err(error) = Device::list() {
-        return if matches!(error.kind(), ErrorKind::NoDevice | ErrorKind::Exhausted) { error } else { no_rdma(errno) };
-    }
-    let error = Error::os(errno, call, "use rdma_cm");
-    let message = format!("{error}; it needs /dev/infiniband/rdma_cm, from `modprobe rdma_ucm`, and a free descriptor");
-    Error::explained(error.kind(), errno, message)
+    Device::list().err().or_else(|| no_rdma_cm(errno)).unwrap_or(plain)
 }
 
 impl EventChannel {
     /// Makes a channel.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice) on a machine without RDMA; [`Exhausted`](ErrorKind::Exhausted) without a free
-    /// file descriptor.
+    /// As [`Device::list`], and likewise if the kernel lacks rdma_cm or this process cannot open its node.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
         // The first call loads the providers, and one that cannot be read then is never tried again.
@@ -139,6 +134,8 @@ impl EventChannel {
         let mut entries = self.entries();
         loop {
             let mut raw = null_mut();
+            // SAFETY: the pointer is to this thread's `errno`.
+            unsafe { *libc::__errno_location() = 0 };
             // SAFETY: the channel is alive, and the lock keeps other users from its identifiers.
             match check(unsafe { sys::rdma_get_cm_event(self.as_raw(), &mut raw) }) {
                 Ok(()) => {}
@@ -148,7 +145,7 @@ impl EventChannel {
             }
             // SAFETY: the event is copied before it is acknowledged, once. The lock keeps its identifier alive.
             let event = unsafe {
-                let copy = event::Copied::of(&*raw);
+                let copy = event::Copied::of(&*raw, errno());
                 sys::rdma_ack_cm_event(raw);
                 copy.act(self, &mut entries)
             };

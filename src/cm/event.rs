@@ -4,7 +4,9 @@ use std::ptr::NonNull;
 
 use super::channel::{Entries, Entry, Stage};
 use super::id::Raw;
+use super::resolve::unresolved;
 use super::{CmId, EventChannel, handshake, multicast};
+use crate::device::unusable_towards;
 use crate::error::error;
 use crate::ffi::{Object, string};
 use crate::{AhAttr, Error, ErrorKind, Ownership, Result, sys};
@@ -92,6 +94,8 @@ pub enum CmEventKind {
 pub(super) struct Copied {
     kind: u32,
     status: i32,
+    /// Why librdmacm failed at its own part, if it did. It then puts -1 in the status.
+    library_errno: Option<i32>,
     id: *mut sys::rdma_cm_id,
     listener: *mut sys::rdma_cm_id,
     private_data: Vec<u8>,
@@ -103,8 +107,8 @@ pub(super) struct Copied {
 
 impl Copied {
     /// # Safety
-    /// `event` has not been acknowledged.
-    pub(super) unsafe fn of(event: &sys::rdma_cm_event) -> Self {
+    /// `event` has not been acknowledged. `errno` is what reading it left.
+    pub(super) unsafe fn of(event: &sys::rdma_cm_event, errno: i32) -> Self {
         let multicast = matches!(event.event, sys::RDMA_CM_EVENT_MULTICAST_JOIN | sys::RDMA_CM_EVENT_MULTICAST_ERROR);
         // SAFETY: the event is zeroed and then filled. Both members of the union begin with the private data, whose
         // pointer is the group's context in a multicast event.
@@ -117,6 +121,7 @@ impl Copied {
             Self {
                 kind: event.event,
                 status: event.status,
+                library_errno: Some(errno).filter(|&errno| event.status == -1 && errno != 0),
                 id: event.id,
                 listener: event.listen_id,
                 private_data: data.unwrap_or_default().to_vec(),
@@ -139,6 +144,7 @@ impl Copied {
         let entry = entries.get_mut(&self.id.addr())?;
         // SAFETY: an identifier is alive while it has an entry, and the lock is held.
         let id = unsafe { Raw::new(self.id) };
+        id.guard_verbs(false);
         let kind = self.advance(id, entry).unwrap_or_else(|error| {
             entry.end(|| error.clone());
             Some(CmEventKind::Failed(error))
@@ -198,14 +204,23 @@ impl Copied {
     #[cold]
     fn failure(self, id: Raw, entry: &Entry) -> Error {
         let peer = entry.target.map_or_else(|| id.describe_peer(), |address| address.to_string());
-        let (errno, datagram) = (self.status.saturating_neg(), self.datagram_peer.is_some());
+        let (errno, datagram) =
+            (self.library_errno.unwrap_or(self.status.saturating_neg()), self.datagram_peer.is_some());
         let rejected = || {
-            let message = format!("{peer} rejected the connection");
+            // The kernel rejects in the same way when the port's listener does not match.
+            let hint = match self.private_data.iter().all(|&byte| byte == 0) {
+                true => " and gave no reason (it may listen on that port with another address or IP version)",
+                false => "",
+            };
+            let message = format!("{peer} rejected the connection{hint}");
             Error::detailed(ErrorKind::Rejected, None, message, self.private_data.clone())
         };
         match (self.kind, self.status) {
             (sys::RDMA_CM_EVENT_DEVICE_REMOVAL, _) => error!(DeviceFailed, "the RDMA device has been removed"),
-            (sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => handshake::unresolved(&peer, errno),
+            (sys::RDMA_CM_EVENT_ADDR_ERROR, _) if self.library_errno.is_some() => {
+                unusable_towards(entry.target, self.library_errno, format_args!("resolve {peer}"))
+            }
+            (sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => unresolved(id.peer(entry), errno),
             (sys::RDMA_CM_EVENT_REJECTED, STALE_CONNECTION) => {
                 let qp = entry.qp.as_ref().and_then(|link| link.upgrade());
                 let qp = qp.map_or_else(|| "the queue pair".to_owned(), |qp| format!("queue pair {}", qp.number));

@@ -1,14 +1,13 @@
 //! The steps of setting up and ending a connection. None waits for its outcome.
 
-use std::net::SocketAddr;
-use std::ptr::{null, null_mut};
+use std::ptr::null;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::address::CAddr;
 use super::channel::{Entry, Stage};
 use super::id::Raw;
-use super::{CmEventKind, CmId, dial};
+use super::resolve::unresolved;
+use super::{CmId, dial};
 use crate::error::error;
 use crate::ffi::check;
 use crate::queue::{QpShared, settings};
@@ -28,31 +27,11 @@ pub(super) fn refused(peer: &str) -> Error {
 }
 
 #[cold]
-pub(super) fn unresolved(peer: &str, errno: i32) -> Error {
-    if errno == libc::ENODEV
-        && let Err(error) = crate::device::spare_descriptors(0, format_args!("resolve {peer}"))
-    {
-        return error;
-    }
-    let (kind, cause) = match errno {
-        libc::ENODEV | libc::EADDRNOTAVAIL | libc::ENETUNREACH => (
-            ErrorKind::NoDevice,
-            "no RDMA device has a route to it (`ip route get` shows the interface, and `rdma link` those with a device)",
-        ),
-        libc::ETIMEDOUT | libc::ENXIO | libc::ENODATA | libc::EHOSTUNREACH => {
-            (ErrorKind::Unreachable, "it does not answer (check that it is up, with ping)")
-        }
-        _ => return Error::os(errno, "rdma_resolve_addr", format_args!("resolve {peer}")),
-    };
-    Error::explained(kind, errno, format!("cannot resolve {peer}: {cause}"))
-}
-
-#[cold]
 pub(super) fn timed_out(action: &str, peer: &str, timeout: Option<Duration>) -> Error {
     error!(TimedOut, "cannot {action} {peer}: no answer within {:?}", timeout.unwrap_or_default())
 }
 
-fn expect(entry: &Entry, stage: Stage, action: &str, advice: &str) -> Result<()> {
+pub(super) fn expect(entry: &Entry, stage: Stage, action: &str, advice: &str) -> Result<()> {
     if entry.stage == stage {
         return Ok(());
     }
@@ -128,7 +107,10 @@ fn advance(id: Raw, qp: &QpShared, state: u32, agreed: Option<&sys::rdma_conn_pa
     let action = || format!("move a queue pair to {:?} for {}", crate::QpState(state), id.describe_peer());
     // SAFETY: the identifier is alive and locked, and both results are writable.
     check(unsafe { sys::rdma_init_qp_attr(id.get(), &mut attr, &mut mask) }).map_err(|errno| match errno {
-        libc::EINVAL => error!(Disconnected, "{} gave up before the connection was established", id.describe_peer()),
+        libc::EINVAL => {
+            let message = format!("{} gave up before the connection was established", id.describe_peer());
+            Error::explained(ErrorKind::Disconnected, errno, message)
+        }
         _ => context.failed(errno, "rdma_init_qp_attr", action()),
     })?;
     attr.qp_access_flags &= settings.access.to_c() | sys::IBV_ACCESS_LOCAL_WRITE;
@@ -168,40 +150,8 @@ pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool) -> Result<()> {
     Ok(())
 }
 
-impl Raw {
-    /// Goes on to resolve the route. A multicast address has none.
-    pub(super) fn address_resolved(self, entry: &mut Entry) -> Result<Option<CmEventKind>> {
-        if entry.target.is_some_and(|address| address.ip().is_multicast()) {
-            entry.stage = Stage::Resolved;
-            return Ok(Some(CmEventKind::Resolved));
-        }
-        // SAFETY: the identifier is alive and locked.
-        let started = check(unsafe { sys::rdma_resolve_route(self.get(), entry.route_timeout) });
-        started.map(|()| None).map_err(|errno| unresolved(&self.describe_peer(), errno))
-    }
-}
-
 impl CmId {
-    /// Starts to find the device and the route for `address`, which may each take `timeout`. To choose the local
-    /// address, [`bind`](Self::bind) first. [`Resolved`](CmEventKind::Resolved) or [`Failed`](CmEventKind::Failed)
-    /// follows.
-    ///
-    /// # Errors
-    /// As [`resolve`](Self::resolve), for what is known at once.
-    #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
-    pub fn start_resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {
-        self.locked(|id, entry| {
-            expect(entry, Stage::Idle, "resolve", "make a new one")?;
-            let timeout = timeout.as_millis().clamp(1, i32::MAX as u128) as i32;
-            // SAFETY: the identifier is alive and locked, and the address is whole.
-            check(unsafe { sys::rdma_resolve_addr(id.get(), null_mut(), CAddr::new(address).as_ptr(), timeout) })
-                .map_err(|errno| unresolved(&address.to_string(), errno))?;
-            (entry.stage, entry.target, entry.route_timeout) = (Stage::Resolving, Some(address), timeout);
-            Ok(())
-        })
-    }
-
-    /// Starts to connect `qp`. [`Established`](CmEventKind::Established) or [`Failed`](CmEventKind::Failed) follows.
+    /// Starts to connect `qp`. [`Established`](crate::CmEventKind::Established) or [`Failed`](crate::CmEventKind::Failed) follows.
     ///
     /// siw opens its TCP connection inside this call, so there it blocks for a round trip, or for TCP's own timeout if
     /// the peer drops packets in silence. [`connect`](Self::connect) keeps its timeout even then.
@@ -245,7 +195,7 @@ impl CmId {
                         "TCP still holds the local port, from an earlier connection (try again with a new CmId)";
                     Error::explained(ErrorKind::AddrInUse, errno, format!("cannot connect to {peer}: {cause}"))
                 }
-                Ok(Err(errno @ libc::ETIMEDOUT)) => unresolved(&peer, errno),
+                Ok(Err(errno @ libc::ETIMEDOUT)) => unresolved(id.peer(entry), errno),
                 Ok(Err(errno)) => Error::os(errno, "rdma_connect", format_args!("connect to {peer}")),
                 Err(overdue) => {
                     entry.overdue = Some(overdue);
@@ -257,8 +207,8 @@ impl CmId {
         })
     }
 
-    /// Starts to accept this request with `qp`. [`Established`](CmEventKind::Established) or
-    /// [`Failed`](CmEventKind::Failed) follows, except for datagrams, where nothing does.
+    /// Starts to accept this request with `qp`. [`Established`](crate::CmEventKind::Established) or
+    /// [`Failed`](crate::CmEventKind::Failed) follows, except for datagrams, where nothing does.
     ///
     /// # Errors
     /// As [`accept`](Self::accept), for what is known at once.
@@ -311,7 +261,7 @@ impl CmId {
     }
 
     /// Ends the connection at once: the queue pair fails, so requests in flight come back as flushed. Both sides get
-    /// [`Disconnected`](CmEventKind::Disconnected), on RoCE this one only when the peer has read its own. It does
+    /// [`Disconnected`](crate::CmEventKind::Disconnected), on RoCE this one only when the peer has read its own. It does
     /// nothing if the connection has ended.
     ///
     /// # Errors

@@ -7,10 +7,11 @@ use std::ptr::{NonNull, null_mut};
 use super::address::{self, CAddr};
 use super::channel::{Entries, Entry, Stage};
 use super::{CmKey, EventChannel, PortSpace};
+use crate::device::{spare_descriptors, unusable_towards};
 use crate::error::error;
 use crate::ffi::{Object, check, debug_as};
 use crate::memory::tick;
-use crate::{Context, Error, ErrorKind, Ownership, Result, sys};
+use crate::{Context, Error, ErrorKind, Gid, Ownership, Result, sys};
 
 /// rdma_cm's counterpart of a socket: it listens, or connects one queue pair.
 ///
@@ -96,6 +97,22 @@ impl Raw {
         unsafe { address::from_c(sys::rdma_get_peer_addr(self.0)) }
     }
 
+    fn local_addr(self) -> Option<SocketAddr> {
+        // SAFETY: the type's invariant; the address is in a `sockaddr_storage`.
+        unsafe { address::from_c(sys::rdma_get_local_addr(self.0)) }
+    }
+
+    /// The address that was dialled, or else the one that the kernel has.
+    pub(super) fn peer(self, entry: &Entry) -> SocketAddr {
+        entry.target.or_else(|| self.peer_addr()).unwrap_or(([0; 4], 0).into())
+    }
+
+    /// Whether the kernel has given it a device, and librdmacm has not, as happens if the node GUID is 0.
+    fn is_on_nameless_device(self) -> bool {
+        // SAFETY: the type's invariant; the union has only this member.
+        self.verbs().is_none() && Gid::from_c(unsafe { (*self.0).route.addr.addr.ibaddr.sgid }) != Gid::default()
+    }
+
     pub(super) fn describe_peer(self) -> String {
         self.peer_addr().map_or_else(|| "an unknown address".to_owned(), |address| address.to_string())
     }
@@ -104,11 +121,35 @@ impl Raw {
         if let Some(context) = &entry.context {
             return Ok(context.clone());
         }
-        // SAFETY: the type's invariant.
-        let verbs = NonNull::new(unsafe { (*self.0).verbs }).ok_or_else(|| {
+        let verbs = self.verbs().ok_or_else(|| {
+            if entry.stage == Stage::Requested || self.is_on_nameless_device() {
+                return unusable_towards(self.local_addr(), None, "use the connection's device");
+            }
             error!(NotConnected, "this CmId has no device yet: resolve an address, or bind it to that of a device")
         })?;
         Ok(entry.context.insert(Context::from_cm(verbs)?).clone())
+    }
+
+    fn bind(self, address: SocketAddr) -> Result<()> {
+        let (action, was_bound) = (format!("bind to {address}"), self.local_addr().is_some());
+        // SAFETY: the type's invariant, and the address is whole.
+        match check(unsafe { sys::rdma_bind_addr(self.0, CAddr::new(address).as_ptr()) }) {
+            Ok(()) if self.is_on_nameless_device() => Err(unusable_towards(Some(address), None, action)),
+            Ok(()) => Ok(()),
+            // The kernel has bound it, and librdmacm has failed to open the device.
+            Err(errno) if !was_bound && self.local_addr().is_some() => {
+                Err(unusable_towards(Some(address), Some(errno), action))
+            }
+            Err(errno @ (libc::ENODEV | libc::EADDRNOTAVAIL)) => {
+                spare_descriptors(0, &action)?;
+                let cause = "no RDMA device has that address (`rdma link` and `ip address` show which do)";
+                Err(Error::explained(ErrorKind::NoDevice, errno, format!("cannot {action}: {cause}")))
+            }
+            Err(libc::EINVAL) if self.is_ipoib() && self.port() == 0 => {
+                Err(super::multicast::no_ipoib(libc::EINVAL, format_args!("the device of {}", address.ip())))
+            }
+            Err(errno) => Err(Error::os(errno, "rdma_bind_addr", action)),
+        }
     }
 
     pub(super) fn disconnect(self) -> Result<(), i32> {
@@ -176,37 +217,26 @@ impl CmId {
     /// picks one.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice) if no RDMA device has the address; [`AddrInUse`](ErrorKind::AddrInUse).
+    /// [`NoDevice`](ErrorKind::NoDevice) if no RDMA device has the address, or its node GUID is 0;
+    /// [`AddrInUse`](ErrorKind::AddrInUse); otherwise as [`Context::open`] of the device.
     #[doc(alias = "rdma_bind_addr")]
     pub fn bind(&self, address: impl ToSocketAddrs) -> Result<()> {
-        address::first_that_works(address, |address| {
-            // SAFETY: the identifier is alive and locked, and the address is whole.
-            let bound =
-                self.locked(|id, _| check(unsafe { sys::rdma_bind_addr(id.get(), CAddr::new(address).as_ptr()) }));
-            bound.map_err(|errno| match errno {
-                libc::ENODEV | libc::EADDRNOTAVAIL => {
-                    if let Err(error) = crate::device::spare_descriptors(0, format_args!("bind to {address}")) {
-                        return error;
-                    }
-                    let message = format!("cannot bind to {address}: no RDMA device has that address (`rdma link` and `ip address` show which do)");
-                    Error::explained(ErrorKind::NoDevice, errno, message)
-                }
-                libc::EINVAL if self.locked(|id, _| id.is_ipoib() && id.port() == 0) => {
-                    super::multicast::no_ipoib(errno, format_args!("the device of {}", address.ip()))
-                }
-                _ => Error::os(errno, "rdma_bind_addr", format_args!("bind to {address}")),
-            })
-        })
+        address::first_that_works(address, |address| self.locked(|id, _| id.bind(address)))
     }
 
     /// Starts to take requests, with up to `backlog` of them waiting to be read.
     ///
     /// # Errors
     /// [`AddrInUse`](ErrorKind::AddrInUse); on iWARP also if a TCP socket has the port.
+    /// [`NoDevice`](ErrorKind::NoDevice) on a loopback address such as 127.0.0.1: the kernel would let in every peer on
+    /// the fabric, and none that dials that address.
     #[doc(alias = "rdma_listen")]
     pub fn listen(&self, backlog: u32) -> Result<()> {
         let address = self.local_addr().map_or_else(|| "any address".to_owned(), |address| address.to_string());
         self.locked(|id, entry| {
+            if id.verbs().is_none() && id.local_addr().is_some_and(|local| local.ip().is_loopback()) {
+                return Err(address::no_loopback(format_args!("listen on {address}"), libc::EADDRNOTAVAIL));
+            }
             // SAFETY: the identifier is alive and locked.
             check(unsafe { sys::rdma_listen(id.get(), backlog.try_into().unwrap_or(i32::MAX)) })
                 .map_err(|errno| Error::os(errno, "rdma_listen", format_args!("listen on {address}")))
@@ -231,8 +261,7 @@ impl CmId {
     /// Its own address, once it has one.
     #[doc(alias("rdma_get_local_addr", "rdma_get_src_port"))]
     pub fn local_addr(&self) -> Option<SocketAddr> {
-        // SAFETY: the identifier is alive and locked; the address is in a `sockaddr_storage`.
-        self.locked(|id, _| unsafe { address::from_c(sys::rdma_get_local_addr(id.get())) })
+        self.locked(|id, _| id.local_addr())
     }
 
     /// The peer's address, once it has one.
@@ -285,7 +314,8 @@ impl CmId {
         Ok(())
     }
 
-    /// The C object, valid while `self` lives. Its `qp` must stay null.
+    /// The C object, valid while `self` lives. Its `qp` must stay null, and its `verbs` means nothing while it is
+    /// being resolved.
     pub fn as_raw(&self) -> *mut sys::rdma_cm_id {
         self.raw.get()
     }
@@ -305,6 +335,8 @@ impl Drop for CmId {
         }
         let mut entries = self.channel.entries();
         let mut entry = entries.remove(&self.as_raw().addr()).unwrap_or_default();
+        // SAFETY: the identifier is alive and locked.
+        unsafe { Raw::new(self.as_raw()) }.guard_verbs(false);
         if entry.stage == Stage::Requested {
             // Otherwise siw leaves the peer to time out.
             // SAFETY: the identifier is alive and locked.

@@ -12,9 +12,12 @@ mod handshake;
 mod id;
 mod multicast;
 mod options;
+mod resolve;
 
 pub use address::{AddrInfo, PortSpace};
 pub use channel::EventChannel;
 pub use event::{CmEvent, CmEventKind, CmKey, DatagramPeer, Established};
 pub use id::CmId;
 pub use multicast::{Membership, MulticastGroup};
+
+pub(crate) use address::{from_c as socket_address, unknown_name};

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use super::event::Hub;
 use super::plug::Plug;
 use super::quirks::Quirks;
-use super::{Capabilities, Clock, Device, Features, Protocol};
+use super::{Capabilities, Clock, Device, Features, Protocol, diagnosis};
 use crate::error::error;
 use crate::ffi::{Object, check, debug_as, lock, string};
 use crate::{Error, ErrorKind, Ownership, Result, sys};
@@ -56,13 +56,19 @@ impl Context {
     /// Opens the device called `name`.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice), listing the devices that there are; otherwise as [`Device::open`].
+    /// [`NoDevice`](ErrorKind::NoDevice), listing the devices that there are, or saying what hides this one from
+    /// the process; otherwise as [`Device::open`].
     #[doc(alias = "ibv_open_device")]
     pub fn open(name: &str) -> Result<Self> {
-        let devices = Device::list()?;
+        let hidden = || diagnosis::unusable(name, libc::ENODEV);
+        let devices = Device::list().map_err(|error| match error.kind() {
+            ErrorKind::Exhausted => error,
+            _ => hidden().unwrap_or(error),
+        })?;
         let Some(device) = devices.iter().find(|device| device.name() == name) else {
-            let names: Vec<_> = devices.iter().map(Device::name).collect();
-            return Err(error!(NoDevice, "there is no RDMA device {name:?}; this machine has {}", names.join(", ")));
+            let names = devices.iter().map(Device::name).collect::<Vec<_>>().join(", ");
+            let unknown = || error!(NoDevice, "there is no RDMA device {name:?}; this machine has {names}");
+            return Err(hidden().unwrap_or_else(unknown));
         };
         device.open()
     }
@@ -175,6 +181,11 @@ impl Context {
     /// The error for a C call on this device that failed to do `action`.
     #[cold]
     pub(crate) fn failed(&self, errno: i32, call: &str, action: impl Display) -> Error {
+        if errno == libc::EAGAIN
+            && let Some(error) = diagnosis::over_limit(self.name(), &action)
+        {
+            return error;
+        }
         let error = Error::os(errno, call, format_args!("{action} on {}", self.name()));
         if error.kind() != ErrorKind::Unsupported {
             return error;

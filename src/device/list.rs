@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::Context;
+use super::{Context, diagnosis};
 use crate::ffi::{Object, c_enum, debug_as, string};
-use crate::{Error, ErrorKind, Result, sys};
+use crate::{Error, Result, sys};
 
 c_enum! {
     /// The protocol that a device speaks. Program against [`Capabilities`](crate::Capabilities), not against this.
@@ -41,30 +41,35 @@ pub struct Device {
 }
 
 impl Device {
-    /// The devices that the machine has now; at least one.
+    /// The devices that this process can see now; at least one. [`diagnose`](crate::diagnose) says why another is
+    /// left out.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice) if there is none; [`Exhausted`](ErrorKind::Exhausted) without three free file
-    /// descriptors.
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if there is none, with the reason;
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied) without access to `/dev/infiniband`;
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) without three free file descriptors.
     #[doc(alias("ibv_get_device_list", "ibv_free_device_list"))]
     pub fn list() -> Result<Vec<Self>> {
         spare_descriptors(0, "list the RDMA devices")?;
+        match Self::listed() {
+            Ok(devices) if devices.is_empty() => Err(diagnosis::no_rdma(libc::ENODEV)),
+            Ok(devices) => Ok(devices),
+            Err(errno @ (libc::ENOSYS | libc::ENOENT | libc::ENODEV)) => Err(diagnosis::no_rdma(errno)),
+            Err(errno) => Err(Error::os(errno, "ibv_get_device_list", "list the RDMA devices")),
+        }
+    }
+
+    /// What libibverbs lists, with no diagnosis.
+    pub(super) fn listed() -> Result<Vec<Self>, i32> {
         let mut count = 0;
         // SAFETY: `count` is writable.
-        let list = match Object::created(unsafe { sys::ibv_get_device_list(&mut count) }) {
-            Ok(list) => Arc::new(List(list)),
-            Err(errno @ (libc::ENOSYS | libc::ENOENT | libc::ENODEV)) => return Err(no_rdma(errno)),
-            Err(errno) => return Err(Error::os(errno, "ibv_get_device_list", "list the RDMA devices")),
-        };
-        if count <= 0 {
-            return Err(no_rdma(libc::ENODEV));
-        }
+        let list = Arc::new(List(Object::created(unsafe { sys::ibv_get_device_list(&mut count) })?));
         let device = |position| {
             // SAFETY: the list holds `count` devices, each with a name.
             let name = unsafe { string(sys::ibv_get_device_name(*list.0.get().add(position))) };
             Self { list: list.clone(), position, name }
         };
-        Ok((0..count as usize).map(device).collect())
+        Ok((0..count.max(0) as usize).map(device).collect())
     }
 
     /// The kernel's name for the device, such as `mlx5_0`.
@@ -90,12 +95,18 @@ impl Device {
     /// Opens the device.
     ///
     /// # Errors
-    /// [`PermissionDenied`](ErrorKind::PermissionDenied) without access to its node in `/dev/infiniband`.
+    /// [`PermissionDenied`](crate::ErrorKind::PermissionDenied) without access to its node in `/dev/infiniband`;
+    /// [`Exhausted`](crate::ErrorKind::Exhausted) at the rdma cgroup's limit.
     #[doc(alias = "ibv_open_device")]
     pub fn open(&self) -> Result<Context> {
         // SAFETY: the list keeps the device alive.
-        let raw = Object::created(unsafe { sys::ibv_open_device(self.as_raw()) })
-            .map_err(|errno| Error::os(errno, "ibv_open_device", format_args!("open {}", self.name)))?;
+        let raw = Object::created(unsafe { sys::ibv_open_device(self.as_raw()) }).map_err(|errno| {
+            let plain = Error::os(errno, "ibv_open_device", format_args!("open {}", self.name));
+            if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
+                return plain;
+            }
+            diagnosis::unusable(&self.name, errno).unwrap_or(plain)
+        })?;
         Context::wrap(raw, None)
     }
 
@@ -120,19 +131,4 @@ pub(crate) fn spare_descriptors(devices: usize, action: impl std::fmt::Display) 
 pub(crate) fn device_nodes() -> usize {
     let nodes = std::fs::read_dir("/dev/infiniband").into_iter().flatten().flatten();
     nodes.filter(|node| node.file_name().as_encoded_bytes().starts_with(b"uverbs")).count()
-}
-
-/// The error for a machine that has no RDMA at all.
-#[cold]
-pub(crate) fn no_rdma(errno: i32) -> Error {
-    let cause = match errno {
-        libc::ENOSYS => "its kernel has no RDMA support loaded (try `modprobe ib_uverbs rdma_ucm`)",
-        _ => "the kernel has none, or its provider library is missing (package ibverbs-providers or libibverbs)",
-    };
-    let message = format!(
-        "this machine has no RDMA device: {cause}. Add a software device with `rdma link add rxe0 type rxe netdev \
-         INTERFACE`, or run the program in the lab, which needs no hardware and no root: `scripts/lab PROGRAM` in the \
-         rdma-verbs source"
-    );
-    Error::explained(ErrorKind::NoDevice, errno, message)
 }

@@ -3,21 +3,26 @@
 mod capabilities;
 mod clock;
 mod context;
+mod diagnosis;
 mod event;
 mod gid;
+mod interfaces;
 mod list;
 mod plug;
 mod port;
 mod quirks;
+mod sysfs;
 
 pub use capabilities::{Capabilities, Features};
 pub use clock::Timestamp;
 pub use context::Context;
+pub use diagnosis::{Check, Finding, diagnose};
 pub use event::{CqId, DeviceEvent, DeviceEventKind, DeviceEvents, SrqId, Subject};
 pub use gid::{Gid, GidEntry, GidType};
 pub use list::{Device, Protocol};
 pub use port::{LinkLayer, Mtu, Port, PortState};
 
 pub(crate) use clock::Clock;
+pub(crate) use diagnosis::{no_rdma_cm, unusable_towards};
 pub(crate) use event::Watcher;
-pub(crate) use list::{device_nodes, no_rdma, spare_descriptors};
+pub(crate) use list::{device_nodes, spare_descriptors};

@@ -87,8 +87,7 @@ pub fn no_answer(peer: SocketAddr) -> Error {
 
 /// The error for a name whose lookup failed, or gave no address.
 pub fn unknown_name(cause: Option<std::io::Error>) -> Error {
-    let cause = cause.map_or_else(|| "it stands for none".to_owned(), |cause| cause.to_string());
-    failure!(InvalidInput, "cannot look up the address: {cause} (write it as HOST:PORT)")
+    crate::cm::unknown_name(cause)
 }
 
 #[derive(Default)]

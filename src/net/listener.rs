@@ -23,7 +23,8 @@ impl Listener {
     /// Listens on the address of an RDMA device, or on the unspecified one for all. With port 0 the system picks one.
     ///
     /// # Errors
-    /// [`NoDevice`](ErrorKind::NoDevice) if no RDMA device has the address; [`AddrInUse`](ErrorKind::AddrInUse);
+    /// [`NoDevice`](ErrorKind::NoDevice) if no RDMA device has the address, and so for a loopback address such as
+    /// 127.0.0.1, through which rdma_cm connects nothing; [`AddrInUse`](ErrorKind::AddrInUse);
     /// [`InvalidInput`](ErrorKind::InvalidInput) for an unknown name.
     pub fn bind(address: impl ToSocketAddrs) -> Result<Self> {
         Self::bind_with(address, &ConnectionOptions::new())

@@ -75,8 +75,12 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 #[cold]
 pub(crate) fn system(cause: impl Into<std::io::Error>, action: &str) -> Error {
     let cause = Error::from(cause.into());
-    let advice = if cause.kind() == ErrorKind::Exhausted { "; see the limit on open files, `ulimit -n`" } else { "" };
-    Error::new(cause.kind(), format!("cannot {action}: {cause}{advice}"))
+    let (kind, advice) = match cause.kind() {
+        ErrorKind::Exhausted => (ErrorKind::Exhausted, "; see the limit on open files, `ulimit -n`"),
+        ErrorKind::WouldBlock => (ErrorKind::Exhausted, "; see the limit on threads, `ulimit -u`"),
+        kind => (kind, ""),
+    };
+    cause.retold(kind, format!("cannot {action}: {cause}{advice}"))
 }
 
 /// `range` as offsets into a region of `size` bytes.

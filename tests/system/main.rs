@@ -5,7 +5,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod container;
 mod large;
+mod loopback;
 mod network;
 mod process;
 mod setup;

@@ -30,7 +30,10 @@ fn registering_past_the_locked_memory_limit_names_it_and_the_way_out() {
 
 #[test]
 fn a_machine_without_rdma_is_told_so_and_pointed_to_the_lab() {
-    let hide = || Change::new("mount -t tmpfs none /dev/infiniband", "umount /dev/infiniband");
+    let hide = || {
+        let each = |command| format!("for at in /dev /sys/class; do {command} $at/infiniband; done");
+        Change::new(&each("mount -t tmpfs none"), &each("umount"))
+    };
     apart(hide, || {
         let words = ["this machine has no RDMA device", "rdma link add", "scripts/lab"];
         fails(Device::list(), ErrorKind::NoDevice, &words);

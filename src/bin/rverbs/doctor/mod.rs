@@ -1,12 +1,12 @@
 //! `rverbs doctor`: why RDMA does not work here, and what mends it.
 
-mod host;
+mod limit;
 mod port;
 
 use std::io::{Write, stdout};
 
 use anyhow::{Result, bail, ensure};
-use rdma_verbs::Device;
+use rdma_verbs::{Check, Context, diagnose};
 
 /// What one check found.
 struct Finding {
@@ -31,6 +31,12 @@ impl Finding {
     }
 }
 
+impl From<&rdma_verbs::Finding> for Finding {
+    fn from(found: &rdma_verbs::Finding) -> Self {
+        Self { good: !found.is_fault, text: found.text.clone(), remedy: found.remedy.clone() }
+    }
+}
+
 /// Prints findings as they are made.
 #[derive(Default)]
 struct Chart {
@@ -49,20 +55,22 @@ impl Chart {
 }
 
 pub fn run(only: Option<&str>) -> Result<()> {
-    let mut chart = Chart::default();
-    if chart.note(host::kernel())? {
-        let has_rdma_cm = chart.note(host::rdma_cm())?;
-        chart.note(host::locked_memory())?;
-        let mut names = host::devices();
-        if names.is_empty() {
-            chart.note(host::no_device())?;
-        } else if let Some(only) = only {
-            ensure!(names.iter().any(|name| name == only), "there is no device {only:?}, only {}", names.join(", "));
-            names = vec![only.to_owned()];
-        }
-        for name in names {
-            examine(&mut chart, &name, has_rdma_cm)?;
-        }
+    let (mut chart, findings) = (Chart::default(), diagnose());
+    let passed = |check| findings.iter().any(|found| found.check == check && !found.is_fault);
+    for found in findings.iter().filter(|found| found.device.is_none()) {
+        chart.note(found.into())?;
+    }
+    if passed(Check::Kernel) {
+        chart.note(limit::locked_memory())?;
+    }
+    let mut names: Vec<_> = findings.iter().filter_map(|found| found.device.as_deref()).collect();
+    names.dedup();
+    if let Some(only) = only.filter(|_| !names.is_empty()) {
+        ensure!(names.contains(&only), "there is no device {only:?}, only {}", names.join(", "));
+        names = vec![only];
+    }
+    for name in names {
+        examine(&mut chart, name, &findings, passed(Check::RdmaCm))?;
     }
     match chart.faults {
         0 => Ok(writeln!(stdout(), "\nRDMA works here.")?),
@@ -71,19 +79,20 @@ pub fn run(only: Option<&str>) -> Result<()> {
     }
 }
 
-/// Each check needs the one before it, so a device's first fault is its last.
-fn examine(chart: &mut Chart, name: &str, has_rdma_cm: bool) -> Result<()> {
-    if !chart.note(host::device_node(name))? {
-        return Ok(());
+/// Each check needs the one before it, so a device's first fault is its last. Only rdma_cm needs the GUID.
+fn examine(chart: &mut Chart, name: &str, findings: &[rdma_verbs::Finding], mut has_rdma_cm: bool) -> Result<()> {
+    for found in findings.iter().filter(|found| found.device.as_deref() == Some(name)) {
+        match (chart.note(found.into())?, found.check) {
+            (true, _) => {}
+            (false, Check::Guid) => has_rdma_cm = false,
+            (false, _) => return Ok(()),
+        }
     }
-    let Some(device) = Device::list().unwrap_or_default().into_iter().find(|device| device.name() == name) else {
-        return chart.note(host::no_provider(name)).map(drop);
-    };
-    let (context, ports) = match device.open().and_then(|context| context.ports().map(|ports| (context, ports))) {
+    let (context, ports) = match Context::open(name).and_then(|context| context.ports().map(|ports| (context, ports))) {
         Ok(opened) => opened,
         Err(error) => return chart.note(Finding::fault(error.to_string()).mend("sudo dmesg | tail")).map(drop),
     };
-    chart.note(Finding::good(format!("{name} has its provider library, and opens")))?;
+    chart.note(Finding::good(format!("{name} opens")))?;
     for port in ports {
         if chart.note(port::state(&context, &port))? && chart.note(port::address(&context, &port))? {
             chart.note(port::loopback(&context, &port, has_rdma_cm))?;
