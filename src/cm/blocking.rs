@@ -76,6 +76,11 @@ impl CmId {
     /// siw answers a request a moment before it starts to read the connection. A message that arrives in that moment is
     /// delivered only with the next bytes, so if the first gets no answer, follow it with a WRITE of no bytes.
     ///
+    /// On RoCE a request asks for the MTU of this side's interface, and [`accept`](Self::accept) rejects one that its
+    /// port cannot carry. The error names both MTUs, and its [`errno`](crate::Error::errno) is `EMSGSIZE`. Connect again
+    /// then: for ten minutes, this process asks that peer for the lower one. [`Connection`](crate::Connection) does so
+    /// by itself.
+    ///
     /// # Errors
     /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
     /// [`Rejected`](crate::ErrorKind::Rejected), with the peer's private data; [`TimedOut`](crate::ErrorKind::TimedOut);
@@ -117,7 +122,8 @@ impl CmId {
     /// Accepts this request with `qp`. Post receives first: the peer may send as soon as it hears.
     ///
     /// # Errors
-    /// [`Disconnected`](crate::ErrorKind::Disconnected) if the peer has given up; otherwise as
+    /// [`Disconnected`](crate::ErrorKind::Disconnected) if the peer has given up;
+    /// [`Rejected`](crate::ErrorKind::Rejected) if it asked for a larger MTU than the port has; otherwise as
     /// [`connect`](Self::connect), with [`max_accept_data`](crate::Capabilities::max_accept_data).
     #[doc(alias = "rdma_accept")]
     pub fn accept<T: Transport>(

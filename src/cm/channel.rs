@@ -40,6 +40,10 @@ pub(super) struct Entry {
     pub(super) target: Option<SocketAddr>,
     /// How long resolving the route may take, once the address is resolved.
     pub(super) route_timeout: i32,
+    /// The type of service, if the program has set one.
+    pub(super) tos: Option<u8>,
+    /// The kernel has refused a path with a lower MTU.
+    pub(super) mtu_is_fixed: bool,
     pub(super) qp: Option<Link>,
     /// The most READs that a requesting peer takes from this side, and wants to make.
     pub(super) read_depths: (u8, u8),

@@ -85,7 +85,8 @@ pub enum CmEventKind {
     /// A multicast group has been joined.
     #[doc(alias = "RDMA_CM_EVENT_MULTICAST_JOIN")]
     Joined(DatagramPeer),
-    /// The interface that the connection runs over has another hardware address, as after a bond's failover.
+    /// The interface that the connection runs over has another hardware address, as after a bond's failover, or the
+    /// next hop towards the peer has. The connection goes on for as long as its packets arrive.
     #[doc(alias = "RDMA_CM_EVENT_ADDR_CHANGE")]
     AddressChanged,
 }
@@ -195,6 +196,11 @@ impl Copied {
                 return Ok(multicast::finish(entry, self.group, joined.ok_or(self.status.saturating_abs())));
             }
             sys::RDMA_CM_EVENT_ADDR_CHANGE => CmEventKind::AddressChanged,
+            // On RoCE the kernel also says this whenever the next hop's neighbour entry differs, be it for an instant.
+            // The queue pair keeps its path, and fails by itself if that has stopped working.
+            sys::RDMA_CM_EVENT_UNREACHABLE if !matches!(entry.stage, Stage::Connecting | Stage::Accepting) => {
+                return Ok((entry.stage != Stage::Ended).then_some(CmEventKind::AddressChanged));
+            }
             sys::RDMA_CM_EVENT_ADDR_ERROR..=sys::RDMA_CM_EVENT_DEVICE_REMOVAL => return Err(self.failure(id, entry)),
             _ => return Ok(None),
         }))
@@ -235,7 +241,9 @@ impl Copied {
             }
             (sys::RDMA_CM_EVENT_REJECTED, NOBODY_LISTENS) => handshake::refused(&peer),
             (sys::RDMA_CM_EVENT_REJECTED, _) if errno == libc::ECONNREFUSED => handshake::refused(&peer),
-            (sys::RDMA_CM_EVENT_REJECTED, BY_THE_PROGRAM | ..0) => rejected(),
+            (sys::RDMA_CM_EVENT_REJECTED, BY_THE_PROGRAM | ..0) => {
+                id.learn_mtu(entry, &self.private_data).unwrap_or_else(rejected)
+            }
             (sys::RDMA_CM_EVENT_REJECTED, OVER_ECE) => {
                 let message =
                     format!("{peer} rejected the connection's ECE options (connect again with others, or none)");

@@ -218,6 +218,9 @@ impl CmId {
             expect(entry, Stage::Requested, "accept", "only a request can be accepted, once")?;
             let qp = qp.shared();
             let mut parameters = parameters(id, entry, "accept", qp, private_data)?;
+            if !id.is_datagram() {
+                id.check_mtu(entry)?;
+            }
             let mut accept = || {
                 if !id.is_datagram() {
                     entry.qp = Some(qp.claim());

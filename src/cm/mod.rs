@@ -10,6 +10,7 @@ mod dial;
 mod event;
 mod handshake;
 mod id;
+mod mtu;
 mod multicast;
 mod options;
 mod resolve;

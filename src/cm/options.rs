@@ -16,7 +16,9 @@ impl CmId {
     /// If the kernel refuses it.
     #[doc(alias("rdma_set_option", "RDMA_OPTION_ID_TOS"))]
     pub fn set_tos(&self, tos: u8) -> Result<()> {
-        self.set_option(sys::RDMA_OPTION_ID_TOS, tos, "set the type of service")
+        self.set_option(sys::RDMA_OPTION_ID_TOS, tos, "set the type of service")?;
+        self.locked(|_, entry| entry.tos = Some(tos));
+        Ok(())
     }
 
     /// Lets others bind to the same address, as long as none of them listens.

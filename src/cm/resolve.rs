@@ -72,6 +72,9 @@ impl Raw {
             entry.stage = Stage::Resolved;
             return Ok(Some(CmEventKind::Resolved));
         }
+        if self.take_lowered_path(entry) {
+            return Ok(None);
+        }
         // SAFETY: the identifier is alive and locked.
         let started = check(unsafe { sys::rdma_resolve_route(self.get(), entry.route_timeout) });
         started.map(|()| None).map_err(|errno| unresolved(peer, errno))

@@ -4,8 +4,10 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::Context;
+use super::interfaces::{self, Address};
+use super::sysfs::gid_interface;
 use crate::error::error;
-use crate::ffi::{c_enum, string};
+use crate::ffi::c_enum;
 use crate::{Result, sys};
 
 /// A port's 128-bit address. On RoCE it is an IP address, with IPv4 mapped into IPv6.
@@ -77,36 +79,103 @@ pub struct GidEntry {
     pub index: u32,
     /// Its packet format.
     pub kind: GidType,
-    /// The network interface that has the address, on Ethernet.
+    /// The network interface that has the address, on Ethernet, if it is in this network namespace.
     pub interface: Option<String>,
 }
 
 impl GidEntry {
     /// Whether the address reaches past the local Ethernet segment, or is InfiniBand's.
     pub fn is_routable(&self) -> bool {
-        match (self.kind, self.gid.ip()) {
-            (GidType::ROCE_V1, _) => false,
-            (GidType::ROCE_V2, IpAddr::V4(ip)) => !ip.is_link_local(),
-            (GidType::ROCE_V2, IpAddr::V6(ip)) => !ip.is_unicast_link_local(),
+        match self.kind {
+            GidType::ROCE_V1 => false,
+            GidType::ROCE_V2 => !is_link_local(self.gid.ip()),
             _ => true,
         }
     }
 }
 
-fn interface_name(index: u32) -> Option<String> {
-    let mut name = [0; libc::IF_NAMESIZE];
-    // SAFETY: `name` has the size that the call needs, and the result is null or `name`, terminated.
-    let name = (index != 0).then(|| unsafe { string(libc::if_indextoname(index, name.as_mut_ptr())) });
-    name.filter(|name| !name.is_empty())
+/// Tells an entry from the others wherever the table moves it. An address can be there once for each packet format
+/// and each VLAN.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct GidIdentity {
+    pub(crate) gid: Gid,
+    kind: GidType,
+    interface: u32,
+}
+
+impl GidIdentity {
+    fn of(entry: &sys::ibv_gid_entry) -> Self {
+        Self { gid: Gid::from_c(entry.gid), kind: GidType(entry.gid_type), interface: entry.ndev_ifindex }
+    }
 }
 
 impl Context {
-    /// The GIDs that a port has now.
+    /// The GIDs that a port has now. On RoCE these include the addresses of other network namespaces, which have no
+    /// [`interface`](GidEntry::interface).
     ///
     /// # Errors
     /// As [`port`](Self::port).
     #[doc(alias("ibv_query_gid", "ibv_query_gid_ex", "ibv_query_gid_table"))]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
+        let (table, addresses) = (self.gid_table(port)?, interfaces::addresses());
+        Ok(table.iter().map(|entry| self.describe_gid(entry, &addresses)).collect())
+    }
+
+    /// The GID that the crate uses when it knows nothing of the peer: a routable one before any other, then one of
+    /// this network namespace, then RoCE v2 before v1, then IPv4 before IPv6, then the lowest index.
+    ///
+    /// # Errors
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID at all.
+    pub fn default_gid(&self, port: u8) -> Result<GidEntry> {
+        Ok(self.choose_gid(port, None, None)?.0)
+    }
+
+    /// The GID for reaching `peer`, which is the [`ip`](Gid::ip) of its GID or another of its addresses.
+    ///
+    /// On RoCE it has the scope and the IP version of `peer` if one does, and is the address that the route to `peer`
+    /// leads from, or else one on the same subnet. In all else it is chosen as [`default_gid`](Self::default_gid) is.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn gid_towards(&self, port: u8, peer: IpAddr) -> Result<GidEntry> {
+        Ok(self.choose_gid(port, None, Some(peer))?.0)
+    }
+
+    /// The entry at `index`, or the default one.
+    pub(crate) fn gid_or_default(&self, port: u8, index: Option<u8>) -> Result<GidEntry> {
+        Ok(self.choose_gid(port, index, None)?.0)
+    }
+
+    /// The entry at `index`, or else the best one for `peer`.
+    pub(crate) fn choose_gid(
+        &self,
+        port: u8,
+        index: Option<u8>,
+        peer: Option<IpAddr>,
+    ) -> Result<(GidEntry, GidIdentity)> {
+        let (table, addresses, name) = (self.gid_table(port)?, interfaces::addresses(), self.name());
+        let mut entries = table.iter().map(|entry| (self.describe_gid(entry, &addresses), GidIdentity::of(entry)));
+        let Some(index) = index else {
+            let peer = peer.map(|peer| peer.to_canonical()).filter(|peer| !peer.is_multicast());
+            let peer = peer.filter(|_| table.iter().any(|entry| entry.gid_type != sys::IBV_GID_TYPE_IB));
+            let source = peer.and_then(|peer| interfaces::source_towards((peer, 0).into()));
+            return entries.min_by_key(|(entry, _)| rank(entry, peer, source, &addresses)).ok_or_else(|| {
+                error!(NoDevice, "port {port} of {name} has no GID: bring its interface up and give it an IP address")
+            });
+        };
+        entries.find(|(entry, _)| entry.index == u32::from(index)).ok_or_else(|| {
+            let known = table.iter().map(|entry| format!("{} ({})", entry.gid_index, Gid::from_c(entry.gid).ip()));
+            let known = known.collect::<Vec<_>>().join(", ");
+            error!(InvalidInput, "gid_index cannot be {index}: port {port} of {name} has GIDs at [{known}]")
+        })
+    }
+
+    /// Where an entry is now, unless it has gone.
+    pub(crate) fn find_gid(&self, port: u8, wanted: GidIdentity) -> Result<Option<u32>> {
+        Ok(self.gid_table(port)?.iter().find(|entry| GidIdentity::of(entry) == wanted).map(|entry| entry.gid_index))
+    }
+
+    fn gid_table(&self, port: u8) -> Result<Vec<sys::ibv_gid_entry>> {
         self.port(port)?;
         let room: usize = self.ports()?.iter().map(|port| port.gid_table_len as usize).sum();
         let mut table = vec![sys::ibv_gid_entry::default(); room.max(1)];
@@ -115,38 +184,43 @@ impl Context {
         table.truncate(
             usize::try_from(count).map_err(|_| self.failed(-count as i32, "ibv_query_gid_table", "read the GIDs"))?,
         );
-        let entries = table.iter().filter(|entry| entry.port_num == u32::from(port)).map(|entry| GidEntry {
-            gid: Gid::from_c(entry.gid),
-            index: entry.gid_index,
-            kind: GidType(entry.gid_type),
-            interface: interface_name(entry.ndev_ifindex),
-        });
-        Ok(entries.collect())
+        table.retain(|entry| entry.port_num == u32::from(port));
+        Ok(table)
     }
 
-    /// The GID that the crate uses unless told otherwise: a routable one before any other, then RoCE v2 before v1,
-    /// then IPv4 before IPv6, then the lowest index.
-    ///
-    /// # Errors
-    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID at all.
-    pub fn default_gid(&self, port: u8) -> Result<GidEntry> {
-        let rank = |entry: &GidEntry| {
-            (!entry.is_routable(), entry.kind == GidType::ROCE_V1, entry.gid.ip().is_ipv6(), entry.index)
+    fn describe_gid(&self, entry: &sys::ibv_gid_entry, addresses: &[Address]) -> GidEntry {
+        let (gid, index, kind) = (Gid::from_c(entry.gid), entry.gid_index, GidType(entry.gid_type));
+        // The kernel gives the interface's number in its own namespace, where another may have that number here.
+        let is_its_own = |name: &String| {
+            let has_it = addresses.iter().any(|address| address.interface == *name && address.covers(gid.ip()));
+            // The GID that is made from the Ethernet address need not be an IP address of the interface.
+            let is_from_hardware = kind == GidType::INFINIBAND || (gid.ip().is_ipv6() && is_link_local(gid.ip()));
+            has_it
+                || (is_from_hardware && [&name[..], ""].contains(&&*gid_interface(self.name(), entry.port_num, index)))
         };
-        self.gids(port)?.into_iter().min_by_key(rank).ok_or_else(|| {
-            let name = self.name();
-            error!(NoDevice, "port {port} of {name} has no GID: bring its interface up and give it an IP address")
-        })
+        GidEntry { gid, index, kind, interface: interfaces::name(entry.ndev_ifindex).filter(is_its_own) }
     }
+}
 
-    /// The entry at `index`, or the default one.
-    pub(crate) fn gid_or_default(&self, port: u8, index: Option<u8>) -> Result<GidEntry> {
-        let Some(index) = index else { return self.default_gid(port) };
-        let gids = self.gids(port)?;
-        gids.iter().find(|entry| entry.index == u32::from(index)).cloned().ok_or_else(|| {
-            let known: Vec<_> = gids.iter().map(|entry| format!("{} ({})", entry.index, entry.gid.ip())).collect();
-            let (name, known) = (self.name(), known.join(", "));
-            error!(InvalidInput, "gid_index cannot be {index}: port {port} of {name} has GIDs at [{known}]")
-        })
+fn is_link_local(ip: IpAddr) -> bool {
+    match ip {
+        IpAddr::V4(ip) => ip.is_link_local(),
+        IpAddr::V6(ip) => ip.is_unicast_link_local(),
     }
+}
+
+/// The lowest is the best. `source` is the address that the route to `peer` leads from.
+fn rank(entry: &GidEntry, peer: Option<IpAddr>, source: Option<IpAddr>, addresses: &[Address]) -> impl Ord + use<> {
+    let ip = entry.gid.ip();
+    let is_beside = |peer| addresses.iter().any(|address| address.ip == ip && address.is_beside(peer));
+    let flaws = [
+        entry.is_routable() == peer.is_some_and(is_link_local),
+        peer.is_some_and(|peer| peer.is_ipv4() != ip.is_ipv4()),
+        entry.interface.is_none(),
+        entry.kind == GidType::ROCE_V1,
+        source != Some(ip),
+        !peer.is_some_and(is_beside),
+        ip.is_ipv6(),
+    ];
+    (flaws, entry.index)
 }

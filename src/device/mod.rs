@@ -25,4 +25,5 @@ pub use port::{LinkLayer, Mtu, Port, PortState};
 pub(crate) use clock::Clock;
 pub(crate) use diagnosis::{no_rdma_cm, unusable_towards};
 pub(crate) use event::Watcher;
+pub(crate) use gid::GidIdentity;
 pub(crate) use list::{device_nodes, spare_descriptors};

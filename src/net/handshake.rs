@@ -73,12 +73,13 @@ impl Dial {
     }
 }
 
-/// How often a client tries another local port.
+/// How often a client dials again.
 pub const REDIALS: usize = 16;
 
 /// rdma_cm picks a port without asking TCP, where on siw an earlier connection may still hold it. That fails at once.
+/// And a server on RoCE may ask for a lower MTU, which the next request has.
 pub fn needs_redial<T>(dialled: &Result<T>) -> bool {
-    dialled.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse)
+    dialled.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse || error.errno() == Some(libc::EMSGSIZE))
 }
 
 pub fn no_answer(peer: SocketAddr) -> Error {

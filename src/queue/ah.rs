@@ -48,7 +48,7 @@ pub struct AhAttr {
     pub lid: u16,
     /// The peer's GID. With one, packets have a routing header, which RoCE needs.
     pub gid: Option<Gid>,
-    /// The local GID; by default [`Context::default_gid`].
+    /// The local GID; by default a connected queue pair's own, and otherwise [`Context::gid_towards`] the peer's.
     pub gid_index: Option<u8>,
     /// The service level, up to 15.
     pub service_level: u8,
@@ -108,7 +108,7 @@ impl AhAttr {
             }
             return Ok(attr);
         };
-        let local = context.gid_or_default(self.port, self.gid_index)?;
+        let (local, _) = context.choose_gid(self.port, self.gid_index, Some(gid.ip()))?;
         if local.kind == GidType::ROCE_V2 && local.gid.ip().is_ipv4() != gid.ip().is_ipv4() {
             return Err(error!(
                 InvalidInput,

@@ -214,7 +214,11 @@ impl<T: Transport> QpControl<T> {
             pkey_index: values.pkey_index,
             qkey: values.qkey,
             qp_access_flags: values.access.to_c(),
-            ah_attr: if mask & sys::IBV_QP_AV == 0 { Default::default() } else { values.path.to_c(context)? },
+            ah_attr: if mask & sys::IBV_QP_AV == 0 {
+                Default::default()
+            } else {
+                self.with_own_gid(values.path)?.to_c(context)?
+            },
             path_mtu: values.mtu.0,
             dest_qp_num: values.peer_qp_num,
             sq_psn: values.send_psn,

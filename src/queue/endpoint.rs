@@ -1,8 +1,13 @@
 //! Connecting without rdma_cm.
 
+use std::net::IpAddr;
+use std::sync::Mutex;
+
 use super::transition::attributes_of;
 use super::{AhAttr, Connected, QpAttr, QpControl, QpState, Transport};
+use crate::device::GidIdentity;
 use crate::error::error;
+use crate::ffi::lock;
 use crate::{Features, Gid, Mtu, Result, sys};
 
 const VERSION: u8 = 1;
@@ -91,13 +96,36 @@ impl Endpoint {
     }
 }
 
+/// The GID that a queue pair has chosen, and the first sequence number of the connection that it is for. A reset
+/// changes that number, and so frees the choice.
+#[derive(Default)]
+pub(super) struct ChosenGid(Mutex<Option<(u32, GidIdentity)>>);
+
 impl<T: Transport> QpControl<T> {
     /// What a peer needs in order to reach this queue pair.
+    ///
+    /// A connection has one GID, which the first of this call, [`endpoint_towards`](Self::endpoint_towards),
+    /// [`path_to`](Self::path_to) and [`connect`](Self::connect) chooses. It stays until [`Qp::reset`](crate::Qp::reset),
+    /// wherever the port's table moves it. This call chooses the builder's [`gid_index`](crate::QpBuilder::gid_index),
+    /// or else [`Context::default_gid`](crate::Context::default_gid).
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`];
     /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
     pub fn endpoint(&self) -> Result<Endpoint> {
+        self.describe(None)
+    }
+
+    /// Like [`endpoint`](Self::endpoint), with the GID of [`Context::gid_towards`](crate::Context::gid_towards). Use it
+    /// on a port with several networks, with the address that the endpoints are exchanged with.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn endpoint_towards(&self, peer: IpAddr) -> Result<Endpoint> {
+        self.describe(Some(peer))
+    }
+
+    fn describe(&self, peer: Option<IpAddr>) -> Result<Endpoint> {
         let (context, shared) = (self.pd().context(), self.shared());
         let settings = &shared.settings;
         context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
@@ -105,21 +133,56 @@ impl<T: Transport> QpControl<T> {
             qp_num: shared.number,
             psn: shared.psn(),
             lid: context.port(settings.port)?.lid,
-            gid: Some(context.gid_or_default(settings.port, settings.gid_index)?.gid),
+            gid: Some(self.own_gid(peer)?.gid),
             mtu: settings.mtu,
             read_depth: settings.read_depth,
         })
     }
 
-    /// The way from this queue pair to `peer`, with the port, GID and service level that it was built with.
+    /// Whether it keeps to one GID. A datagram's may suit its destination, since no peer checks it.
+    fn has_one_gid(&self) -> bool {
+        !T::DATAGRAM || self.shared().settings.gid_index.is_some()
+    }
+
+    fn own_gid(&self, peer: Option<IpAddr>) -> Result<GidIdentity> {
+        let shared = self.shared();
+        let (psn, mut chosen) = (shared.psn(), lock(&shared.chosen_gid.0));
+        if let Some((_, gid)) = chosen.filter(|&(made_for, _)| made_for == psn && self.has_one_gid()) {
+            return Ok(gid);
+        }
+        let (_, gid) = self.pd().context().choose_gid(shared.settings.port, shared.settings.gid_index, peer)?;
+        *chosen = Some((psn, gid));
+        Ok(gid)
+    }
+
+    /// Gives a path that needs a local GID and names none the present index of this queue pair's.
+    pub(super) fn with_own_gid(&self, path: AhAttr) -> Result<AhAttr> {
+        let (context, port) = (self.pd().context(), self.shared().settings.port);
+        let is_open = path.gid_index.is_none() && path.port == port && self.has_one_gid();
+        let Some(peer) = path.gid.filter(|_| is_open) else { return Ok(path) };
+        let own = self.own_gid(Some(peer.ip()))?;
+        let Some(index) = context.find_gid(port, own)? else {
+            return Err(error!(
+                NoDevice,
+                "port {port} of {} no longer has the GID {}, which queue pair {} gave as its own (give the interface \
+                 that address again, or reset the queue pair and exchange new endpoints)",
+                context.name(),
+                own.gid.ip(),
+                self.shared().number
+            ));
+        };
+        context.within("the path's gid_index", index, 0, u8::MAX.into())?;
+        Ok(AhAttr { gid_index: Some(index as u8), ..path })
+    }
+
+    /// The way from this queue pair to `peer`, with its GID, and the port and service level that it was built with.
     ///
     /// # Errors
-    /// If the port cannot be queried.
+    /// If the port cannot be queried; [`NoDevice`](crate::ErrorKind::NoDevice) if it has lost the queue pair's GID.
     pub fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
         let settings = &self.shared().settings;
         let global = self.pd().context().port(settings.port)?.needs_gid || settings.gid_index.is_some();
-        Ok(AhAttr {
-            gid_index: settings.gid_index,
+        self.with_own_gid(AhAttr {
             service_level: settings.service_level,
             traffic_class: settings.traffic_class,
             ..AhAttr::new(settings.port, peer.lid, peer.gid.filter(|_| global))
@@ -134,10 +197,10 @@ impl<T: Connected> QpControl<T> {
     ///
     /// # Errors
     /// As [`modify`](Self::modify), which names the attribute; [`Unreachable`](crate::ErrorKind::Unreachable) if there
-    /// is no route to the peer's GID.
+    /// is no route to the peer's GID; as [`path_to`](Self::path_to).
     #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
-        let (local, settings) = (self.endpoint()?, &self.shared().settings);
+        let (local, settings) = (self.describe(peer.gid.map(Gid::ip))?, &self.shared().settings);
         let read_depth = local.read_depth.min(peer.read_depth);
         let receive = QpAttr::new()
             .state(QpState::READY_TO_RECEIVE)

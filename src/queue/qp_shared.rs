@@ -33,6 +33,7 @@ pub(crate) struct QpShared {
     /// The `IBV_QPT_*` value.
     pub(crate) kind: u32,
     pub(crate) settings: Settings,
+    pub(super) chosen_gid: super::endpoint::ChosenGid,
     /// Where [`psn`](Self::psn) starts.
     psn_seed: u32,
     can_read: AtomicBool,
@@ -126,6 +127,7 @@ impl QpShared {
             number,
             kind,
             settings,
+            chosen_gid: Default::default(),
             psn_seed: RandomState::new().hash_one(number) as u32,
             can_read: AtomicBool::new(false),
             attachments: Attachments::new(),
