@@ -79,8 +79,9 @@ pub(crate) fn unusable_towards(address: Option<SocketAddr>, errno: Option<i32>, 
     })
 }
 
-/// The error for an EAGAIN from `device`, if the rdma cgroup shows a limit on it.
+/// The error for an EAGAIN from `device`, if the rdma cgroup shows that a limit has been reached.
 #[cold]
 pub(crate) fn over_limit(device: &str, action: impl Display) -> Option<Error> {
-    blame(cgroup::tightest(device).as_slice(), libc::EAGAIN, format_args!("cannot {action}"))
+    let reached = cgroup::limits(device).filter(|finding| finding.is_fault);
+    blame(reached.as_slice(), libc::EAGAIN, format_args!("cannot {action}"))
 }

@@ -27,25 +27,30 @@ fn amount(table: &str, device: &str, resource: &str) -> Option<u64> {
     fields.split(' ').find_map(|field| field.strip_prefix(resource)?.strip_prefix('='))?.parse().ok()
 }
 
-/// The limit on `device` that leaves the least room, if it has any.
-pub(super) fn tightest(device: &str) -> Option<Finding> {
-    let mut limits = Vec::new();
+/// The limits on `device` that have been reached, or else all that it has, if it has any.
+pub(super) fn limits(device: &str) -> Option<Finding> {
+    let (mut reached, mut others, mut remedy) = (Vec::new(), Vec::new(), Vec::new());
     for folder in folders(&read("/proc/self/cgroup")) {
         let (file, usage) = (folder.join("rdma.max"), read(folder.join("rdma.current")));
         let table = read(&file);
-        for (resource, meaning) in [("hca_object", "objects"), ("hca_handle", "open contexts")] {
+        for (resource, meaning) in [("hca_handle", "open contexts"), ("hca_object", "objects")] {
             let Some(most) = amount(&table, device, resource) else { continue };
             let used = amount(&usage, device, resource).unwrap_or(0);
-            let text = format!("the rdma cgroup allows {most} {meaning} on {device} ({resource}), and has {used}");
-            let raise = format!("echo '{device} {resource}=max' | sudo tee {}", file.display());
-            let finding = match used < most {
-                true => Finding::good(Check::Cgroup, text),
-                false => Finding::fault(Check::Cgroup, text).mend(raise),
-            };
-            limits.push((most.saturating_sub(used), finding));
+            let limit = format!("{most} {meaning}, with {used} in use");
+            if used < most {
+                others.push(limit);
+            } else {
+                reached.push(limit);
+                remedy.push(format!("echo '{device} {resource}=max' | sudo tee {}", file.display()));
+            }
         }
     }
-    limits.into_iter().min_by_key(|limit| limit.0).map(|limit| limit.1)
+    let text = |limits: &[String]| format!("the rdma cgroup limits {device} to {}", limits.join(", and to "));
+    match (&reached[..], &others[..]) {
+        ([], []) => None,
+        ([], _) => Some(Finding::good(Check::Cgroup, text(&others))),
+        _ => Some(Finding { remedy, ..Finding::fault(Check::Cgroup, text(&reached)) }),
+    }
 }
 
 #[cfg(test)]

@@ -101,7 +101,7 @@ pub fn diagnose() -> Vec<Finding> {
     findings.extend(names.is_empty().then(checks::no_device));
     for name in names {
         let provider = Some(checks::provider(&name, &listed));
-        let all = [Some(checks::device_node(&name)), provider, cgroup::tightest(&name), checks::zero_guid(&name)];
+        let all = [Some(checks::device_node(&name)), provider, cgroup::limits(&name), checks::zero_guid(&name)];
         for finding in all.into_iter().flatten() {
             let is_last = finding.is_fault;
             findings.push(Finding { device: Some(name.clone()), ..finding });
