@@ -9,6 +9,8 @@ mod support;
 mod doctor;
 mod faults;
 mod measure;
+mod mistakes;
+mod network;
 mod output;
 mod peer;
 mod released;

@@ -15,8 +15,7 @@ fn nonsense_is_answered_with_its_cause() {
         let mut server = Server::start(device.ip, "");
         for connect in [Peer::tcp, Peer::rdma_cm] {
             for (bytes, why) in [
-                (&b"GET / HTTP/1.1\r\n\r\n"[..], "does not speak the rverbs protocol"),
-                (b"RVRB\0\x09\0\0", "version 9"),
+                (&b"RVRB\0\x09\0\0"[..], "version 9"),
                 (b"RVRB\0\x01\xff\xff", "past the limit of 2048"),
                 (b"RVRB\0\x01\0\x02{[", "malformed"),
                 (&frame(&json!("finish")), "sent Finish where Hello was due"),
@@ -26,6 +25,9 @@ fn nonsense_is_answered_with_its_cause() {
                 peer.expect_failure(why);
             }
         }
+        let mut peer = Peer::rdma_cm(&server);
+        peer.send(b"GET / HTTP/1.1\r\n\r\n");
+        peer.expect_failure("does not speak the rverbs protocol");
         for greeting in [&b""[..], b"RVRB\0\0\0\0\0\0\0\x07"] {
             assert_eq!(Peer::knock(&server, greeting).err().map(|error| error.kind()), Some(ErrorKind::Rejected));
         }
@@ -68,10 +70,17 @@ fn silent_clients_hold_nobody_up_and_lose_their_place() {
         server.expect_log("left after", 1);
         let _third = Peer::rdma_cm(&server);
         assert_fails(&server.run("lat -n 1"), &["limit of 3 clients"]);
-        Peer::tcp(&server).expect_failure("limit of 3 clients");
+        let mut fourth = Peer::tcp(&server);
+        fourth.send(&frame(&json!({ "hello": { "inline": 0 } })));
+        fourth.expect_failure("limit of 3 clients");
     }
     let servers: Vec<_> = support::devices().iter().map(|device| Server::start(device.ip, "--timeout 2")).collect();
-    let silent: Vec<_> = servers.iter().flat_map(|server| [Peer::tcp(server), Peer::rdma_cm(server)]).collect();
+    let begun = |server| {
+        let mut peer = Peer::tcp(server);
+        peer.send(b"RVRB");
+        peer
+    };
+    let silent: Vec<_> = servers.iter().flat_map(|server| [begun(server), Peer::rdma_cm(server)]).collect();
     silent.into_iter().for_each(|peer| peer.expect_failure("said nothing for 2s"));
 }
 

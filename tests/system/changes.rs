@@ -27,7 +27,9 @@ fn across_the_cable() -> Change {
         "ip rule add pref 100 lookup local; ip rule del pref 0
         ip route add 203.0.113.2 dev cable_a src 203.0.113.1 table 9
         ip route add 203.0.113.1 dev cable_b src 203.0.113.2 table 9
-        ip rule add pref 10 iif lo lookup 9",
+        ip rule add pref 10 iif lo lookup 9
+        ip neigh replace 203.0.113.2 dev cable_a lladdr $(cat /sys/class/net/cable_b/address)
+        ip neigh replace 203.0.113.1 dev cable_b lladdr $(cat /sys/class/net/cable_a/address)",
         "ip rule add pref 0 lookup local; ip rule del pref 10; ip rule del pref 100",
     )
 }

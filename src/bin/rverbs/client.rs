@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use rdma_verbs::{CmId, ErrorKind, Features, PortSpace};
+use rustix::io::Errno;
 
 use crate::args::{Link, tcp_side};
 use crate::control::{self, Control, Message, Offer, RdmaWire, TcpWire, Wishes};
@@ -41,7 +42,7 @@ impl Client {
     pub fn connect(addresses: &[SocketAddr], link: &Link, inline: u32) -> Result<Self> {
         let mut failure = None;
         for &server in addresses {
-            match if link.tcp { dial_tcp(server, link) } else { dial_rdma_cm(server, link) } {
+            match dial(server, link) {
                 Ok(dialled) => return Self::negotiate(dialled, server, link, inline),
                 Err(error) => failure = failure.or(Some(error)),
             }
@@ -76,6 +77,8 @@ impl Client {
             Ok((offer, mtu))
         };
         let (offer, mtu) = hello().map_err(|error| control.fail(error))?;
+        // rdma_cm would start from this port's MTU, and a server of an earlier version would let it.
+        let by_hand = by_hand || (site.is_roce() && mtu < site.port.mtu.bytes() as u32);
         Ok(Self { control, site, offer, server, source, by_hand, mtu })
     }
 
@@ -174,14 +177,33 @@ impl Test<'_> {
 /// With this end's address, if rdma_cm connected it.
 type Dialled = (Control, Site, Option<SocketAddr>);
 
+fn dial(server: SocketAddr, link: &Link) -> Result<Dialled> {
+    if link.tcp {
+        return dial_tcp(server, link);
+    }
+    let error = match dial_rdma_cm(server, link) {
+        Ok(dialled) => return Ok(dialled),
+        Err(error) => error,
+    };
+    let Some(cause) = error.downcast_ref::<rdma_verbs::Error>() else { return Err(error) };
+    match cause.kind() {
+        // The next request has the MTU that the server named.
+        _ if cause.errno() == Some(Errno::MSGSIZE.raw_os_error()) => dial_rdma_cm(server, link),
+        ErrorKind::Rejected | ErrorKind::ConnectionRefused if server.is_ipv6() => {
+            Err(anyhow!("{error:#}. `rverbs serve 0.0.0.0` takes only IPv4 clients; `rverbs serve ::` takes IPv6"))
+        }
+        _ => Err(error),
+    }
+}
+
 fn dial_tcp(server: SocketAddr, link: &Link) -> Result<Dialled> {
     let address = tcp_side(server);
     let stream = TcpStream::connect_timeout(&address, link.timeout).with_context(|| {
         format!("cannot reach TCP port {} of the server at {server} (is `rverbs serve` running?)", address.port())
     })?;
-    let choice = GidChoice { index: link.gid_index, like: None, near: stream.local_addr()?.ip() };
+    let choice = GidChoice { index: link.gid_index, like: None, near: stream.local_addr()?.ip(), far: server.ip() };
     let site = Site::beside_tcp(link.device.as_deref(), choice)?;
-    Ok((Control::new(TcpWire::new(stream)?, link.timeout), site, None))
+    Ok((Control::new(TcpWire::connected(stream)?, link.timeout), site, None))
 }
 
 fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
@@ -192,7 +214,7 @@ fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
     })?;
     let mut source = id.local_addr().context("rdma_cm chose no local address")?;
     source.set_port(0);
-    let choice = GidChoice { index: link.gid_index, like: None, near: source.ip() };
+    let choice = GidChoice { index: link.gid_index, like: None, near: source.ip(), far: server.ip() };
     let site = Site::new(id.context()?.alloc_pd()?, id.port(), choice)?;
     let (wanted, chosen) = (link.device.as_deref().and_then(|name| name.split(':').next()), site.context().name());
     ensure!(

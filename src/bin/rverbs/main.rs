@@ -11,6 +11,7 @@ mod engine;
 mod info;
 mod measure;
 mod netdev;
+mod output;
 mod pattern;
 mod report;
 mod server;
@@ -25,13 +26,17 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{CommandFactory, Parser};
+use clap::CommandFactory;
 
 use crate::args::Command;
 
 fn main() -> ExitCode {
-    run(Command::parse()).unwrap_or_else(|error| {
-        let _ = writeln!(std::io::stderr(), "rverbs: {error:#}");
+    let command = Command::from_words(std::env::args_os().collect()).unwrap_or_else(|error| error.exit());
+    run(command).unwrap_or_else(|error| {
+        if output::reader_left(&error) {
+            return output::READER_LEFT.into();
+        }
+        output::note(format_args!("rverbs: {error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -15,7 +15,7 @@ use crate::engine::Observer;
 use crate::report::{Report, Row};
 use crate::spec::{Length, Spec};
 use crate::tally::Tally;
-use crate::units;
+use crate::{output, units};
 
 /// The length of each run, when runs are repeated.
 const RUN: Duration = Duration::from_millis(200);
@@ -44,8 +44,11 @@ pub fn run(args: &Measure, flow: Option<Flow>) -> Result<ExitCode> {
     let swept = sweep(&mut client, &specs, &args.length, &mut observer, &mut report);
     let interrupted = observer.is_interrupted();
     drop(observer);
-    swept.and(report.finish())?;
-    client.close();
+    let outcome = swept.and(report.finish());
+    if outcome.as_ref().err().is_none_or(output::reader_left) {
+        client.close();
+    }
+    outcome?;
     Ok(if interrupted { INTERRUPTED.into() } else { ExitCode::SUCCESS })
 }
 

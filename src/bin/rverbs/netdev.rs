@@ -55,9 +55,14 @@ pub fn addresses(entry: &GidEntry) -> Vec<SocketAddr> {
     all.iter().filter(|address| Some(&address.name) == name.as_ref()).map(|address| scoped(address.ip())).collect()
 }
 
-/// The IP addresses that lead to a port.
+/// Whether a GID has an interface in this network namespace.
+pub fn is_here(entry: &&GidEntry) -> bool {
+    interface(entry).is_some()
+}
+
+/// The IP addresses of this network namespace that lead to a port.
 pub fn port_addresses(context: &Context, port: u8) -> rdma_verbs::Result<Vec<SocketAddr>> {
-    Ok(context.gids(port)?.iter().flat_map(addresses).collect())
+    Ok(context.gids(port)?.iter().filter(is_here).flat_map(addresses).collect())
 }
 
 pub fn is_link_local(ip: IpAddr) -> bool {

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use rdma_verbs::{Context, Device, Features, Gid, GidEntry, Pd, Port, PortState};
+use rdma_verbs::{Context, Device, Features, Gid, GidEntry, LinkLayer, Pd, Port, PortState};
 
 use crate::netdev;
 use crate::units::printable;
@@ -24,6 +24,8 @@ pub struct GidChoice {
     pub like: Option<(IpAddr, u32)>,
     /// This end's address in the control connection.
     pub near: IpAddr,
+    /// The other end's.
+    pub far: IpAddr,
 }
 
 impl Site {
@@ -31,12 +33,20 @@ impl Site {
         let (context, name) = (pd.context(), pd.context().name());
         let port = context.port(port)?;
         ensure!(is_active(&port), "port {} of {name} is {:?}: run `rverbs doctor`", port.number, port.state);
-        let (gids, usual) = (context.gids(port.number)?, context.default_gid(port.number)?);
+        let (far, near) = (choice.far.to_canonical(), choice.near.to_canonical());
+        let peer = choice.like.map_or(far, |(ip, _)| ip);
+        // A loopback address says nothing of the fabric, not even its IP version.
+        let usual = match choice.like.is_none() && far.is_loopback() {
+            true => context.default_gid(port.number)?,
+            false => context.gid_towards(port.number, peer)?,
+        };
+        let gids = context.gids(port.number)?;
         let sort = |ip: IpAddr, kind: u32| (kind, ip.is_ipv4(), netdev::is_link_local(ip));
         let rank = |entry: &&GidEntry| {
             let unlike =
                 choice.like.is_some_and(|(ip, kind)| sort(ip, kind) != sort(entry.gid.ip(), entry.kind.as_raw()));
-            (unlike, entry.kind != usual.kind, entry.gid.ip() != choice.near.to_canonical(), **entry != usual)
+            let has_reached_it = peer == far && entry.gid.ip() == near;
+            (unlike, entry.kind != usual.kind, !has_reached_it, entry.gid != usual.gid, **entry != usual)
         };
         let allowed = gids.iter().filter(|entry| choice.index.is_none_or(|index| entry.index == u32::from(index)));
         let Some(gid) = allowed.min_by_key(rank).cloned() else {
@@ -47,14 +57,15 @@ impl Site {
     }
 
     /// For a TCP control connection: the port named, or else the one with that connection's address, or else the first
-    /// active one that can be connected by hand.
+    /// active one that can be connected by hand, one with an address in this network namespace before any other.
     pub fn beside_tcp(device: Option<&str>, choice: GidChoice) -> Result<Self> {
         let mut ports = Vec::new();
         for (context, port) in device.map_or_else(all_ports, named_ports)? {
             let addresses = netdev::port_addresses(&context, port.number)?;
             let near = addresses.iter().any(|address| address.ip() == choice.near.to_canonical());
+            let elsewhere = port.link_layer == LinkLayer::ETHERNET && addresses.is_empty();
             let by_hand = context.capabilities().has(Features::CONNECT_BY_HAND);
-            ports.push(((!near, !is_active(&port), !by_hand), context, port));
+            ports.push(((!near, !is_active(&port), !by_hand, elsewhere), context, port));
         }
         let (_, context, port) = ports.into_iter().min_by_key(|port| port.0).context("no RDMA device has a port")?;
         let site = Self::new(context.alloc_pd()?, port.number, choice)?;
@@ -64,6 +75,19 @@ impl Site {
 
     pub fn context(&self) -> &Context {
         self.pd.context()
+    }
+
+    pub fn is_roce(&self) -> bool {
+        self.port.link_layer == LinkLayer::ETHERNET && self.context().capabilities().has(Features::CONNECT_BY_HAND)
+    }
+
+    /// Where the chosen GID is now: the table changes with the interface's addresses.
+    pub fn gid_index(&self) -> Result<u8> {
+        let (GidEntry { gid, kind, interface, index, .. }, name) = (&self.gid, self.context().name());
+        let gids = self.context().gids(self.port.number)?;
+        let same = gids.iter().filter(|entry| (entry.gid, entry.kind, &entry.interface) == (*gid, *kind, interface));
+        let found = same.min_by_key(|entry| entry.index != *index);
+        Ok(found.with_context(|| format!("{name} no longer has the GID {}", gid.ip()))?.index.try_into()?)
     }
 
     /// As many of `wanted` bytes as the device sends inline. The search for its limit fills the kernel's log on rxe, so

@@ -41,9 +41,9 @@ pub fn through_rdma_cm(site: &Site, rig: &mut Rig, mut connect: impl FnMut(&Qp) 
 
 /// Swaps each queue pair's details over the control connection.
 pub fn by_hand(site: &Site, rig: &mut Rig, control: &mut Control, mtu: u32) -> Result<()> {
-    let (mtu, gid_index) = (Mtu::from_bytes(mtu as usize)?, u8::try_from(site.gid.index)?);
+    let mtu = Mtu::from_bytes(mtu as usize)?;
     for _ in 0..rig.plan.spec.qps {
-        let builder = builder(site, rig).mtu(mtu).gid_index(gid_index);
+        let builder = builder(site, rig).mtu(mtu).gid_index(site.gid_index()?);
         let pair = match rig.plan.spec.transport {
             spec::Transport::Rc => Pair::Rc(connected(&builder, rig, control)?),
             spec::Transport::Uc => Pair::Uc(connected(&builder.unreliable(), rig, control)?),

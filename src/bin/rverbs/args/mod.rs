@@ -1,6 +1,7 @@
 //! The command line.
 
 mod address;
+mod optional;
 mod quantity;
 
 use std::path::PathBuf;
@@ -134,7 +135,7 @@ pub struct Message {
     #[arg(long, value_name = "N", default_value_t = 1)]
     segments: u32,
     /// Copy the data into the work request
-    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, default_missing_value = "always")]
+    #[arg(long, value_name = "WHEN", default_value = "auto", num_args = 0..=1, default_missing_value = "always", ignore_case = true)]
     pub inline: Inline,
     /// Ask for a send completion every N messages [default: up to 16]
     #[arg(long, value_name = "N")]
@@ -184,7 +185,7 @@ pub struct Link {
     /// The local device, as NAME or NAME:PORT [default: the one that reaches ADDRESS]
     #[arg(short, long, value_name = "NAME")]
     pub device: Option<String>,
-    /// The local GID [default: a routable one]
+    /// The local GID [default: the one that reaches ADDRESS]
     #[arg(short = 'x', long, value_name = "N")]
     pub gid_index: Option<u8>,
     /// The server's device, with --tcp

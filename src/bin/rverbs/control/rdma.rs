@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rdma_verbs::{Buf, CmId, Cq, ErrorKind, Op, Pd, Qp};
+use rdma_verbs::{Buf, CmId, Cq, Op, Pd, Qp};
 
 use super::Wire;
 use super::message::{MAGIC, MAX_FRAME};
@@ -44,7 +44,8 @@ impl RdmaWire {
     pub fn connect(id: CmId, pd: &Pd, timeout: Duration) -> Result<Self> {
         let wire = Self::new(id, pd)?;
         match wire.id.connect(&wire.qp, &greeting(0), timeout) {
-            Err(error) if error.kind() == ErrorKind::Rejected => {
+            // The crate's own errors explain a rejection that has no reason, or is for the MTU.
+            Err(error) if error.errno().is_none() && error.private_data().iter().any(|&byte| byte != 0) => {
                 let reason = String::from_utf8_lossy(error.private_data());
                 bail!("the server turned this client away: {}", printable(reason.trim_end_matches('\0')))
             }

@@ -55,7 +55,7 @@ pub fn state(context: &Context, port: &Port) -> Finding {
 /// An address of the port that reaches past its own link, IPv4 first.
 fn routable_address(context: &Context, port: &Port) -> Option<SocketAddr> {
     let gids = context.gids(port.number).unwrap_or_default();
-    let addresses = gids.iter().filter(|entry| entry.is_routable()).flat_map(netdev::addresses);
+    let addresses = gids.iter().filter(|entry| entry.is_routable()).filter(netdev::is_here).flat_map(netdev::addresses);
     addresses.filter(|address| !netdev::is_link_local(address.ip())).min_by_key(SocketAddr::is_ipv6)
 }
 

@@ -15,7 +15,7 @@ use serde::Serialize;
 pub use self::row::{Clock, Path, Row};
 use crate::args::Output;
 use crate::tally::Times;
-use crate::units;
+use crate::{output, units};
 
 pub struct Report<'a> {
     output: &'a Output,
@@ -57,9 +57,9 @@ impl<'a> Report<'a> {
     pub fn add(&mut self, row: Row, times: &Times) -> Result<()> {
         let (mut out, first) = (stdout().lock(), self.rows.is_empty());
         if self.output.csv {
-            let mut csv = csv::WriterBuilder::new().has_headers(first).from_writer(out);
+            let mut csv = csv::WriterBuilder::new().has_headers(first).from_writer(Vec::new());
             csv.serialize((Version { schema: row::SCHEMA }, &self.path, &row.spec, &row.figures))?;
-            csv.flush()?;
+            out.write_all(&csv.into_inner()?)?;
         } else if !self.output.json {
             if first {
                 writeln!(out, "{}", table::heading(&self.path, &row))?;
@@ -94,7 +94,7 @@ impl<'a> Report<'a> {
                 "* The confidence asked for was not reached at {}. Allow more --runs, or pin the ends with --cpu and --remote-cpu.",
                 sizes.join(", ")
             );
-            eprintln!("\n{}", layout::wrap(&note));
+            output::note(format_args!("\n{}", layout::wrap(&note)));
         }
         if let Some(file) = &self.output.plot {
             std::fs::write(file, plot::svg(&self.path, &self.rows)?)

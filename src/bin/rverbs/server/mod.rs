@@ -19,10 +19,13 @@ use rustix::event::{PollFd, PollFlags};
 
 use self::allowance::Allowance;
 use crate::args::{Address, ServerSettings, tcp_side};
-use crate::control::{self, Message};
+use crate::control::{self, Control, Message, TcpWire};
+use crate::output;
 
 /// After a failure to accept, such as for want of descriptors, which would otherwise repeat at full speed.
 const PAUSE: Duration = Duration::from_millis(100);
+/// How many `--tcp` visitors can be waiting to be told why they are turned away. Any more are not told.
+const MAX_REFUSALS: u64 = 16;
 
 pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
     Device::list().context("there is nothing to serve with (`rverbs doctor` finds out why)")?;
@@ -33,7 +36,9 @@ pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
             server.address,
             tcp_side(server.address)
         )),
-        Err(error) => eprintln!("serving only --tcp clients, at {}: {error}", tcp_side(server.address)),
+        Err(error) => {
+            output::note(format_args!("serving only --tcp clients, at {}: {error}", tcp_side(server.address)))
+        }
     }
     writeln!(std::io::stdout(), "listening on {}", server.address)?;
     server.serve(None)
@@ -52,6 +57,7 @@ pub struct Server {
     rdma_cm: rdma_verbs::Result<CmId>,
     settings: ServerSettings,
     clients: Allowance,
+    refusals: Allowance,
     memory: Allowance,
     /// The tests that are waiting for their rdma_cm connections.
     tickets: Mutex<HashMap<u64, SyncSender<CmId>>>,
@@ -71,7 +77,8 @@ impl Server {
             let rdma_cm = CmId::listening(address);
             if !rdma_cm.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
                 let (clients, memory) = (Allowance::new(settings.max_clients), Allowance::new(settings.max_memory));
-                return Ok(Self { address, tcp, rdma_cm, settings, clients, memory, tickets: Mutex::default() });
+                let (refusals, tickets) = (Allowance::new(MAX_REFUSALS), Mutex::default());
+                return Ok(Self { address, tcp, rdma_cm, settings, clients, refusals, memory, tickets });
             }
         }
         bail!("cannot listen on {wanted}: another program has the port")
@@ -128,7 +135,7 @@ impl Server {
             Some(0) => return self.admit(scope, Visitor::RdmaCm(id), peer),
             // Dropping a request turns it away.
             Some(ticket) => drop(self.tickets().get(&ticket).map(|test| test.try_send(id))),
-            None => self.turn_away(Visitor::RdmaCm(id), peer, "this is an rverbs server"),
+            None => return self.turn_away(scope, Visitor::RdmaCm(id), peer, "this is an rverbs server".into()),
         }
         Ok(())
     }
@@ -136,8 +143,7 @@ impl Server {
     fn admit<'s>(&'s self, scope: &'s Scope<'s, '_>, visitor: Visitor, peer: SocketAddr) -> Result<()> {
         let Ok(place) = self.clients.take(1) else {
             let reason = format!("the server has its limit of {} clients (--max-clients)", self.settings.max_clients);
-            self.turn_away(visitor, peer, &reason);
-            return Ok(());
+            return self.turn_away(scope, visitor, peer, reason);
         };
         thread::Builder::new().name("client".into()).spawn_scoped(scope, move || {
             let served = session::serve(self, visitor, peer);
@@ -153,24 +159,37 @@ impl Server {
     }
 
     /// Whether the reason arrives is the visitor's concern.
-    fn turn_away(&self, visitor: Visitor, peer: SocketAddr, reason: &str) {
+    fn turn_away<'s>(
+        &'s self,
+        scope: &'s Scope<'s, '_>,
+        visitor: Visitor,
+        peer: SocketAddr,
+        reason: String,
+    ) -> Result<()> {
         self.log(format_args!("{peer}: turned away: {reason}"));
         match visitor {
             Visitor::RdmaCm(id) => drop(id.reject(reason.as_bytes())),
-            Visitor::Tcp(mut stream) => {
-                drop(Message::Failed(reason.into()).encode().map(|frame| stream.write_all(&frame)))
+            Visitor::Tcp(stream) => {
+                let Ok(place) = self.refusals.take(1) else { return Ok(()) };
+                let mut control = Control::new(TcpWire::accepted(stream)?, self.settings.timeout);
+                thread::Builder::new().name("refusal".into()).spawn_scoped(scope, move || {
+                    // It has to speak first.
+                    drop(control.recv());
+                    control.leave(&Message::Failed(reason));
+                    drop(place);
+                })?;
             }
         }
+        Ok(())
     }
 
     fn tickets(&self) -> MutexGuard<'_, HashMap<u64, SyncSender<CmId>>> {
         self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A log that has gone away does not stop the server.
     fn log(&self, line: impl Display) {
         if !self.settings.quiet {
-            let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+            output::note(line);
         }
     }
 }

@@ -22,7 +22,7 @@ pub fn serve(server: &Server, visitor: Visitor, peer: SocketAddr) -> Result<u64>
     let (mut control, local, port) = match visitor {
         Visitor::Tcp(stream) => {
             let local = stream.local_addr()?;
-            (Control::new(TcpWire::new(stream)?, timeout), local, None)
+            (Control::new(TcpWire::accepted(stream)?, timeout), local, None)
         }
         Visitor::RdmaCm(id) => {
             let (local, pd, port) =
@@ -46,7 +46,7 @@ fn converse(
         other => return Err(other.instead_of("Hello")),
     };
     let _pinned = wishes.cpu.map(Pinned::to).transpose()?;
-    let choice = GidChoice { index: wishes.gid_index, like: wishes.like, near };
+    let choice = GidChoice { index: wishes.gid_index, like: wishes.like, near, far: peer.ip() };
     let site = match port {
         Some((pd, port)) => Site::new(pd, port, choice)?,
         None => Site::beside_tcp(wishes.device.as_deref(), choice)?,
