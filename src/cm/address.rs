@@ -1,7 +1,7 @@
 //! Addresses, and their C form.
 
 use std::ffi::CString;
-use std::net::{Ipv4Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::ptr::null_mut;
 
 use crate::error::error;
@@ -138,6 +138,11 @@ pub(crate) fn unknown_name(cause: Option<std::io::Error>) -> Error {
             cause.retold(ErrorKind::InvalidInput, message)
         }
     }
+}
+
+/// Whether this is the source that the kernel gives a request to a loopback address.
+pub(super) fn is_localhost(address: SocketAddr) -> bool {
+    address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST
 }
 
 /// Linux 6.12 completes no connection to a loopback address, on any transport.

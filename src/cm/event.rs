@@ -2,6 +2,7 @@
 
 use std::ptr::NonNull;
 
+use super::address::{is_localhost, no_loopback};
 use super::channel::{Entries, Entry, Stage};
 use super::id::Raw;
 use super::resolve::unresolved;
@@ -215,7 +216,10 @@ impl Copied {
         let rejected = || {
             // The kernel rejects in the same way when the port's listener does not match.
             let hint = match self.private_data.iter().all(|&byte| byte == 0) {
-                true => " and gave no reason (it may listen on that port with another address or IP version)",
+                true => {
+                    " and gave no reason (it may listen on that port for another address, IP version or protocol, or \
+                     be unable to open its device)"
+                }
                 false => "",
             };
             let message = format!("{peer} rejected the connection{hint}");
@@ -227,6 +231,10 @@ impl Copied {
                 unusable_towards(entry.target, self.library_errno, format_args!("resolve {peer}"))
             }
             (sys::RDMA_CM_EVENT_ADDR_ERROR | sys::RDMA_CM_EVENT_ROUTE_ERROR, _) => unresolved(id.peer(entry), errno),
+            // On InfiniBand a loopback address resolves, and the kernel then rejects its own request.
+            (sys::RDMA_CM_EVENT_REJECTED, _) if id.local_addr().is_some_and(is_localhost) => {
+                no_loopback(format_args!("connect to {peer}"), libc::ECONNREFUSED)
+            }
             (sys::RDMA_CM_EVENT_REJECTED, STALE_CONNECTION) => {
                 let qp = entry.qp.as_ref().and_then(|link| link.upgrade());
                 let qp = qp.map_or_else(|| "the queue pair".to_owned(), |qp| format!("queue pair {}", qp.number));

@@ -97,7 +97,7 @@ impl Raw {
         unsafe { address::from_c(sys::rdma_get_peer_addr(self.0)) }
     }
 
-    fn local_addr(self) -> Option<SocketAddr> {
+    pub(super) fn local_addr(self) -> Option<SocketAddr> {
         // SAFETY: the type's invariant; the address is in a `sockaddr_storage`.
         unsafe { address::from_c(sys::rdma_get_local_addr(self.0)) }
     }
