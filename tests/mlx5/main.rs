@@ -6,6 +6,7 @@
 mod support;
 
 mod completions;
+mod deployment;
 mod fabrics;
 mod memory;
 mod orders;

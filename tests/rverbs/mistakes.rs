@@ -57,7 +57,7 @@ fn a_server_on_loopback_says_that_it_has_no_rdma_cm_and_lets_nobody_in_from_the_
     for device in support::devices() {
         assert_fails(&run(&format!("lat {}", SocketAddr::new(device.ip, server.address.port()))), &["nobody listens"]);
     }
-    assert_fails(&server.run("lat -n 1"), &["loopback address", "--tcp"]);
+    assert_fails(&server.run("lat -n 1"), &["loopback address", "use the address of a device"]);
 }
 
 #[test]
