@@ -31,6 +31,13 @@ pub(super) fn timed_out(action: &str, peer: &str, timeout: Option<Duration>) -> 
     error!(TimedOut, "cannot {action} {peer}: no answer within {:?}", timeout.unwrap_or_default())
 }
 
+/// Once the peer has left, the kernel refuses the handshake's next step as out of turn.
+#[cold]
+fn gave_up(id: Raw, errno: i32) -> Error {
+    let message = format!("{} gave up before the connection was established", id.describe_peer());
+    Error::explained(ErrorKind::Disconnected, errno, message)
+}
+
 pub(super) fn expect(entry: &Entry, stage: Stage, action: &str, advice: &str) -> Result<()> {
     if entry.stage == stage {
         return Ok(());
@@ -107,10 +114,7 @@ fn advance(id: Raw, qp: &QpShared, state: u32, agreed: Option<&sys::rdma_conn_pa
     let action = || format!("move a queue pair to {:?} for {}", crate::QpState(state), id.describe_peer());
     // SAFETY: the identifier is alive and locked, and both results are writable.
     check(unsafe { sys::rdma_init_qp_attr(id.get(), &mut attr, &mut mask) }).map_err(|errno| match errno {
-        libc::EINVAL => {
-            let message = format!("{} gave up before the connection was established", id.describe_peer());
-            Error::explained(ErrorKind::Disconnected, errno, message)
-        }
+        libc::EINVAL => gave_up(id, errno),
         _ => context.failed(errno, "rdma_init_qp_attr", action()),
     })?;
     attr.qp_access_flags &= settings.access.to_c() | sys::IBV_ACCESS_LOCAL_WRITE;
@@ -140,8 +144,9 @@ pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool) -> Result<()> {
             id.take_up_ece(entry, &qp)?;
             make_ready(id, &qp, None)?;
             // SAFETY: the identifier is alive and locked.
-            check(unsafe { sys::rdma_establish(id.get()) }).map_err(|errno| {
-                Error::os(errno, "rdma_establish", format_args!("connect to {}", id.describe_peer()))
+            check(unsafe { sys::rdma_establish(id.get()) }).map_err(|errno| match errno {
+                libc::EINVAL => gave_up(id, errno),
+                _ => Error::os(errno, "rdma_establish", format_args!("connect to {}", id.describe_peer())),
             })?;
         }
         qp.open()?;
