@@ -207,7 +207,7 @@ fn dial_tcp(server: SocketAddr, link: &Link) -> Result<Dialled> {
 }
 
 fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
-    let source = link.device.as_deref().map(|name| site::source_address(name, server)).transpose()?;
+    let source = link.device.as_deref().map(|name| site::source_address(name, server)).transpose()?.flatten();
     let id = resolve(source, server, link.timeout).map_err(|error| match error.kind() {
         ErrorKind::NoDevice => anyhow!("{error}. Try `rverbs doctor`, or --tcp if the RDMA port has no IP address"),
         _ => error.into(),
@@ -219,7 +219,7 @@ fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
     let (wanted, chosen) = (link.device.as_deref().and_then(|name| name.split(':').next()), site.context().name());
     ensure!(
         wanted.is_none_or(|name| name == chosen),
-        "rdma_cm reaches {server} through {chosen}, not the --device given"
+        "rdma_cm reaches {server} through {chosen}, not the --device given (give that an address, or use --tcp)"
     );
     let wire = RdmaWire::connect(id, &site.pd, link.timeout)?;
     Ok((Control::new(wire, link.timeout), site, Some(source)))

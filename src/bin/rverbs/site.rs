@@ -145,17 +145,14 @@ pub fn named_ports(name: &str) -> Result<Vec<(Context, Port)>> {
     Ok(ports.into_iter().map(|port| (context.clone(), port)).collect())
 }
 
-/// The address to connect from, so that rdma_cm uses the device `name`: the one most like the server's.
-pub fn source_address(name: &str, server: SocketAddr) -> Result<SocketAddr> {
+/// The address to connect from, so that rdma_cm uses the device `name`: the one most like the server's. None is
+/// found on an interface that cannot be traced to the device, which the route may still lead through.
+pub fn source_address(name: &str, server: SocketAddr) -> Result<Option<SocketAddr>> {
     let mut addresses = Vec::new();
     for (context, port) in named_ports(name)? {
         addresses.extend(netdev::port_addresses(&context, port.number)?);
     }
     let bits = |address: &SocketAddr| u128::from_be_bytes(Gid::from(address.ip()).0);
-    let family = if server.is_ipv4() { "IPv4" } else { "IPv6" };
     let same_family = addresses.into_iter().filter(|address| address.is_ipv4() == server.is_ipv4());
-    let best = same_family.min_by_key(|address| bits(address) ^ bits(&server));
-    best.with_context(|| {
-        format!("{name} has no {family} address for rdma_cm to connect from: give it one, or use --tcp")
-    })
+    Ok(same_family.min_by_key(|address| bits(address) ^ bits(&server)))
 }
