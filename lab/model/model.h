@@ -182,6 +182,7 @@ int ordered_refusal(struct device *device, const char *command);
 
 // The entries of the kernel. Each returns a count, a negative error number, or one of the protocol's RESULT_ values.
 
+static inline int64_t as_result(int error) { return error > 0 ? -error : error; }
 int64_t uverbs_write(const struct caller *caller, uint64_t address, size_t size);
 int64_t uverbs_ioctl(const struct caller *caller, uint64_t address);
 void uverbs_close(struct file *file);

@@ -15,14 +15,23 @@ void lift_locked_memory_limit(void) {
     setrlimit(RLIMIT_MEMLOCK, &limit);
 }
 
+static FILE *open_in_proc(pid_t pid, const char *name) {
+    char path[32];
+    snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return fopen(path, "re");
+}
+
 static uint64_t limit_in_pages(pid_t pid) {
     struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, pid};
     struct __user_cap_data_struct sets[2] = {0};
-    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    uint64_t limit = RLIM_INFINITY;
+    char line[128];
     syscall(SYS_capget, &header, sets);
-    prlimit(pid, RLIMIT_MEMLOCK, NULL, &limit);
-    return sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK) || limit.rlim_cur % 2 ? UINT64_MAX
-                                                                                : limit.rlim_cur / getpagesize();
+    // prlimit would refuse to tell of a process that has become another user's.
+    FILE *limits = sets[0].effective & CAP_TO_MASK(CAP_IPC_LOCK) ? NULL : open_in_proc(pid, "limits");
+    while (limits && fgets(line, sizeof line, limits)) sscanf(line, "Max locked memory %lu", &limit);
+    if (limits) fclose(limits);
+    return limit % 2 ? UINT64_MAX : limit / getpagesize();
 }
 
 uint64_t pages_of(uint64_t start, uint64_t length) {
@@ -31,9 +40,8 @@ uint64_t pages_of(uint64_t start, uint64_t length) {
 
 bool pages_are_mapped(pid_t pid, uint64_t start, uint64_t length, bool writable) {
     uint64_t end = start + length;
-    char path[32], rights[5];
-    snprintf(path, sizeof path, "/proc/%d/maps", pid);
-    FILE *maps = fopen(path, "re");
+    char rights[5];
+    FILE *maps = open_in_proc(pid, "maps");
     if (!maps) return false;
     for (uint64_t low, high; start < end && fscanf(maps, "%lx-%lx %4s%*[^\n]", &low, &high, rights) == 3;) {
         if (high <= start) continue;

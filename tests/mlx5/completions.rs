@@ -41,7 +41,7 @@ fn each_receive_has_its_own_wall_clock_in_batches_of_any_length() {
         let (mut qp, mut cq, pd) = looped::<WallClock>(&device);
         let before = SystemTime::now() - Duration::from_secs(1);
         for n in 0..90 {
-            qp.recv(buf(&pd, &[0; 80]), n.into()).unwrap();
+            qp.recv(buf(&pd, &[0; 90]), n.into()).unwrap();
             qp.post(Request::send(buf(&pd, &pattern(n.into(), n))).signalled(false)).unwrap();
         }
         let received = std::iter::repeat_with(|| next(&mut cq)).filter(|done| done.op() == Op::Recv);

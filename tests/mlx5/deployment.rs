@@ -60,24 +60,46 @@ fn eagain_from_a_limit_that_cannot_be_seen_is_not_worth_a_retry() {
     });
 }
 
-/// The model's rdma_cm takes no path from a program, so the second request asks for as much as the first.
 #[test]
-fn a_client_that_cannot_lower_its_mtu_names_both_and_stops_trying() {
+fn a_client_is_told_the_servers_lower_mtu_and_then_connects_with_it() {
     model::alone(|| {
         model::order("set mlx5_3 mtu 1024");
         let wide = named_devices().into_iter().find(|device| device.name == "mlx5_1").unwrap();
         let address = model::neighbour(&wide).fresh_address();
         let listener = CmId::listening(address).unwrap();
-        for (advice, errno) in [("connect again", Some(libc::EMSGSIZE)), ("the same MTU", None)] {
+        let attempt = || {
             let from = client(&wide, address);
             std::thread::scope(|scope| {
-                scope.spawn(|| {
+                let accepting = scope.spawn(|| {
                     let to = End::new(listener.next_request(PATIENCE).unwrap(), |qp| qp);
-                    fails(to.id.accept(&to.qp, &[], PATIENCE), ErrorKind::Rejected, &["MTU 4096", "MTU 1024"]);
+                    to.id.accept(&to.qp, &[], PATIENCE).map(|()| to)
                 });
-                let connected = from.id.connect(&from.qp, &[], PATIENCE);
-                assert_eq!(fails(connected, ErrorKind::Rejected, &["MTU 4096", "MTU 1024", advice]).errno(), errno);
-            });
-        }
+                (from.id.connect(&from.qp, &[], PATIENCE).map(|_| from), accepting.join().unwrap())
+            })
+        };
+        let (connected, accepted) = attempt();
+        fails(accepted, ErrorKind::Rejected, &["MTU 4096", "MTU 1024"]);
+        let refusal = fails(connected, ErrorKind::Rejected, &["MTU 4096", "MTU 1024", "connect again"]);
+        assert_eq!(refusal.errno(), Some(libc::EMSGSIZE));
+
+        let (connected, accepted) = attempt();
+        let (mut from, mut to, data) = (connected.unwrap(), accepted.unwrap(), pattern(64 << 10, 1));
+        to.qp.recv(to.buf(&vec![0; data.len()]), 0).unwrap();
+        from.qp.send(from.buf(&data), 0).unwrap();
+        assert!(bytes(&to.done()) == data);
     });
+}
+
+#[test]
+fn a_client_that_is_refused_at_the_lower_mtu_too_stops_trying() {
+    for device in named_devices() {
+        let address = device.fresh_address();
+        let (listener, from) = (CmId::listening(address).unwrap(), client(&device, address));
+        std::thread::scope(|scope| {
+            let reason = b"the server's port has the lower MTU 4096";
+            scope.spawn(|| listener.next_request(PATIENCE).unwrap().reject(reason).unwrap());
+            let connected = from.id.connect(&from.qp, &[], PATIENCE);
+            assert_eq!(fails(connected, ErrorKind::Rejected, &["MTU 4096", "the same MTU"]).errno(), None);
+        });
+    }
 }

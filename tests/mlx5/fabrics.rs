@@ -18,6 +18,7 @@ fn there_is_a_card_of_each_link_type_with_every_modelled_feature() {
         assert_eq!(context.capabilities().features, Features::all() - lacking);
         context.port(1).unwrap().link_layer
     });
+    assert!(Device::list().unwrap().iter().map(Device::name).eq(model::DEVICES));
     assert_eq!(links.collect::<Vec<_>>(), [LinkLayer::INFINIBAND, LinkLayer::ETHERNET]);
 }
 

@@ -33,7 +33,7 @@ fn on_demand_regions_pin_nothing_and_relaxed_ordering_reaches_the_card() {
             let [mut a, mut b] = across(&device, |qp| qp);
             let source = a.pd.mr().on_demand().register(pattern(100_000, 1)).unwrap();
             let target = a.pd.mr().on_demand().relaxed_ordering().alloc_shared(16, Access::REMOTE_WRITE).unwrap();
-            assert_eq!([source.as_raw(), target.as_raw()].map(|mr| known(&device, mr, "access")), [0x41, 0x10_0043]);
+            assert_eq!([source.as_raw(), target.as_raw()].map(|mr| known(&device, mr, "access")), [0x51, 0x10_0043]);
             assert_eq!(pinned_kib(), 0);
             delivers(&mut a, &mut b, source.into_buf().unwrap());
             b.qp.write(b"sixteen bytes in", target.remote(), 0).unwrap();

@@ -26,7 +26,7 @@ fn meet(device: &TestDevice, words: &str, gid_flag: &str) -> [Finished; 2] {
 #[test]
 fn the_pingpong_programs_pass() {
     for device in devices() {
-        for (kind, flags) in [("rc", "-s 10000"), ("rc", "-e -N -t -o"), ("uc", "-e"), ("ud", "-e"), ("srq", "-e")] {
+        for (kind, flags) in [("rc", "-s 10000 -t"), ("rc", "-e -N -o"), ("uc", "-e"), ("ud", "-e"), ("srq", "-e")] {
             // With -c the server checks what arrived.
             for end in meet(&device, &format!("ibv_{kind}_pingpong -c -n 100 {flags}"), "-g") {
                 assert!(end.stdout.contains("100 iters in") && !end.stdout.contains("invalid data"), "{end:?}");

@@ -135,6 +135,6 @@ fn what_does_not_go_with_xrc_is_refused() {
         fails(pd.qp().srq(&xrc).build(&cq, &cq), ErrorKind::InvalidInput, &["XRC domain"]);
         fails(pd.qp().srq(&plain).xrc_send().build(&cq, &cq), ErrorKind::InvalidInput, &["QpBuilder::srq"]);
         fails(plain.xrc_number(), ErrorKind::InvalidInput, &["build_xrc"]);
-        fails(xrc.resize(16), ErrorKind::Unsupported, &["XRC"]);
+        fails(xrc.resize(16), ErrorKind::Unsupported, &["resizing"]);
     }
 }

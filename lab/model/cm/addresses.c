@@ -1,4 +1,6 @@
 // Binding, resolving and listening.
+#include <infiniband/sa.h>
+
 #include "cm.h"
 
 static const struct in6_addr ipv4_any = {.s6_addr = {[10] = 0xff, 0xff}};
@@ -126,15 +128,30 @@ int resolve_ip(struct cm_command *command) {
     return resolve(command->id, endpoint_from(&in->src_addr), endpoint_from(&in->dst_addr));
 }
 
-int resolve_route(struct cm_command *command) {
-    struct id *id = command->id;
+static int take_route(struct id *id, enum ibv_mtu mtu) {
     if (id->state != ADDRESS_RESOLVED || !id->peer_device) return EINVAL;
-    // InfiniBand's subnet manager knows both ports. On Ethernet, only the local interface's MTU counts.
-    id->mtu = id->device->ethernet ? id->device->mtu : MIN(id->device->mtu, id->peer_device->mtu);
+    id->mtu = mtu;
     id->has_route = true;
     id->state = ROUTE_RESOLVED;
     id_report(id, EVENT_ROUTE_RESOLVED, 0, (struct rdma_ucm_event_resp){0});
     return 0;
+}
+
+// InfiniBand's subnet manager knows both ports. On Ethernet, only the local interface's MTU counts.
+int resolve_route(struct cm_command *command) {
+    struct id *id = command->id;
+    if (!id->peer_device) return EINVAL;
+    return take_route(id, id->device->ethernet ? id->device->mtu : MIN(id->device->mtu, id->peer_device->mtu));
+}
+
+// A path of the program's own making takes the place of resolving one. Only its MTU matters here.
+int set_path(struct cm_command *command) {
+    const struct rdma_ucm_set_option *in = command->in;
+    struct ibv_path_data data;
+    if (in->optlen == 0 || in->optlen % sizeof data) return EINVAL;
+    if (!copy_in(command->caller->pid, &data, in->optval, sizeof data)) return EFAULT;
+    if (data.flags != (IB_PATH_GMP | IB_PATH_PRIMARY | IB_PATH_BIDIRECTIONAL)) return EINVAL;
+    return take_route(command->id, data.path.mtu & 0x3f);
 }
 
 int listen_for_requests(struct cm_command *command) {

@@ -95,6 +95,7 @@ int bind_ip(struct cm_command *command);
 int resolve_ip(struct cm_command *command);
 int resolve_address(struct cm_command *command);
 int resolve_route(struct cm_command *command);
+int set_path(struct cm_command *command);
 int listen_for_requests(struct cm_command *command);
 struct id *listener_for(uint16_t port_space, const struct endpoint *destination);
 

@@ -114,6 +114,7 @@ static int set_option(struct cm_command *command) {
         uint8_t byte;
         int flag;
     } value;
+    if (in->level == RDMA_OPTION_IB && in->optname == RDMA_OPTION_IB_PATH) return set_path(command);
     if (in->level != RDMA_OPTION_ID || in->optname > RDMA_OPTION_ID_ACK_TIMEOUT) return ENOSYS;
     bool is_byte = in->optname == RDMA_OPTION_ID_TOS || in->optname == RDMA_OPTION_ID_ACK_TIMEOUT;
     if (in->optlen != (is_byte ? sizeof value.byte : sizeof value.flag)) return EINVAL;
@@ -189,7 +190,7 @@ int64_t ucma_write(const struct caller *caller, uint64_t address, size_t size) {
         if (command.id->state == REMOVED && entry.carry_out != destroy_id) return -EIO;
     }
     int error = entry.carry_out(&command);
-    if (error) return error == RESULT_AWAIT_TOKEN ? error : -error;
+    if (error) return as_result(error);
     if (entry.response_at != NONE && !copy_out(caller->pid, message[1 + entry.response_at / 8], out, header->out)) {
         return -EFAULT;
     }

@@ -2,24 +2,19 @@
 #include "uverbs.h"
 
 // What a channel's file is for, so that it can be told of its device's removal.
-static struct file *claim_spare(const struct command *command, struct context *context) {
-    command->caller->spare->context = context;
-    return command->caller->spare;
+static struct file *claim_spare(const struct caller *caller) {
+    caller->spare->context = caller->file->context;
+    return caller->spare;
 }
 
-int get_context(struct command *command) {
-    struct file *file = command->caller->file;
-    struct ib_uverbs_get_context_resp *out = command->out;
-    if (!command->caller->spare) return RESULT_OPEN_SPARE;
+int context_open(struct file *file, struct mlx5_ib_alloc_ucontext_resp *out) {
+    if (file->context) return EINVAL;
     struct context *context = NEW(struct context, .device = &devices[file->node], .process = file->process);
-    context->events = file_hold(claim_spare(command, context));
     context->number = table_add(&context->device->contexts, context);
     file->context = context;
 
-    out->async_fd = context->events->fd;
-    out->num_comp_vectors = COMPLETION_VECTORS;
     // With `tot_bfregs` left at 0, the provider allocates doorbell pages as it needs them, as on Linux 5.7 and later.
-    *(struct mlx5_ib_alloc_ucontext_resp *)command->driver_out = (struct mlx5_ib_alloc_ucontext_resp){
+    *out = (struct mlx5_ib_alloc_ucontext_resp){
         .qp_tab_size = MAX_OBJECTS,
         .bf_reg_size = 512,
         .cache_line_size = 64,
@@ -42,10 +37,17 @@ int get_context(struct command *command) {
     return 0;
 }
 
+int context_open_events(const struct caller *caller) {
+    if (caller->file->context->events) return EOPNOTSUPP;
+    if (!caller->spare) return RESULT_OPEN_SPARE;
+    caller->file->context->events = file_hold(claim_spare(caller));
+    return 0;
+}
+
 int create_comp_channel(struct command *command) {
     struct ib_uverbs_create_comp_channel_resp *out = command->out;
     if (!command->caller->spare) return RESULT_OPEN_SPARE;
-    out->fd = claim_spare(command, command->context)->fd;
+    out->fd = claim_spare(command->caller)->fd;
     return 0;
 }
 
@@ -75,7 +77,7 @@ void *object_get(const struct context *context, uint32_t handle, enum kind kind)
 }
 
 static void destroy(struct object *object) {
-    file_purge(object->context->events, object, NULL);
+    if (object->context->events) file_purge(object->context->events, object, NULL);
     table_remove(&object->context->handles, object->handle);
     if (object->release) object->release(object);
     free(object);
@@ -92,12 +94,14 @@ int object_destroy(struct context *context, uint32_t handle, enum kind kind, uin
 
 void object_raise(struct object *object, enum ibv_event_type type) {
     struct ib_uverbs_async_event_desc event = {.element = object->user_handle, .event_type = type};
-    if (object->context) file_push(object->context->events, object, &object->async_events_reported, &event, sizeof event);
+    if (object->context && object->context->events) file_push(object->context->events, object, &object->async_events_reported, &event, sizeof event);
 }
 
 void device_raise(struct device *device, enum ibv_event_type type) {
     struct ib_uverbs_async_event_desc event = {.element = type == IBV_EVENT_DEVICE_FATAL ? 0 : 1, .event_type = type};
-    FOR_EACH(struct context, context, &device->contexts) file_push(context->events, NULL, NULL, &event, sizeof event);
+    FOR_EACH(struct context, context, &device->contexts) {
+        if (context->events) file_push(context->events, NULL, NULL, &event, sizeof event);
+    }
 }
 
 static void disassociate(struct context *context) {
@@ -120,7 +124,7 @@ void uverbs_close(struct file *file) {
     struct context *context = file->context;
     if (!context) return;
     if (!context->disassociated) disassociate(context);
-    file_release(context->events);
+    if (context->events) file_release(context->events);
     free(context->handles.entries);
     free(context);
 }

@@ -1,4 +1,4 @@
-// The methods that have no form as a write. For any other, rdma-core takes EPROTONOSUPPORT as its cue to use write.
+// The methods that can do more than their form as a write, or have none. For any other, rdma-core takes EPROTONOSUPPORT as its cue to use write.
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/mlx5_user_ioctl_cmds.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
@@ -34,6 +34,22 @@ static int answer(struct method *method, uint16_t id, const void *bytes, size_t 
     struct ib_uverbs_attr *found = attribute(method, id);
     found->flags |= UVERBS_ATTR_F_VALID_OUTPUT;
     return copy_out(method->caller->pid, found->data, bytes, MIN(size, found->len)) ? 0 : EFAULT;
+}
+
+static int get_context(struct method *method) {
+    struct mlx5_ib_alloc_ucontext_resp driver;
+    uint32_t vectors = COMPLETION_VECTORS;
+    uint64_t support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
+    return context_open(method->caller->file, &driver)
+               ?: answer(method, UVERBS_ATTR_UHW_OUT, &driver, sizeof driver)
+               ?: answer(method, UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, &vectors, sizeof vectors)
+               ?: answer(method, UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, &support, sizeof support);
+}
+
+static int alloc_async_fd(struct method *method) {
+    int error = context_open_events(method->caller);
+    if (!error) attribute(method, UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE)->data_s64 = method->context->events->fd;
+    return error;
 }
 
 static struct ibv_gid_entry gid_at(const struct device *device, uint32_t index) {
@@ -106,17 +122,29 @@ static int free_uar(struct method *method) {
     return object_destroy(method->context, number(method, MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE), KIND_UAR, NULL);
 }
 
+#define METHOD(object, method, name) {object, method, #name, name}
+
 static const struct {
     uint16_t object, method;
+    const char *name;
     int (*carry_out)(struct method *method);
 } methods[] = {
-    {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, query_gid_table},
-    {UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, query_gid_entry},
-    {UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, register_dmabuf},
-    {UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR, advise},
-    {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, alloc_uar},
-    {MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, free_uar},
+    METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_GET_CONTEXT, get_context),
+    METHOD(UVERBS_OBJECT_ASYNC_EVENT, UVERBS_METHOD_ASYNC_EVENT_ALLOC, alloc_async_fd),
+    METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_TABLE, query_gid_table),
+    METHOD(UVERBS_OBJECT_DEVICE, UVERBS_METHOD_QUERY_GID_ENTRY, query_gid_entry),
+    METHOD(UVERBS_OBJECT_MR, UVERBS_METHOD_REG_DMABUF_MR, register_dmabuf),
+    METHOD(UVERBS_OBJECT_MR, UVERBS_METHOD_ADVISE_MR, advise),
+    METHOD(MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_ALLOC, alloc_uar),
+    METHOD(MLX5_IB_OBJECT_UAR, MLX5_IB_METHOD_UAR_OBJ_DESTROY, free_uar),
 };
+
+bool is_method(const char *name) {
+    for (size_t at = 0; at < COUNT(methods); at++) {
+        if (strcmp(methods[at].name, name) == 0) return true;
+    }
+    return false;
+}
 
 int64_t uverbs_ioctl(const struct caller *caller, uint64_t address) {
     struct ib_uverbs_ioctl_hdr header;
@@ -125,11 +153,10 @@ int64_t uverbs_ioctl(const struct caller *caller, uint64_t address) {
         if (methods[at].object != header.object_id || methods[at].method != header.method_id) continue;
         struct method method = {caller, caller->file->context, .count = header.num_attrs};
         size_t size = method.count * sizeof *method.attributes;
-        if (!method.context || method.count > MAX_ATTRIBUTES) return -EINVAL;
-        if (method.context->disassociated) return -EIO;
+        if (method.count > MAX_ATTRIBUTES) return -EINVAL;
         if (!copy_in(caller->pid, method.attributes, address + sizeof header, size)) return -EFAULT;
-        int error = methods[at].carry_out(&method);
-        if (error) return -error;
+        int error = refusal(caller->file, methods[at].name) ?: methods[at].carry_out(&method);
+        if (error) return as_result(error);
         return copy_out(caller->pid, address + sizeof header, method.attributes, size) ? 0 : -EFAULT;
     }
     return -EPROTONOSUPPORT;

@@ -14,7 +14,6 @@ struct entry {
 #define EXTENDED(code, name) [IB_USER_VERBS_EX_CMD_##code] = {#name, name, 0, 0}
 
 static const struct entry plain[] = {
-    ANSWERED(GET_CONTEXT, get_context, get_context),
     ANSWERED(QUERY_DEVICE, query_device, query_device),
     ANSWERED(QUERY_PORT, query_port, query_port),
     ANSWERED(ALLOC_PD, alloc_pd, alloc_pd),
@@ -56,21 +55,24 @@ bool is_command(const char *name) {
         const struct entry *entry = at < COUNT(plain) ? &plain[at] : &extended[at - COUNT(plain)];
         if (entry->name && strcmp(entry->name, name) == 0) return true;
     }
-    return false;
+    return is_method(name);
 }
 
 // After an internal error the driver lets whatever tears down succeed, and fails what would need the firmware.
-static bool works_on_a_failed_card(const struct entry *entry) {
-    return strncmp(entry->name, "de", 2) == 0 || entry->carry_out == close_xrcd || entry->carry_out == modify_qp ||
-           entry->carry_out == query_port;
+static bool works_on_a_failed_card(const char *name) {
+    static const char *const starts[] = {"de", "close_", "free_", "modify_qp", "query_port", "query_gid"};
+    for (size_t at = 0; at < COUNT(starts); at++) {
+        if (strncmp(name, starts[at], strlen(starts[at])) == 0) return true;
+    }
+    return false;
 }
 
-static int run(const struct entry *entry, struct command *command) {
-    struct device *device = &devices[command->caller->file->node];
-    if (command->context ? command->context->disassociated : device->removed) return EIO;
-    if (!command->context != (entry->carry_out == get_context)) return EINVAL;
-    if (device->failed && !works_on_a_failed_card(entry)) return ENOLINK;
-    return ordered_refusal(device, entry->name) ?: entry->carry_out(command);
+int refusal(const struct file *file, const char *name) {
+    struct device *device = &devices[file->node];
+    if (file->context ? file->context->disassociated : device->removed) return EIO;
+    if (!file->context && strcmp(name, "get_context") != 0) return EINVAL;
+    if (device->failed && !works_on_a_failed_card(name)) return ENOLINK;
+    return ordered_refusal(device, name);
 }
 
 enum { ROOM = 512 };
@@ -97,8 +99,8 @@ int64_t uverbs_write(const struct caller *caller, uint64_t address, size_t size)
     memcpy(in, body, in_size);
 
     struct command command = {caller, caller->file->context, is_extended, in, body + in_size, out, driver_out};
-    int error = run(entry, &command);
-    if (error) return error == RESULT_OPEN_SPARE ? error : -error;
+    int error = refusal(caller->file, entry->name) ?: entry->carry_out(&command);
+    if (error) return as_result(error);
     // In both forms, the address for the response follows the header.
     if (!copy_out(caller->pid, more->response, out, out_size) ||
         !copy_out(caller->pid, more->response + out_size, driver_out, driver_out_size)) {

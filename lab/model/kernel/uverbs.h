@@ -14,10 +14,17 @@ struct command {
 // uverbs.c
 
 bool is_command(const char *name);
+// Why the kernel would not carry out a command of that name now, or 0.
+int refusal(const struct file *file, const char *name);
+
+// ioctl.c
+
+bool is_method(const char *name);
 
 // contexts.c
 
-int get_context(struct command *command);
+int context_open(struct file *file, struct mlx5_ib_alloc_ucontext_resp *out);
+int context_open_events(const struct caller *caller);
 int create_comp_channel(struct command *command);
 int alloc_pd(struct command *command);
 int dealloc_pd(struct command *command);

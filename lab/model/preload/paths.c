@@ -56,7 +56,32 @@ OPEN(openat64, folder, int folder, const char *path)
 
 EXPORTED FILE *fopen(const char *path, const char *mode) { return REAL(fopen)(REDIRECTED(path), mode); }
 
-EXPORTED DIR *opendir(const char *path) { return REAL(opendir)(REDIRECTED(path)); }
+// Many programs take the first device. A kernel lists them in order, and a file system in any, so this thread's listing
+// of that one folder is sorted.
+static __thread struct {
+    DIR *folder;
+    struct dirent last;
+} listing;
+
+EXPORTED DIR *opendir(const char *path) {
+    DIR *folder = REAL(opendir)(REDIRECTED(path));
+    bool has_devices = *model_folder && strcmp(path, "/sys/class/infiniband_verbs") == 0;
+    if (has_devices || folder == listing.folder) listing = (typeof(listing)){.folder = has_devices ? folder : NULL};
+    return folder;
+}
+
+EXPORTED struct dirent *readdir(DIR *folder) {
+    if (folder != listing.folder) return REAL(readdir)(folder);
+    struct dirent next = {0};
+    rewinddir(folder);
+    for (struct dirent *entry; (entry = REAL(readdir)(folder));) {
+        bool is_nearer = !*next.d_name || strcmp(entry->d_name, next.d_name) < 0;
+        if (is_nearer && strcmp(entry->d_name, listing.last.d_name) > 0) memcpy(&next, entry, entry->d_reclen);
+    }
+    listing.last = next;
+    if (!*next.d_name) listing.folder = NULL;
+    return *next.d_name ? &listing.last : NULL;
+}
 
 EXPORTED int access(const char *path, int mode) { return REAL(access)(REDIRECTED(path), mode); }
 

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use rdma_verbs::{Context, Device, Features, Gid, GidEntry, LinkLayer, Pd, Port, PortState};
+use rdma_verbs::{Context, Device, Features, Gid, GidEntry, GidType, LinkLayer, Pd, Port, PortState};
 
 use crate::netdev;
 use crate::units::printable;
@@ -56,16 +56,21 @@ impl Site {
         Ok(Self { pd, port, gid })
     }
 
-    /// For a TCP control connection: the port named, or else the one with that connection's address, or else the first
-    /// active one that can be connected by hand, one with an address in this network namespace before any other.
+    /// For a TCP control connection: the port named, or else the best of those with the peer's kind of link. That is the
+    /// one with an address of that connection, or else the first active one that can be connected by hand, one with an
+    /// address in this network namespace before any other.
     pub fn beside_tcp(device: Option<&str>, choice: GidChoice) -> Result<Self> {
         let mut ports = Vec::new();
         for (context, port) in device.map_or_else(all_ports, named_ports)? {
             let addresses = netdev::port_addresses(&context, port.number)?;
-            let near = addresses.iter().any(|address| address.ip() == choice.near.to_canonical());
+            let [near, far] =
+                [choice.near, choice.far].map(|ip| addresses.iter().any(|address| address.ip() == ip.to_canonical()));
+            let unlike = choice.like.is_some_and(|(_, kind)| {
+                (kind == GidType::INFINIBAND.as_raw()) != (port.link_layer == LinkLayer::INFINIBAND)
+            });
             let elsewhere = port.link_layer == LinkLayer::ETHERNET && addresses.is_empty();
             let by_hand = context.capabilities().has(Features::CONNECT_BY_HAND);
-            ports.push(((!near, !is_active(&port), !by_hand, elsewhere), context, port));
+            ports.push(((unlike, !near, !far, !is_active(&port), !by_hand, elsewhere), context, port));
         }
         let (_, context, port) = ports.into_iter().min_by_key(|port| port.0).context("no RDMA device has a port")?;
         let site = Self::new(context.alloc_pd()?, port.number, choice)?;
