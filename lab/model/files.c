@@ -70,7 +70,8 @@ const char *descriptor_path(const struct caller *caller, int fd) {
 
 struct file *file_of(const struct caller *caller, int fd) {
     struct stat status;
-    return stat(descriptor_path(caller, fd), &status) == 0 && S_ISSOCK(status.st_mode) ? with_inode(status.st_ino) : NULL;
+    return stat(descriptor_path(caller, fd), &status) == 0 && S_ISSOCK(status.st_mode) ? with_inode(status.st_ino)
+                                                                                       : NULL;
 }
 
 // A disassociated file stays readable, so that its reader learns of the removal.

@@ -32,9 +32,9 @@ static void remove_folder(void) { remove_tree(model_folder); }
 
 static void create_folder(void) {
     char path[PATH_MAX];
-    // The path of a socket is short, which rules out TMPDIR.
-    strcpy(model_folder, "/tmp/rdma-model.XXXXXX");
-    if (!mkdtemp(model_folder)) die("cannot create a folder in /tmp: %m");
+    // It is in memory, and its path is short enough for a socket's.
+    strcpy(model_folder, "/dev/shm/rdma-model.XXXXXX");
+    if (!mkdtemp(model_folder)) die("cannot create a folder in /dev/shm: %m");
     atexit(remove_folder);
     snprintf(path, sizeof path, "%s/shared", model_folder);
     int fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
@@ -99,8 +99,7 @@ static int handle_signal(pid_t command) {
 
 // No doorbell wakes this process, so it looks again the sooner, the less time has passed since it last had work.
 static void rest(int epoll, uint64_t idle) {
-    if (idle < 20 * MICROSECOND) return;
-    struct timespec pause = {.tv_nsec = MIN(idle / 8, MILLISECOND)};
+    struct timespec pause = {.tv_nsec = MIN(20 * MICROSECOND + idle / 4, MILLISECOND)};
     ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, processes.count ? &pause : NULL, NULL);
 }
 
@@ -124,7 +123,7 @@ static int serve(pid_t command) {
         struct epoll_event wanted = {EPOLLIN, {.ptr = own[at]}};
         if (epoll_ctl(epoll, EPOLL_CTL_ADD, *own[at], &wanted) < 0) die("cannot watch a descriptor: %m");
     }
-    for (uint64_t last_work = now();; rest(epoll, now() - last_work)) {
+    for (uint64_t last_work = now();;) {
         static struct epoll_event ready[4096];
         int count = epoll_wait(epoll, ready, COUNT(ready), 0), status;
         // A kernel frees a file's objects before close returns, so those go before any later call.
@@ -141,6 +140,7 @@ static int serve(pid_t command) {
             else if ((status = handle_signal(command)) >= 0) return status;
         }
         if (cm_run() || worked || count > 0) last_work = now();
+        if (!worked) rest(epoll, now() - last_work);
     }
 }
 

@@ -30,7 +30,9 @@ void *reallocate(void *memory, size_t size);
 _Noreturn void die(const char *format, ...) PRINTF(1);
 uint64_t now(void);
 // The least power of two that is not below `value`.
-static inline uint32_t power_of_two_from(uint32_t value) { return value > 1 ? 2u << (31 - __builtin_clz(value - 1)) : 1; }
+static inline uint32_t power_of_two_from(uint32_t value) {
+    return value > 1 ? 2u << (31 - __builtin_clz(value - 1)) : 1;
+}
 
 // Numbers things. The lowest free number is given out, so that a stale one soon names something else.
 struct table {

@@ -31,7 +31,19 @@ struct context {
 };
 
 // A context that is closed destroys its objects in this order.
-enum kind { KIND_MW, KIND_QP, KIND_OPENED_QP, KIND_SRQ, KIND_CQ, KIND_MR, KIND_AH, KIND_XRCD, KIND_PD, KIND_UAR, KINDS };
+enum kind {
+    KIND_MW,
+    KIND_QP,
+    KIND_OPENED_QP,
+    KIND_SRQ,
+    KIND_CQ,
+    KIND_MR,
+    KIND_AH,
+    KIND_XRCD,
+    KIND_PD,
+    KIND_UAR,
+    KINDS
+};
 
 // The first member of every object.
 struct object {

@@ -45,7 +45,7 @@ static int error_named(const char *name) {
     static const struct {
         const char *name;
         int number;
-    } errors[] = {{"EAGAIN", EAGAIN}, {"EBUSY", EBUSY},   {"EINVAL", EINVAL},         {"EIO", EIO},
+    } errors[] = {{"EAGAIN", EAGAIN}, {"EBUSY", EBUSY}, {"EINVAL", EINVAL},         {"EIO", EIO},
                   {"ENOMEM", ENOMEM}, {"EPERM", EPERM}, {"EOPNOTSUPP", EOPNOTSUPP}, {"ETIMEDOUT", ETIMEDOUT}};
     for (size_t at = 0; at < COUNT(errors); at++) {
         if (is(name, errors[at].name)) return errors[at].number;
@@ -60,7 +60,8 @@ static const char *fail(struct order order) {
     if (!is_command(order.words[0])) return "the kernel has no such command; they are named like destroy_qp";
     if (!refusal.error) return "the error is EAGAIN, EBUSY, EINVAL, EIO, ENOMEM, EOPNOTSUPP, EPERM or ETIMEDOUT";
     if (is(order.words[2], "always")) refusal.times = ULONG_MAX;
-    else if (*order.words[2] && (!parse_number(order.words[2], &refusal.times) || !refusal.times)) return "the count is a number from 1, or 'always'";
+    else if (*order.words[2] && (!parse_number(order.words[2], &refusal.times) || !refusal.times))
+        return "the count is a number from 1, or 'always'";
     struct refusal *kept = NEW(struct refusal, .error = refusal.error, .times = refusal.times);
     snprintf(kept->command, sizeof kept->command, "%s", order.words[0]);
     kept->number = table_add(&order.device->refusals, kept);
@@ -120,7 +121,8 @@ static const char *steer(struct order order, enum traffic what) {
     struct device *device = order.device;
     unsigned long number = NO_QP;
     bool all = is(order.words[0], "all");
-    if (!all && (!parse_number(order.words[0], &number) || number >= NO_QP)) return "name a queue pair's number, or 'all'";
+    if (!all && (!parse_number(order.words[0], &number) || number >= NO_QP))
+        return "name a queue pair's number, or 'all'";
     // The packets of a queue pair outlast it.
     if (!all && what != RELEASE && !table_get(&device->qps, number)) return "the device has no such queue pair";
     if (all && (what == CUT || what == MEND)) device->all_cut = what == CUT;
@@ -158,7 +160,8 @@ static const char *count(struct order order) {
     }
     // An identifier that listens on every device counts on each.
     FOR_EACH(struct id, id, &ids) {
-        if ((pid && (unsigned long)id->file->process->pid != pid) || (id->device && id->device != order.device)) continue;
+        if ((pid && (unsigned long)id->file->process->pid != pid) || (id->device && id->device != order.device))
+            continue;
         identifiers++;
         listeners += id->state == LISTENING;
     }
@@ -183,8 +186,13 @@ static const struct {
     const char *name;
     const char *(*obey)(struct order order);
 } orders[] = {
-    {"port", port}, {"remove", remove_device}, {"add", add_device},  {"fatal", fatal},     {"fail", fail},   {"set", set},
-    {"cut", cut},   {"mend", mend},            {"hold", hold},       {"release", release}, {"exhaust", exhaust}, {"count", count}, {"describe", describe},
+    {"port", port},         {"remove", remove_device},
+    {"add", add_device},    {"fatal", fatal},
+    {"fail", fail},         {"set", set},
+    {"cut", cut},           {"mend", mend},
+    {"hold", hold},         {"release", release},
+    {"exhaust", exhaust},   {"count", count},
+    {"describe", describe},
 };
 
 static const char *obey(char *line, FILE *results) {

@@ -58,7 +58,7 @@ bool copy_out_in_order(pid_t pid, uint64_t to, const void *from, size_t size, si
 }
 
 bool copy_out(pid_t pid, uint64_t to, const void *from, size_t size) {
-    return copy_out_in_order(pid, to, from, size, 0);
+    return size == 0 || copy_out_in_order(pid, to, from, size, 0);
 }
 
 // AddressSanitizer keeps a byte for each eight of the program's: 0 if all may be used, else how many of the first may.
@@ -76,7 +76,8 @@ static bool is_poisoned(const struct process *process, uint64_t start, size_t si
     return false;
 }
 
-// A card would use the pinned pages, which the program can no longer see. A process that is ending has no memory at all.
+// A card would use the pinned pages, which the program can no longer see. A process that is ending has no memory at
+// all.
 static void check_access(struct process *process, bool reached, const char *verb, uint64_t address, size_t size) {
     if (!reached && errno == ESRCH) {
         process->ended = true;

@@ -53,13 +53,20 @@ int main(int argc, char **argv) {
     // With "slots", the ring is written once more than it has slots, though no completion has freed one.
     uint32_t count = FAULT("slots") ? rings.sq.wqe_cnt + 1 : 1;
     for (uint32_t index = 0; index < count; index++) {
-        struct mlx5_wqe_ctrl_seg *control = (void *)((char *)rings.sq.buf + index % rings.sq.wqe_cnt * MLX5_SEND_WQE_BB);
+        struct mlx5_wqe_ctrl_seg *control =
+            (void *)((char *)rings.sq.buf + index % rings.sq.wqe_cnt * MLX5_SEND_WQE_BB);
         mlx5dv_set_ctrl_seg(control, index + FAULT("index"), FAULT("opcode") ? 0x3f : MLX5_OPCODE_RDMA_WRITE, 0,
                             qp->qp_num + FAULT("number"), FAULT("slots") ? 0 : MLX5_WQE_CTRL_CQ_UPDATE,
-                            FAULT("short") ? 1 : FAULT("long") ? 5 : SEGMENTS, 0, 0);
+                            FAULT("short")  ? 1
+                            : FAULT("long") ? 5
+                                            : SEGMENTS,
+                            0, 0);
         *(struct mlx5_wqe_raddr_seg *)(control + 1) =
             (struct mlx5_wqe_raddr_seg){htobe64((uintptr_t)target), htobe32(to->rkey ^ FAULT("rkey")), 0};
-        mlx5dv_set_data_seg((void *)(control + 2), FAULT("zero") ? 0 : FAULT("inline") ? MLX5_INLINE_SEG | 60 : LENGTH,
+        mlx5dv_set_data_seg((void *)(control + 2),
+                            FAULT("zero")     ? 0
+                            : FAULT("inline") ? MLX5_INLINE_SEG | 60
+                                              : LENGTH,
                             from->lkey ^ FAULT("lkey"), (uintptr_t)source);
         __atomic_store_n(&rings.dbrec[MLX5_SND_DBR], htobe32(index + 1), __ATOMIC_RELEASE);
     }

@@ -73,7 +73,8 @@ struct key *key_with_index(const struct device *device, uint32_t value);
 // Whether the range may be used with these rights. With none, that is reading locally.
 bool memory_allows(struct accessor accessor, uint32_t key, uint64_t address, uint64_t length, uint32_t rights);
 // Writes `data` to the range, or reads it from there. False if that is not allowed.
-bool memory_move(struct accessor accessor, uint32_t key, uint64_t address, void *data, uint64_t length, uint32_t rights, bool writes);
+bool memory_move(struct accessor accessor, uint32_t key, uint64_t address, void *data, uint64_t length, uint32_t rights,
+                 bool writes);
 void segments_parse(struct segments *segments, const void *from, size_t count);
 // Writes `length` bytes of the list from `offset` on, or without `rights` reads them. With null `data` it only checks.
 bool segments_move(struct accessor accessor, const struct segments *segments, uint64_t offset, void *data,

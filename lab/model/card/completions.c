@@ -13,7 +13,8 @@ void cq_start(struct cq *cq) {
 
 // The index that the program has published is the card's only measure of room.
 static bool has_room(struct cq *cq, uint32_t entries) {
-    if (((cq->produced - cq->consumed) & INDEX_MASK) >= entries) doorbell_read(&cq->doorbell, CONSUMED_WORD, &cq->consumed);
+    if (((cq->produced - cq->consumed) & INDEX_MASK) >= entries)
+        doorbell_read(&cq->doorbell, CONSUMED_WORD, &cq->consumed);
     return ((cq->produced - cq->consumed) & INDEX_MASK) < entries;
 }
 

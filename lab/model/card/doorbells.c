@@ -54,7 +54,8 @@ bool doorbell_read(const struct doorbell *doorbell, int word, uint32_t *value) {
     struct iovec here = {copies, sizeof copies}, record = {(char *)doorbell->address + 4 * word, 4};
     do {
         if (doorbell->process->ended) return false;
-        if (process_vm_readv(doorbell->process->pid, &here, 1, (struct iovec[]){record, record}, 2, 0) < 8) return false;
+        if (process_vm_readv(doorbell->process->pid, &here, 1, (struct iovec[]){record, record}, 2, 0) < 8)
+            return false;
     } while (copies[0] != copies[1]);
     *value = be32toh(copies[0]);
     return true;

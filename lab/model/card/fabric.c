@@ -39,7 +39,8 @@ int fabric_deliver(struct packet *packet) {
     }
     struct device *to = destination(packet);
     struct qp *qp = passes(packet, to) ? table_get(&to->qps, packet->destination_qp) : NULL;
-    if (!qp || qp->cut || qp->type != (packet->type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : packet->type)) return NO_ANSWER;
+    if (!qp || qp->cut || qp->type != (packet->type == IBV_QPT_XRC_SEND ? IBV_QPT_XRC_RECV : packet->type))
+        return NO_ANSWER;
     if (qp->type != IBV_QPT_UD) return responder_take(qp, packet);
     datagram_take(qp, packet);
     return 0;

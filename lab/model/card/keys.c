@@ -7,7 +7,9 @@ struct place {
     uint64_t address;
 };
 
-struct key *key_with_index(const struct device *device, uint32_t value) { return table_get(&device->keys, value >> 8); }
+struct key *key_with_index(const struct device *device, uint32_t value) {
+    return table_get(&device->keys, value >> 8);
+}
 
 static bool translate(struct accessor accessor, uint32_t value, uint64_t address, uint64_t length, uint32_t rights,
                       struct place *place) {
@@ -23,7 +25,8 @@ static bool translate(struct accessor accessor, uint32_t value, uint64_t address
 
     // A window names its region only by key, and takes whichever region has that key now.
     const struct key *region = key_with_index(accessor.qp->device, key->region);
-    if (!region || region->window_type || (key->qp_number != NO_QP && key->qp_number != accessor.qp->number)) return false;
+    if (!region || region->window_type || (key->qp_number != NO_QP && key->qp_number != accessor.qp->number))
+        return false;
     bool writes = rights & ~IBV_ACCESS_REMOTE_READ;
     return translate(accessor, key->region, place->address, length, writes ? IBV_ACCESS_LOCAL_WRITE : 0, place);
 }
@@ -32,7 +35,8 @@ bool memory_allows(struct accessor accessor, uint32_t key, uint64_t address, uin
     return translate(accessor, key, address, length, rights, &(struct place){0});
 }
 
-bool memory_move(struct accessor accessor, uint32_t key, uint64_t address, void *data, uint64_t length, uint32_t rights, bool writes) {
+bool memory_move(struct accessor accessor, uint32_t key, uint64_t address, void *data, uint64_t length, uint32_t rights,
+                 bool writes) {
     // Programs watch the last word of a WRITE to see that it has landed.
     enum { TAIL = 8 };
     struct place place;
@@ -56,7 +60,8 @@ bool memory_move(struct accessor accessor, uint32_t key, uint64_t address, void 
 void segments_parse(struct segments *segments, const void *from, size_t count) {
     segments->count = segments->length = 0;
     for (const struct mlx5_wqe_data_seg *segment = from; count--; segment++) {
-        struct ibv_sge parsed = {be64toh(segment->addr), be32toh(segment->byte_count) ?: 1u << 31, be32toh(segment->lkey)};
+        struct ibv_sge parsed = {be64toh(segment->addr), be32toh(segment->byte_count) ?: 1u << 31,
+                                 be32toh(segment->lkey)};
         if (parsed.lkey == MLX5_INVALID_LKEY) break;
         segments->list[segments->count++] = parsed;
         segments->length += parsed.length;

@@ -52,7 +52,9 @@ struct accessor remote_accessor(const struct qp *qp, const struct srq *srq) {
     return (struct accessor){qp->domain ? srq->pd : qp->pd, qp};
 }
 
-struct cq *receive_cq(const struct qp *qp) { return qp->domain ? qp->receive.srq->cq : qp->recv_cq; }
+struct cq *receive_cq(const struct qp *qp) {
+    return qp->domain ? qp->receive.srq->cq : qp->recv_cq;
+}
 
 void receive_complete(struct qp *qp, struct completion completion) {
     completion.entry.srqn_uidx = htobe32(qp->domain ? qp->receive.srq->user_index : qp->user_index);
@@ -70,8 +72,8 @@ void receive_fail(struct qp *qp, int syndrome) {
 // Of a shared queue, only the receive that a message has begun to fill is flushed.
 bool receives_flush(struct qp *qp) {
     const struct receives *own = &qp->receives;
-    bool any = qp->receive.claimed ||
-               (own->entries && (uint16_t)doorbell_hint(&qp->doorbell, MLX5_RCV_DBR) != own->taken);
+    bool any =
+        qp->receive.claimed || (own->entries && (uint16_t)doorbell_hint(&qp->doorbell, MLX5_RCV_DBR) != own->taken);
     while (any && (qp->receive.claimed || receive_claim(qp, NULL))) receive_fail(qp, MLX5_CQE_SYNDROME_WR_FLUSH_ERR);
     if (qp->srq && !qp->last_wqe_reached) object_raise(&qp->object, IBV_EVENT_QP_LAST_WQE_REACHED);
     qp->last_wqe_reached = true;

@@ -21,7 +21,8 @@ static void finish(struct qp *qp, int syndrome, const void *data) {
         .sop_drop_qpn = htobe32(request->opcode << 24 | qp->number),
         .wqe_counter = htobe16(index),
     };
-    cq_push(qp->send_cq, (struct completion){entry, syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ, syndrome, .data = data});
+    cq_push(qp->send_cq,
+            (struct completion){entry, syndrome ? MLX5_CQE_REQ_ERR : MLX5_CQE_REQ, syndrome, .data = data});
 }
 
 static void address_datagram(const struct qp *qp, struct packet *packet) {
@@ -74,7 +75,8 @@ static struct packet *next_packet(const struct qp *qp) {
 // Checks the request's lengths, and puts its next bytes into the packet.
 static int load(const struct qp *qp, struct packet *packet) {
     const struct request *request = &qp->request;
-    if (packet->total > (request->address ? mtu_bytes(packet->mtu) : MAX_MESSAGE)) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
+    if (packet->total > (request->address ? mtu_bytes(packet->mtu) : MAX_MESSAGE))
+        return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
     if (is_atomic(request->opcode) && packet->total != sizeof(uint64_t)) return MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR;
     if (request->inline_data) memcpy(packet->data, request->inline_data, packet->length);
     if (request->inline_data || is_fetch(request->opcode)) return 0;
@@ -111,7 +113,8 @@ static void advance(struct qp *qp, const struct packet *packet) {
     bool scatters = fetched && qp->scatters_reads && packet->total > 0 && packet->total <= 32 &&
                     qp->send_cq->entry_size == 64 && control_of(qp)->fm_ce_se & MLX5_WQE_CTRL_CQ_UPDATE;
     void *data = scatters ? NULL : (void *)packet->data;
-    if (fetched && !segments_move(accessor_of(qp), &request->segments, packet->offset, data, packet->length, IBV_ACCESS_LOCAL_WRITE)) {
+    if (fetched && !segments_move(accessor_of(qp), &request->segments, packet->offset, data, packet->length,
+                                  IBV_ACCESS_LOCAL_WRITE)) {
         return finish(qp, MLX5_CQE_SYNDROME_LOCAL_PROT_ERR, NULL);
     }
     qp->attr.sq_psn = psn_after(packet);

@@ -86,7 +86,8 @@ static int take_one_sided(struct qp *qp, struct srq *srq, struct packet *packet)
 
     uint64_t address = packet->address + packet->offset;
     bool moved = atomic ? apply_atomic(accessor, packet)
-                        : !packet->length || memory_move(accessor, packet->rkey, address, packet->data, packet->length, right, writes);
+                        : !packet->length ||
+                              memory_move(accessor, packet->rkey, address, packet->data, packet->length, right, writes);
     if (!moved) return refuse(qp, MLX5_CQE_SYNDROME_REMOTE_ACCESS_ERR);
     if (notifies) complete(qp, packet, MLX5_CQE_RESP_WR_IMM, NULL);
     return 0;
@@ -96,7 +97,8 @@ static int take_one_sided(struct qp *qp, struct srq *srq, struct packet *packet)
 // answer goes to the queue pair that the responder was connected to.
 static bool is_expected(const struct qp *qp, const struct packet *packet) {
     const struct ib_uverbs_qp_dest *back = &qp->attr.dest;
-    struct device *peer = qp->device->ethernet ? device_with_gid(qp->device, back->dgid) : device_with_lid(qp->device, back->dlid);
+    struct device *peer =
+        qp->device->ethernet ? device_with_gid(qp->device, back->dgid) : device_with_lid(qp->device, back->dlid);
     if (peer != packet->from) return false;
     if (!is_reliable(qp->type)) return packet->offset == 0 || packet->psn == qp->attr.rq_psn;
     return packet->psn == qp->attr.rq_psn && packet->source_qp == qp->attr.dest_qp_num;

@@ -47,7 +47,8 @@ int window_change(struct qp *qp) {
 
 bool window_invalidate_remotely(struct accessor accessor, uint32_t value) {
     struct key *window = key_with_index(accessor.qp->device, value);
-    if (!window || window->window_type != IBV_MW_TYPE_2 || window->value != value || window->pd != accessor.pd) return false;
+    if (!window || window->window_type != IBV_MW_TYPE_2 || window->value != value || window->pd != accessor.pd)
+        return false;
     if (!window->unbound && window->qp_number != accessor.qp->number) return false;
     window->unbound = true;
     return true;

@@ -19,8 +19,8 @@ struct endpoint endpoint_from(const void *socket_address) {
     return endpoint;
 }
 
-// The kernel takes loopback for any address, and all of 127.0.0.0/8 for loopback. Here the cards have their addresses in
-// that range, so only 127.0.0.1 counts.
+// The kernel takes loopback for any address, and all of 127.0.0.0/8 for loopback. Here the cards have their addresses
+// in that range, so only 127.0.0.1 counts.
 static bool is_wildcard(const struct endpoint *endpoint) {
     const struct in6_addr *ip = &endpoint->ip;
     return IN6_IS_ADDR_UNSPECIFIED(ip) || IN6_IS_ADDR_LOOPBACK(ip) || IN6_ARE_ADDR_EQUAL(ip, &ipv4_any) ||

@@ -50,7 +50,8 @@ static struct id *receiver_of(const struct message *message) {
     return NULL;
 }
 
-static void report(struct id *id, enum id_state state, enum cm_event type, int status, struct rdma_ucm_event_resp event) {
+static void report(struct id *id, enum id_state state, enum cm_event type, int status,
+                   struct rdma_ucm_event_resp event) {
     id->state = state;
     id_report(id, type, status, event);
 }
@@ -86,7 +87,8 @@ static void take_reject(struct id *id, uint32_t reason, struct rdma_ucm_event_re
     enum { UNSUPPORTED = 1, REJECTED = 2 };
     if (id->state < REQUEST_SENT || id->state > DISCONNECT_SENT) return;
     if (id->qp_type != IBV_QPT_UD) report(id, ENDED, EVENT_REJECTED, reason, event);
-    else if (id->state == REQUEST_SENT) report(id, ENDED, EVENT_UNREACHABLE, reason == REJECT_NO_LISTENER ? UNSUPPORTED : REJECTED, event);
+    else if (id->state == REQUEST_SENT)
+        report(id, ENDED, EVENT_UNREACHABLE, reason == REJECT_NO_LISTENER ? UNSUPPORTED : REJECTED, event);
 }
 
 // The kernel rejects the message without asking any program.
@@ -109,7 +111,9 @@ static bool bounce_if_stale(const struct message *message) {
 static bool port_has_listener(const struct id *sender) {
     FOR_EACH(struct id, id, &ids) {
         bool on_device = !id->device || id->device == sender->peer_device;
-        if (id->state == LISTENING && on_device && id->port_space == sender->port_space && id->here.port == sender->there.port) return true;
+        if (id->state == LISTENING && on_device && id->port_space == sender->port_space &&
+            id->here.port == sender->there.port)
+            return true;
     }
     return false;
 }
@@ -177,7 +181,8 @@ static bool arrive(const struct message *message) {
     if (message->kind == DISCONNECT) take_disconnect(id, message);
     if (!id) return true;
     if (message->kind == REPLY && id->state == REQUEST_SENT) take_reply(id, message);
-    if (message->kind == READY && id->state == REPLY_SENT) report(id, ESTABLISHED, EVENT_ESTABLISHED, 0, (struct rdma_ucm_event_resp){0});
+    if (message->kind == READY && id->state == REPLY_SENT)
+        report(id, ESTABLISHED, EVENT_ESTABLISHED, 0, (struct rdma_ucm_event_resp){0});
     if (message->kind == REJECT) take_reject(id, message->reason, event_for(message));
     if (message->kind == DISCONNECT_REPLY) end_disconnecting(id, 0);
     return true;
@@ -189,7 +194,8 @@ static void expire(const struct message *message) {
     if (!id) return;
     if (message->kind == DISCONNECT_TIMEOUT) end_disconnecting(id, -ETIMEDOUT);
     if (message->kind == TIMEWAIT_EXIT) id_report(id, EVENT_TIMEWAIT_EXIT, 0, event);
-    if ((message->kind == REQUEST && id->state == REQUEST_SENT) || (message->kind == REPLY && id->state == REPLY_SENT)) {
+    if ((message->kind == REQUEST && id->state == REQUEST_SENT) ||
+        (message->kind == REPLY && id->state == REPLY_SENT)) {
         report(id, ENDED, EVENT_UNREACHABLE, -ETIMEDOUT, event);
     }
 }

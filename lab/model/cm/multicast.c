@@ -29,7 +29,8 @@ static struct ib_uverbs_ah_attr path_to_group(const struct id *id, const struct 
 static int join(struct cm_command *command, struct endpoint group, uint64_t user_handle) {
     struct id *id = command->id;
     if (!is_multicast(&group.ip)) return EINVAL;
-    if (!id->device || id->qp_type != IBV_QPT_UD || (id->state != BOUND && id->state != ADDRESS_RESOLVED)) return EINVAL;
+    if (!id->device || id->qp_type != IBV_QPT_UD || (id->state != BOUND && id->state != ADDRESS_RESOLVED))
+        return EINVAL;
     struct membership *membership = NEW(struct membership, .id = id);
     membership->handle = table_add(&memberships, membership);
     ((struct rdma_ucm_create_id_resp *)command->out)->id = membership->handle;

@@ -77,7 +77,8 @@ int query(struct cm_command *command) {
     if (in->option != RDMA_USER_CM_QUERY_ADDR && in->option != RDMA_USER_CM_QUERY_GID) return ENOSYS;
     bool gids = in->option == RDMA_USER_CM_QUERY_GID;
     out->src_size = gids ? write_gid(id, id->device, &id->here, &out->src_addr) : write_ip(&id->here, &out->src_addr);
-    out->dst_size = gids ? write_gid(id, id->peer_device, &id->there, &out->dst_addr) : write_ip(&id->there, &out->dst_addr);
+    out->dst_size =
+        gids ? write_gid(id, id->peer_device, &id->there, &out->dst_addr) : write_ip(&id->there, &out->dst_addr);
     // Without netlink librdmacm knows no device's index, and goes by the GUID.
     out->ibdev_index = UINT32_MAX;
     if (id->device) {
@@ -158,7 +159,8 @@ int init_qp_attr(struct cm_command *command) {
     *out = (struct ib_uverbs_qp_attr){.qp_attr_mask = IBV_QP_STATE, .qp_state = in->qp_state, .port_num = 1};
     // Before the handshake, the answer is the one for INIT whatever was asked.
     if (id->state < REQUEST_SENT || id->qp_type == IBV_QPT_UD) {
-        out->qp_attr_mask |= IBV_QP_PKEY_INDEX | IBV_QP_PORT | (id->qp_type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
+        out->qp_attr_mask |=
+            IBV_QP_PKEY_INDEX | IBV_QP_PORT | (id->qp_type == IBV_QPT_UD ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS);
         out->qkey = DATAGRAM_QKEY;
         return 0;
     }

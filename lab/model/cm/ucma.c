@@ -85,7 +85,8 @@ static int get_event(struct cm_command *command) {
     struct event *event = file_pop(command->caller->file);
     if (!event) return RESULT_AWAIT_TOKEN;
     memcpy(command->out, event->bytes, event->size);
-    if (((struct rdma_ucm_event_resp *)command->out)->event == EVENT_CONNECT_REQUEST) ((struct id *)event->owner)->backlog++;
+    if (((struct rdma_ucm_event_resp *)command->out)->event == EVENT_CONNECT_REQUEST)
+        ((struct id *)event->owner)->backlog++;
     free(event);
     return 0;
 }

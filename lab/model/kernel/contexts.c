@@ -94,7 +94,8 @@ int object_destroy(struct context *context, uint32_t handle, enum kind kind, uin
 
 void object_raise(struct object *object, enum ibv_event_type type) {
     struct ib_uverbs_async_event_desc event = {.element = object->user_handle, .event_type = type};
-    if (object->context && object->context->events) file_push(object->context->events, object, &object->async_events_reported, &event, sizeof event);
+    if (object->context && object->context->events)
+        file_push(object->context->events, object, &object->async_events_reported, &event, sizeof event);
 }
 
 void device_raise(struct device *device, enum ibv_event_type type) {

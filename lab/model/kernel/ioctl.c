@@ -1,4 +1,5 @@
-// The methods that can do more than their form as a write, or have none. For any other, rdma-core takes EPROTONOSUPPORT as its cue to use write.
+// The methods that can do more than their form as a write, or have none. For any other, rdma-core takes EPROTONOSUPPORT
+// as its cue to use write.
 #include <rdma/ib_user_ioctl_cmds.h>
 #include <rdma/mlx5_user_ioctl_cmds.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
@@ -122,7 +123,8 @@ static int free_uar(struct method *method) {
     return object_destroy(method->context, number(method, MLX5_IB_ATTR_UAR_OBJ_DESTROY_HANDLE), KIND_UAR, NULL);
 }
 
-#define METHOD(object, method, name) {object, method, #name, name}
+#define METHOD(object, method, name) \
+    { object, method, #name, name }
 
 static const struct {
     uint16_t object, method;

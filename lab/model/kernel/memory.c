@@ -143,7 +143,8 @@ int alloc_mw(struct command *command) {
     struct ib_uverbs_alloc_mw_resp *out = command->out;
     struct object *pd = object_get(command->context, in->pd_handle, KIND_PD);
     if (!pd || (in->mw_type != IBV_MW_TYPE_1 && in->mw_type != IBV_MW_TYPE_2)) return EINVAL;
-    struct key *key = add((struct key){.pd = pd, .window_type = in->mw_type, .unbound = true, .qp_number = NO_QP}, KIND_MW);
+    struct key *key =
+        add((struct key){.pd = pd, .window_type = in->mw_type, .unbound = true, .qp_number = NO_QP}, KIND_MW);
     // Windows are not cached: each new one takes the next value of a counter for its low byte.
     static uint8_t variant;
     key->value = (key->value & ~0xffu) | variant++;

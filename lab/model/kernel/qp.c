@@ -40,7 +40,8 @@ static void release_opened(struct object *object) {
 static uint32_t add_opened(struct qp *qp, struct xrcd *xrcd) {
     qp->object.users++;
     xrcd->object.users++;
-    return object_add(xrcd->object.context, NEW(struct opened_qp, .qp = qp, .xrcd = xrcd), KIND_OPENED_QP, release_opened);
+    return object_add(xrcd->object.context, NEW(struct opened_qp, .qp = qp, .xrcd = xrcd), KIND_OPENED_QP,
+                      release_opened);
 }
 
 struct qp *qp_get(const struct context *context, uint32_t handle) {
@@ -63,14 +64,16 @@ static int find_rings(struct qp *qp, const struct ib_uverbs_ex_create_qp *in, co
     if (!powerof2(driver->sq_wqe_count) || driver->sq_wqe_count > MAX_DEPTH) return EINVAL;
     if (!powerof2(driver->rq_wqe_count) || driver->rq_wqe_count > MAX_DEPTH) return EINVAL;
     if (driver->rq_wqe_count && (driver->rq_wqe_shift < 4 || driver->rq_wqe_shift > 9)) return EINVAL;
-    qp->receives = (struct receives){.ring = driver->buf_addr, .entries = driver->rq_wqe_count, .shift = driver->rq_wqe_shift};
+    qp->receives =
+        (struct receives){.ring = driver->buf_addr, .entries = driver->rq_wqe_count, .shift = driver->rq_wqe_shift};
     qp->send_ring = driver->buf_addr + (driver->rq_wqe_count << driver->rq_wqe_shift);
     qp->send_blocks = driver->sq_wqe_count;
     qp->user_index = driver->uidx;
     qp->has_signatures = driver->flags & MLX5_QP_FLAG_SIGNATURE;
     if (driver->flags & MLX5_QP_FLAG_SCATTER_CQE) {
         qp->scatters_receives = qp->type == IBV_QPT_RC || qp->type == IBV_QPT_UC;
-        qp->scatters_reads = qp->type == IBV_QPT_RC && (in->sq_sig_all || driver->flags & MLX5_QP_FLAG_ALLOW_SCATTER_CQE);
+        qp->scatters_reads =
+            qp->type == IBV_QPT_RC && (in->sq_sig_all || driver->flags & MLX5_QP_FLAG_ALLOW_SCATTER_CQE);
     }
     return 0;
 }
@@ -98,14 +101,16 @@ int create_qp(struct command *command) {
     struct ib_uverbs_ex_create_qp_resp *out = command->out;
     struct context *context = command->context;
     bool is_receiver = in.qp_type == IBV_QPT_XRC_RECV;
-    bool known = is_receiver || in.qp_type == IBV_QPT_XRC_SEND || (in.qp_type >= IBV_QPT_RC && in.qp_type <= IBV_QPT_UD);
+    bool known =
+        is_receiver || in.qp_type == IBV_QPT_XRC_SEND || (in.qp_type >= IBV_QPT_RC && in.qp_type <= IBV_QPT_UD);
     if (!known || in.comp_mask || in.create_flags & ~IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) return EOPNOTSUPP;
     if (context->device->qps.count == MAX_OBJECTS) return ENOMEM;
 
     struct xrcd *xrcd = object_get(context, in.pd_handle, KIND_XRCD);
-    struct qp *qp = NEW(struct qp, .object.user_handle = in.user_handle, .device = context->device, .type = in.qp_type,
-                        .blocks_own_multicast = in.create_flags, .ece = driver->ece_options,
-                        .attr = {.max_recv_wr = driver->rq_wqe_count, .max_recv_sge = in.max_recv_sge, .sq_sig_all = in.sq_sig_all});
+    struct qp *qp = NEW(
+        struct qp, .object.user_handle = in.user_handle, .device = context->device, .type = in.qp_type,
+        .blocks_own_multicast = in.create_flags, .ece = driver->ece_options,
+        .attr = {.max_recv_wr = driver->rq_wqe_count, .max_recv_sge = in.max_recv_sge, .sq_sig_all = in.sq_sig_all});
     int error = is_receiver ? (xrcd ? 0 : EINVAL) : find_parents(qp, context, &in) ?: find_rings(qp, &in, driver);
     if (error) {
         free(qp);

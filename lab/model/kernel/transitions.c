@@ -32,8 +32,8 @@ static bool find_transition(const struct qp *qp, enum ibv_qp_state to, struct at
         takes->required = when(from == IBV_QPS_RTR,
                                IBV_QP_SQ_PSN | when(requester || responder, IBV_QP_TIMEOUT) |
                                    when(requester, IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC));
-        takes->optional = rights | IBV_QP_CUR_STATE | when(!datagram, IBV_QP_PATH_MIG_STATE) |
-                          when(responder, IBV_QP_MIN_RNR_TIMER);
+        takes->optional =
+            rights | IBV_QP_CUR_STATE | when(!datagram, IBV_QP_PATH_MIG_STATE) | when(responder, IBV_QP_MIN_RNR_TIMER);
         return from == IBV_QPS_RTR || from == IBV_QPS_RTS || from == IBV_QPS_SQE;
     default: return false;
     }
@@ -91,8 +91,8 @@ int modify_qp(struct command *command) {
 
     if (driver->ece_options) qp->ece = driver->ece_options;
     ((struct ib_uverbs_ex_modify_qp_resp *)command->out)->response_length = sizeof(struct ib_uverbs_ex_modify_qp_resp);
-    *(struct mlx5_ib_modify_qp_resp *)command->driver_out =
-        (struct mlx5_ib_modify_qp_resp){.response_length = sizeof(struct mlx5_ib_modify_qp_resp), .ece_options = qp->ece};
+    *(struct mlx5_ib_modify_qp_resp *)command->driver_out = (struct mlx5_ib_modify_qp_resp){
+        .response_length = sizeof(struct mlx5_ib_modify_qp_resp), .ece_options = qp->ece};
     return 0;
 }
 

@@ -10,7 +10,8 @@ struct entry {
 
 #define PLAIN(code, name) [IB_USER_VERBS_CMD_##code] = {#name, name, sizeof(struct ib_uverbs_##name), 0}
 #define ANSWERED(code, name, response) \
-    [IB_USER_VERBS_CMD_##code] = {#name, name, sizeof(struct ib_uverbs_##name), sizeof(struct ib_uverbs_##response##_resp)}
+    [IB_USER_VERBS_CMD_##              \
+        code] = {#name, name, sizeof(struct ib_uverbs_##name), sizeof(struct ib_uverbs_##response##_resp)}
 #define EXTENDED(code, name) [IB_USER_VERBS_EX_CMD_##code] = {#name, name, 0, 0}
 
 static const struct entry plain[] = {

@@ -15,7 +15,8 @@ static void release(struct object *object) {
 
 static struct xrc_domain *named_by(const struct device *device, const struct stat *file) {
     FOR_EACH(struct xrc_domain, domain, &domains) {
-        if (domain->device == device && domain->inode == file->st_ino && domain->file_system == file->st_dev) return domain;
+        if (domain->device == device && domain->inode == file->st_ino && domain->file_system == file->st_dev)
+            return domain;
     }
     return NULL;
 }

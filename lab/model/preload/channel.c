@@ -86,7 +86,7 @@ static int64_t exchange(int fd, struct call call) {
 }
 
 static uint64_t shadow_offset(void) {
-    void (*get_mapping)(size_t *scale, size_t *offset) = dlsym(RTLD_DEFAULT, "__asan_get_shadow_mapping");
+    void (*get_mapping)(size_t * scale, size_t * offset) = dlsym(RTLD_DEFAULT, "__asan_get_shadow_mapping");
     size_t scale = 0, offset = 0;
     if (get_mapping) get_mapping(&scale, &offset);
     return scale == 3 ? offset : 0;

@@ -40,13 +40,13 @@ static int open_at(int folder, const char *path, int flags, va_list rest) {
     return REAL(openat)(folder, REDIRECTED(path), flags, mode);
 }
 
-#define OPEN(name, folder, ...)                           \
-    EXPORTED int name(__VA_ARGS__, int flags, ...) {      \
-        va_list rest;                                     \
-        va_start(rest, flags);                            \
-        int fd = open_at(folder, path, flags, rest);      \
-        va_end(rest);                                     \
-        return fd;                                        \
+#define OPEN(name, folder, ...)                      \
+    EXPORTED int name(__VA_ARGS__, int flags, ...) { \
+        va_list rest;                                \
+        va_start(rest, flags);                       \
+        int fd = open_at(folder, path, flags, rest); \
+        va_end(rest);                                \
+        return fd;                                   \
     }
 
 OPEN(open, AT_FDCWD, const char *path)

@@ -9,13 +9,13 @@
 #define EXPORTED __attribute__((visibility("default")))
 
 // The C library's function of this name.
-#define REAL(name)                                                          \
-    ({                                                                      \
-        static void *known;                                                 \
-        void *found = __atomic_load_n(&known, __ATOMIC_RELAXED);            \
-        if (!found) found = dlsym(RTLD_NEXT, #name);                        \
-        __atomic_store_n(&known, found, __ATOMIC_RELAXED);                  \
-        (typeof(&name))found;                                               \
+#define REAL(name)                                               \
+    ({                                                           \
+        static void *known;                                      \
+        void *found = __atomic_load_n(&known, __ATOMIC_RELAXED); \
+        if (!found) found = dlsym(RTLD_NEXT, #name);             \
+        __atomic_store_n(&known, found, __ATOMIC_RELAXED);       \
+        (typeof(&name))found;                                    \
     })
 
 // The model's folder; empty if the program does not run under the model.
