@@ -1,6 +1,7 @@
 // Writes one request straight into an mlx5 send queue, with the fault that its argument names, and prints its fate.
 #include <err.h>
 #include <infiniband/mlx5dv.h>
+#include <sanitizer/asan_interface.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -48,6 +49,7 @@ int main(int argc, char **argv) {
     struct mlx5dv_qp rings = {0};
     CHECK(from && to && !mlx5dv_init_obj(&(struct mlx5dv_obj){.qp = {qp, &rings}}, MLX5DV_OBJ_QP));
     memset(source, 'x', LENGTH);
+    if (FAULT("poisoned")) ASAN_POISON_MEMORY_REGION(source + LENGTH - 4, PAGE - LENGTH + 4);
     if (FAULT("unmapped")) munmap(source, PAGE);
 
     // With "slots", the ring is written once more than it has slots, though no completion has freed one.

@@ -8,9 +8,11 @@ use crate::support::{Finished, model, run};
 fn with_planted_faults(test: impl FnOnce(&dyn Fn(&str) -> Finished)) {
     let folder = tempfile::tempdir().unwrap();
     let (source, program) = (concat!(env!("CARGO_MANIFEST_DIR"), "/tests/mlx5/rings.c"), folder.path().join("rings"));
-    run(Command::new("cc").args([source, "-libverbs", "-lmlx5", "-o"]).arg(&program), 4 * PATIENCE).success();
+    let flags = ["-fsanitize=address", "-static-libasan", "-rdynamic", "-libverbs", "-lmlx5", "-o"];
+    run(Command::new("cc").arg(source).args(flags).arg(&program), 4 * PATIENCE).success();
     // The shell hides the program's own end, so that a failure is the model's verdict.
-    test(&|fault| run(model::command("sh").args(["-c", "\"$0\" $1; true"]).arg(&program).arg(fault), PATIENCE));
+    let script = "ASAN_OPTIONS=detect_leaks=0 \"$0\" $1; true";
+    test(&|fault| run(model::command("sh").args(["-c", script]).arg(&program).arg(fault), PATIENCE));
 }
 
 #[test]
@@ -41,6 +43,7 @@ fn an_entry_that_no_card_would_take_fails_the_run() {
             ("long", "it reaches past the doorbell record"),
             ("inline", "its size does not match that of its inline data"),
             ("slots", "the doorbell record overruns the ring"),
+            ("poisoned", "which are freed or out of bounds"),
             ("unmapped", "which are no longer mapped"),
         ] {
             let ended = plant(fault);
