@@ -26,6 +26,7 @@ macro_rules! failure {
 use failure;
 
 const SLOTS: u16 = 6;
+const SLACK: u16 = 3;
 const SLOT_SIZE: usize = 64;
 const WINDOW: usize = 4096;
 const MAX_MESSAGE: u64 = 10_000;
@@ -57,7 +58,15 @@ impl Reader {
         if let Frame::Placed(_, len) = frame {
             self.placed += len.next_multiple_of(ALIGN);
         }
-        assert!(self.unread.len() <= SLOTS.into() && self.placed <= WINDOW);
+        assert!(self.unread.len() <= (SLOTS + SLACK).into() && self.placed <= WINDOW);
+    }
+
+    /// As a stream does that stops within a piece.
+    fn read_start(&mut self, flow: &mut Flow, most: usize) {
+        if let Some(Frame::Placed(Part { first: true, last: true, total }, len)) = self.unread.front_mut() {
+            let freed = flow.free_start(most.min(*len - 1));
+            (*total, *len, self.placed) = (*total - freed as u64, *len - freed, self.placed - freed);
+        }
     }
 
     fn read(&mut self, flow: &mut Flow, grant: bool) {
@@ -125,16 +134,17 @@ fn receive(flow: &mut Flow, bytes: &[u8]) -> Result<Frame> {
 }
 
 fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {
-    let len = input.int_in_range(0..=HELLO_LEN + 4)?;
+    let len = input.int_in_range(0..=HELLO_LEN + 8)?;
     let hello = input.bytes(len)?;
     Refusal::explain(hello);
     let window = RemoteSlice::new(0, WINDOW, 1).ok().filter(|_| len % 2 == 0);
-    let ours = Hello { slots: SLOTS, slot_size: SLOT_SIZE, max_message: MAX_MESSAGE, window, beacon: None };
+    let ours =
+        Hello { slots: SLOTS, slack: SLACK, slot_size: SLOT_SIZE, max_message: MAX_MESSAGE, window, beacon: None };
     let (mut flow, mut reader) = (Flow::new(ours, Phase::Silent), Reader::default());
-    flow.peer = Hello::parse(hello).map_or(ours, |peer| {
+    flow.meet(Hello::parse(hello).map_or(ours, |peer| {
         assert_eq!(Hello::parse(&peer.to_bytes()).unwrap(), peer);
         peer
-    });
+    }));
     while !input.is_empty() {
         match input.arbitrary::<u8>()? {
             len @ ..80 => {
@@ -151,6 +161,7 @@ fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {
                     }
                 }
             }
+            ..88 => reader.read_start(&mut flow, input.arbitrary::<u16>()?.into()),
             choice @ ..160 => reader.read(&mut flow, choice % 2 == 0),
             choice @ ..192 => reader.invite(&mut flow, choice % 8, input.arbitrary::<u16>()?.into()),
             ..208 => land(&mut flow, input.arbitrary::<u16>()?.into()),

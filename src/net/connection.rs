@@ -83,8 +83,9 @@ impl Connection {
 
     /// Sends `message`, and returns once the device has all of it. After an error the peer gets none of it.
     ///
-    /// It waits while the peer is behind with reading. Meanwhile it puts the peer's messages aside, up to this side's
-    /// [`max_message`](ConnectionOptions::max_message) in all, so both sides can send that much before either receives.
+    /// It waits while the peer is behind with reading. Meanwhile it puts the peer's messages aside, until they add up to
+    /// this side's [`max_message`](ConnectionOptions::max_message). So both sides can send that much, in messages of any
+    /// sizes, before either receives.
     ///
     /// # Errors
     /// [`MessageTooLarge`] past the peer's limit, and [`TimedOut`], after both of which the connection still works;
@@ -149,7 +150,8 @@ impl Connection {
     /// After a timeout a message may still be landing, so leave the range alone until a later call has received it.
     ///
     /// # Errors
-    /// As there; [`MessageTooLarge`] if the message is longer than the range, in which case it stays; [`OutOfBounds`];
+    /// As there; [`MessageTooLarge`] once a message that is longer than the range has arrived whole, which then stays
+    /// on the heap for a later call; [`OutOfBounds`];
     /// [`InvalidInput`] unless the region is of this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or
     /// if the range overlaps one that is [prepared](Self::prepare_recv) for another message.
     pub fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {

@@ -5,10 +5,10 @@ use super::invitations::{INVITATIONS, Invitations};
 use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Hello, Part};
 use crate::{RemoteSlice, Result};
 
-/// Receives beyond the slots, for the frames that need no credit: four `Credit`s, since each returns half of the slots
-/// or of the window, one each of `Answer`, `Shutdown` and `Close`, and the open invitations. `Ready` has been read before
-/// any `Credit` is due.
-pub const SPARE_RECEIVES: u16 = 7 + INVITATIONS as u16;
+/// Receives beyond the slots, for the frames that need no credit: seven `Credit`s, since each returns a batch, of which
+/// there are three in the slots and four in the window; one each of `Answer`, `Shutdown` and `Close`; and the open
+/// invitations. `Ready` has been read before any `Credit` is due.
+pub const SPARE_RECEIVES: u16 = 7 + 3 + INVITATIONS as u16;
 
 /// Slots and window bytes, counted from the start of the connection.
 #[derive(Clone, Copy, Debug, Default)]
@@ -21,10 +21,29 @@ impl Count {
     fn since(self, earlier: Self) -> Self {
         Self { slots: self.slots - earlier.slots, window: self.window - earlier.window }
     }
+}
 
-    /// Whether it is enough for a `Credit` frame from the side that said `hello`.
-    fn is_half_of(self, hello: &Hello) -> bool {
-        2 * self.slots >= hello.slots.into() || (self.window > 0 && 2 * self.window >= hello.window_len() as u64)
+/// What the two hellos settle for one direction.
+#[derive(Clone, Copy, Debug)]
+struct Terms {
+    slots: u64,
+    /// Either of these is enough for a `Credit` frame.
+    batch: Count,
+}
+
+impl Terms {
+    fn between(receiver: &Hello, sender: &Hello) -> Self {
+        let (slack, batches) = if receiver.slack > 0 && sender.slack > 0 { (receiver.slack, 4) } else { (0, 2) };
+        let window = receiver.window.map_or(u64::MAX, |window| window.len() as u64 / batches);
+        Self {
+            slots: (receiver.slots + slack).into(),
+            batch: Count { slots: receiver.slots.div_ceil(2).into(), window },
+        }
+    }
+
+    #[inline(always)]
+    fn is_batch(&self, count: Count) -> bool {
+        count.slots >= self.batch.slots || count.window >= self.batch.window
     }
 }
 
@@ -60,6 +79,8 @@ pub struct Flow {
     pub ours: Hello,
     pub peer: Hello,
     pub phase: Phase,
+    sending: Terms,
+    receiving: Terms,
     /// Of the peer's: what this side has used, and what has come back.
     used: Count,
     returned: Count,
@@ -84,13 +105,15 @@ fn padded(len: usize) -> u64 {
 }
 
 impl Flow {
-    /// Nothing can be sent until `peer` has been set.
+    /// Nothing can be sent before [`meet`](Self::meet).
     pub fn new(ours: Hello, phase: Phase) -> Self {
-        let zero = Count::default();
+        let (zero, peer) = (Count::default(), Hello::default());
         Self {
             ours,
-            peer: Hello::default(),
+            peer,
             phase,
+            sending: Terms::between(&peer, &ours),
+            receiving: Terms::between(&ours, &peer),
             used: zero,
             returned: zero,
             taken: zero,
@@ -106,9 +129,15 @@ impl Flow {
         }
     }
 
+    /// Takes in the peer's hello.
+    pub fn meet(&mut self, peer: Hello) {
+        (self.sending, self.receiving) = (Terms::between(&peer, &self.ours), Terms::between(&self.ours, &peer));
+        self.peer = peer;
+    }
+
     #[inline]
     pub fn has_slot(&self) -> bool {
-        self.used.since(self.returned).slots < self.peer.slots.into()
+        self.used.since(self.returned).slots < self.sending.slots
     }
 
     /// The way for up to `most` of the `left` bytes of a message, if the peer has room.
@@ -185,7 +214,7 @@ impl Flow {
         self.phase == Phase::Closed && self.had_at_close == self.used.slots
     }
 
-    /// The oldest data frame has been read, and its receive posted again.
+    /// The oldest data frame has been read.
     #[inline(always)]
     pub fn free(&mut self, frame: &Frame) {
         self.free_slot();
@@ -200,10 +229,18 @@ impl Flow {
         self.freed.slots += 1;
     }
 
-    /// Whether freeing one more slot would make no credit due.
+    /// The first `len` bytes of the oldest piece in the window have been read. Frees what it can of them, and returns
+    /// how many that is; the rest of the piece counts as the piece from now on.
+    pub fn free_start(&mut self, len: usize) -> usize {
+        let freed = len / ALIGN * ALIGN;
+        self.freed.window += freed as u64;
+        freed
+    }
+
+    /// Whether freeing one more slot would make credit due.
     #[inline(always)]
-    pub fn may_keep_slot(&self) -> bool {
-        2 * (self.freed.since(self.told).slots + 1) < self.ours.slots.into()
+    pub fn slot_ends_batch(&self) -> bool {
+        self.freed.since(self.told).slots + 1 >= self.receiving.batch.slots
     }
 
     /// Where in the window the oldest unread piece is.
@@ -213,7 +250,7 @@ impl Flow {
 
     #[inline(always)]
     pub fn owes_credit(&self) -> bool {
-        self.freed.since(self.told).is_half_of(&self.ours)
+        self.receiving.is_batch(self.freed.since(self.told))
     }
 
     /// Checks a SEND from the peer against every rule, and accounts for it. After an error the state is of no use.
@@ -255,8 +292,8 @@ impl Flow {
         }
         let returned = self.take_credit(credit)?;
         if frame.uses_slot() {
-            if self.taken.since(self.told).slots >= self.ours.slots.into() {
-                return Err(failure!(Protocol, "it sent more than its credit of {} frames", self.ours.slots));
+            if self.taken.since(self.told).slots >= self.receiving.slots {
+                return Err(failure!(Protocol, "it sent more than its credit of {} frames", self.receiving.slots));
             }
             self.taken.slots += 1;
         }
@@ -285,7 +322,7 @@ impl Flow {
                 Some(total) => return Err(failure!(Protocol, "it answered an offer of {total} bytes with {target:?}")),
                 None => return Err(failure!(Protocol, "it answered an offer that was not made")),
             },
-            Frame::Credit if returned.is_half_of(&self.peer) => {}
+            Frame::Credit if self.sending.is_batch(returned) => {}
             Frame::Credit => return Err(failure!(Protocol, "it sent a credit frame for too little: {returned:?}")),
             Frame::Ready => self.phase = Phase::Open,
             Frame::Shutdown => self.phase = Phase::ShutDown,

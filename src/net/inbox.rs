@@ -2,45 +2,13 @@
 
 use std::collections::VecDeque;
 
+use super::aside::{Aside, Body};
 use super::engine::Engine;
-use super::message::{Heap, Pool};
+use super::message::Pool;
 use super::places::{Place, Prepared};
 use super::wire::{Frame, HEADER_LEN, Part};
-use super::{Message, failure};
+use super::{Message, failure, sizes};
 use crate::{Buf, RemoteSlice, Result, Shared};
-
-/// What a message that is put aside counts for beyond its length, so that empty ones are bounded too.
-const OVERHEAD: usize = 64;
-
-/// A message, or the start of one, that has left its slots.
-enum Body {
-    Heap(Heap),
-    /// The peer writes it straight to where the program wanted it.
-    Direct(Place),
-}
-
-impl Body {
-    fn len(&self) -> usize {
-        match self {
-            Self::Heap(heap) => heap.bytes.len(),
-            Self::Direct(place) => place.range.len(),
-        }
-    }
-
-    /// Its bytes, which are first copied if they lie in a place.
-    fn on_heap(&mut self, pool: &Pool) -> Result<&mut Heap> {
-        match self {
-            Self::Heap(heap) => Ok(heap),
-            Self::Direct(Place { region, range }) => {
-                let mut heap = pool.take(range.len())?;
-                heap.bytes.resize(range.len(), 0);
-                region.read_at(range.start, &mut heap.bytes)?;
-                *self = Self::Heap(heap);
-                self.on_heap(pool)
-            }
-        }
-    }
-}
 
 pub(super) struct Inbox {
     window: Option<Shared>,
@@ -50,9 +18,8 @@ pub(super) struct Inbox {
     spent: Option<Buf>,
     /// The message that the frames before those began.
     partial: Option<Body>,
-    /// Whole messages from before that, and what they count for.
-    aside: VecDeque<Body>,
-    aside_bytes: usize,
+    /// Whole messages from before that.
+    aside: Aside,
     /// How much a stream has read of the oldest message.
     read: usize,
     /// How many `recv_into`s are waiting.
@@ -70,8 +37,7 @@ impl Inbox {
             frames: VecDeque::with_capacity(slots),
             spent: None,
             partial: None,
-            aside: VecDeque::new(),
-            aside_bytes: 0,
+            aside: Aside::default(),
             read: 0,
             takers: 0,
             prepared: Prepared::default(),
@@ -85,28 +51,15 @@ impl Inbox {
         self.frames.push_back((frame, buf));
     }
 
-    fn set_aside(&mut self, body: Body) {
-        self.aside_bytes += body.len() + OVERHEAD;
-        self.aside.push_back(body);
-    }
-
     /// Hands the oldest of the messages that were put aside to the program.
+    #[inline]
     fn take_aside(&mut self) -> Option<Body> {
-        let body = self.aside.pop_front()?;
-        self.aside_bytes -= body.len() + OVERHEAD;
-        self.prepared.advance();
-        if self.aside.is_empty() {
-            self.aside.shrink_to(16);
-        }
-        Some(body)
+        self.aside.pop().inspect(|_| self.prepared.advance())
     }
 
     /// The places that messages are landing or lying in, each with how many messages come before its own.
     pub fn occupied(&self) -> impl Iterator<Item = (usize, &Place)> {
-        self.aside.iter().chain(&self.partial).enumerate().filter_map(|(earlier, body)| match body {
-            Body::Direct(place) => Some((earlier, place)),
-            Body::Heap(_) => None,
-        })
+        self.aside.places().chain(self.partial.as_ref().and_then(Body::place).map(|place| (self.aside.len(), place)))
     }
 
     /// The first `len` bytes of the place that is prepared for the message in the oldest frame.
@@ -116,14 +69,15 @@ impl Inbox {
 }
 
 impl Engine {
-    /// Gives the oldest frame's slot and part of the window back to the peer. If the peer is not short of slots, the
-    /// last one waits for the end of the next step, so that an answer leaves first.
+    /// Gives the oldest frame's slot and part of the window back to the peer. If that makes no credit due, the last
+    /// one's receive waits for the end of the next step, so that an answer leaves first.
     #[inline(always)]
     fn free_frame(&mut self) {
         let Some((frame, buf)) = self.inbox.frames.pop_front() else { return };
         self.changed = true;
         let is_last = self.inbox.frames.is_empty() && self.inbox.spent.is_none();
-        if is_last && matches!(frame, Frame::Carried(..)) && self.flow.may_keep_slot() {
+        if is_last && matches!(frame, Frame::Carried(..)) && !self.flow.slot_ends_batch() {
+            self.flow.free_slot();
             self.inbox.spent = Some(buf);
         } else {
             self.repost(buf);
@@ -132,18 +86,28 @@ impl Engine {
         }
     }
 
-    /// Whether a slot is waiting so.
+    /// Whether a receive is waiting so.
     #[inline(always)]
     pub(super) fn has_spent(&self) -> bool {
         self.inbox.spent.is_some()
     }
 
-    /// Frees that slot. Done before another frame comes in, this makes no credit due.
+    /// Posts that receive again.
     #[inline(always)]
     pub(super) fn free_spent(&mut self) {
         if let Some(buf) = self.inbox.spent.take() {
             self.repost(buf);
-            self.flow.free_slot();
+        }
+    }
+
+    /// Gives back the part of the oldest piece that a stream has read, so that it does not count against the writer.
+    fn free_what_was_read(&mut self) {
+        if let Some((Frame::Placed(part, len), _)) = self.inbox.frames.front_mut()
+            && self.inbox.aside.is_empty()
+        {
+            let freed = self.flow.free_start(self.inbox.read);
+            (part.total, *len, self.inbox.read) = (part.total - freed as u64, *len - freed, self.inbox.read - freed);
+            self.catch_up();
         }
     }
 
@@ -158,18 +122,18 @@ impl Engine {
         Ok(())
     }
 
-    /// Reads frames up to the end of a message, puts it aside, and says whether it got that far. It stops before a
-    /// message that is longer than `most`. An offer is sent to `place`, or else to the one prepared for it.
-    fn assemble(&mut self, most: usize, place: Option<&Place>) -> Result<bool> {
+    /// Reads frames up to the end of a message, puts it aside, and says whether it got that far. An offer is sent to
+    /// `place`, or else to the one prepared for it, if it fits.
+    ///
+    /// It never stops before a message because of its length: only reading on shows whether the sender has abandoned it.
+    fn assemble(&mut self, place: Option<&Place>) -> Result<bool> {
         while let Some(&(frame, _)) = self.inbox.frames.front() {
+            self.inbox.aside.reserve()?;
             // The flow has held every length against `max_message`, which is a `usize`.
             let last = match frame {
                 Frame::Carried(part, len) | Frame::Placed(part, len) => {
                     if part.first {
                         self.inbox.partial = None;
-                        if part.total as usize > most {
-                            break;
-                        }
                         self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(part.total as usize)?));
                     }
                     if let Some(Body::Heap(mut heap)) = self.inbox.partial.take() {
@@ -187,7 +151,6 @@ impl Engine {
                     let mut target = None;
                     match place.map_or_else(|| self.inbox.prepared_place(total), |place| place.first(total)) {
                         _ if abandoned => {}
-                        _ if total > most => break,
                         Some(place) => {
                             (target, self.inbox.partial) = (Some(place.remote()?), Some(Body::Direct(place)))
                         }
@@ -204,33 +167,28 @@ impl Engine {
             };
             self.free_frame();
             if let Some(body) = self.inbox.partial.take_if(|_| last) {
-                self.inbox.set_aside(body);
+                self.inbox.aside.push(body);
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Moves messages out of their slots, up to the limit, for a sender that cannot go on. The peer may be in the same state,
-    /// and would never read if nothing were taken from it.
+    /// Moves messages out of their slots, for a sender that cannot go on. The peer may be in the same state, and would
+    /// never read if nothing were taken from it.
     pub(super) fn put_aside(&mut self) -> Result<()> {
-        self.put_aside_up_to(self.options.max_message)
+        self.put_aside_until(self.options.max_message)
     }
 
-    /// For a stream's writer that cannot go on. Short writes use the slots up long before the window, and a program
-    /// that is used to sockets expects its bytes to count, not its writes.
-    pub(super) fn put_short_writes_aside(&mut self) -> Result<()> {
-        let crowded = 2 * self.inbox.frames.len() > self.flow.ours.slots.into();
-        if crowded { self.put_aside_up_to(self.options.window) } else { Ok(()) }
+    /// Likewise for a stream's writer. Short writes use the slots up long before the ring, and a program that is used
+    /// to sockets expects its bytes to count, not its writes.
+    pub(super) fn put_writes_aside(&mut self) -> Result<()> {
+        self.put_aside_until(sizes::ring(self.options.window).saturating_add(self.inbox.read))
     }
 
-    fn put_aside_up_to(&mut self, limit: usize) -> Result<()> {
-        while self.inbox.takers == 0 && !self.inbox.frames.is_empty() {
-            let Some(most) = limit.checked_sub(self.inbox.aside_bytes) else { break };
-            if !self.assemble(most, None)? {
-                break;
-            }
-        }
+    /// The last message may take it past `limit`.
+    fn put_aside_until(&mut self, limit: usize) -> Result<()> {
+        while self.inbox.takers == 0 && self.inbox.aside.bytes() < limit && self.assemble(None)? {}
         Ok(())
     }
 
@@ -253,9 +211,9 @@ impl Engine {
 
     fn next_assembled(&mut self) -> Result<Option<Option<Message>>> {
         if self.inbox.aside.is_empty() {
-            self.assemble(usize::MAX, None)?;
+            self.assemble(None)?;
         }
-        if let Some(body) = self.inbox.aside.front_mut() {
+        if let Some(body) = self.inbox.aside.front(&self.inbox.pool)? {
             body.on_heap(&self.inbox.pool)?;
         }
         let Some(Body::Heap(heap)) = self.inbox.take_aside() else { return self.nothing(None) };
@@ -272,26 +230,22 @@ impl Engine {
         self.inbox.prepared.check_apart(place, 1)?;
         let Place { region, range } = place;
         if self.inbox.aside.is_empty() {
-            self.assemble(range.len(), Some(place))?;
+            self.assemble(Some(place))?;
         }
-        let len = match (self.inbox.aside.front_mut(), self.inbox.frames.front()) {
-            (Some(body), _) if body.len() <= range.len() => {
-                if !matches!(body, Body::Direct(landed) if place.begins_with(landed)) {
-                    region.write_at(range.start, &body.on_heap(&self.inbox.pool)?.bytes)?;
-                }
-                self.changed = true;
-                return Ok(Some(self.inbox.take_aside().map(|body| body.len())));
-            }
-            (Some(body), _) => body.len() as u64,
-            (_, Some(&(Frame::Carried(Part { total, .. }, _) | Frame::Placed(Part { total, .. }, _), _))) => total,
-            (_, Some(&(Frame::Offer(total), _))) => total,
-            _ => return self.nothing(None),
-        };
-        Err(failure!(
-            MessageTooLarge,
-            "cannot receive a message of {len} bytes into a range of {}: it stays, for recv or a larger range",
-            range.len()
-        ))
+        let Some(body) = self.inbox.aside.front(&self.inbox.pool)? else { return self.nothing(None) };
+        if body.len() > range.len() {
+            return Err(failure!(
+                MessageTooLarge,
+                "cannot receive a message of {} bytes into a range of {}: it stays, for recv or a larger range",
+                body.len(),
+                range.len()
+            ));
+        }
+        if !body.place().is_some_and(|landed| place.begins_with(landed)) {
+            region.write_at(range.start, &body.on_heap(&self.inbox.pool)?.bytes)?;
+        }
+        self.changed = true;
+        Ok(Some(self.inbox.take_aside().map(|body| body.len())))
     }
 
     /// What a receiving step gives when nothing is there.
@@ -309,7 +263,12 @@ impl Engine {
         let mut filled = 0;
         while filled < into.len() {
             let (rest, skip) = (&mut into[filled..], self.inbox.read);
-            let (len, size) = match (self.inbox.aside.front_mut(), self.inbox.frames.front()) {
+            let aside = match self.inbox.aside.front(&self.inbox.pool) {
+                // Once bytes have been taken, an error must wait for the next call.
+                Err(_) if filled > 0 => break,
+                aside => aside?,
+            };
+            let (len, size) = match (aside, self.inbox.frames.front()) {
                 (Some(Body::Direct(_)), _) if filled > 0 => break,
                 (Some(body), _) => {
                     let message = &body.on_heap(&self.inbox.pool)?.bytes;
@@ -327,7 +286,7 @@ impl Engine {
                 }
                 // A message in pieces may yet be abandoned, so none of it counts until all of it is there.
                 (None, Some(_)) if filled == 0 => {
-                    if self.assemble(usize::MAX, None)? {
+                    if self.assemble(None)? {
                         continue;
                     }
                     break;
@@ -341,6 +300,8 @@ impl Engine {
                     self.inbox.prepared.advance();
                     self.free_frame();
                 }
+            } else {
+                self.free_what_was_read();
             }
         }
         Ok(filled)

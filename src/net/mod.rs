@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 mod arena;
+mod aside;
 mod blocking;
 pub(crate) mod close;
 mod connection;
@@ -20,12 +21,14 @@ mod listener;
 mod message;
 mod options;
 mod places;
+mod plain;
 mod queue;
 pub(crate) mod receive;
 pub(crate) mod remote;
 pub(crate) mod send;
 pub(crate) mod send_from;
 mod signals;
+mod sizes;
 mod stream;
 pub(crate) mod waiters;
 mod wire;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::wire::{ALIGN, WINDOWS};
+use super::wire::WINDOWS;
 use super::{failure, lock};
 use crate::{Context, Features, Pd, Result};
 
@@ -38,7 +38,7 @@ impl Default for ConnectionOptions {
         Self {
             max_message: 64 << 20,
             // With this, a connection that has used everything stays within 256 KiB.
-            window: 88 << 10,
+            window: 64 << 10,
             spin: None,
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
@@ -54,15 +54,17 @@ impl ConnectionOptions {
         Self::default()
     }
 
-    /// The longest message that the peer may send; 64 MiB by default. It also bounds the messages that are put aside
-    /// while a [`send`](crate::Connection::send) waits.
+    /// The longest message that the peer may send; 64 MiB by default. A [`send`](crate::Connection::send) that waits
+    /// puts the peer's messages aside until they add up to this.
     pub fn max_message(mut self, bytes: usize) -> Self {
         self.max_message = bytes;
         self
     }
 
-    /// How many bytes the peer can send before this side reads any, from 4 KiB to 1 GiB; 88 KiB by default. A larger
-    /// window, on both sides, speeds up large plain slices. Up to 1.625 times as much memory is registered for it.
+    /// How many bytes the peer can always be ahead of this side's reading, in up to 20 messages or writes; from 4 KiB to
+    /// 1 GiB, and 64 KiB by default. That holds if the peer's window is no smaller, and for at most 767 MiB.
+    ///
+    /// A larger window, on both sides, speeds up large plain slices. About twice as much memory is registered for it.
     pub fn window(mut self, bytes: usize) -> Self {
         self.window = bytes;
         self
@@ -100,7 +102,8 @@ impl ConnectionOptions {
     /// region that is registered once then serves them all. By default each connection has a domain of its own.
     ///
     /// Keys can be guessed, so whatever one of these peers may do to a region, all may. For that reason such a
-    /// connection opens no window, and takes large plain messages in SENDs, which is slower.
+    /// connection opens no window, and takes large plain messages in SENDs, which is slower. The peer can then be
+    /// ahead by 20 messages of up to 1,008 bytes, or by one of up to a [`window`](Self::window) and 24 MiB.
     pub fn shared_pd(mut self) -> Self {
         self.domains.get_or_insert_default();
         self
@@ -113,7 +116,7 @@ impl ConnectionOptions {
         if let Some(timeout) = self.peer_timeout.filter(|&timeout| timeout < MIN_PEER_TIMEOUT) {
             return Err(failure!(InvalidInput, "peer_timeout cannot be {timeout:?}: use {MIN_PEER_TIMEOUT:?} or more"));
         }
-        Ok(self.clone().window(self.window.next_multiple_of(2 * ALIGN)))
+        Ok(self.clone())
     }
 
     /// The domain for a new connection on `context`.

@@ -6,6 +6,7 @@ use super::arena::Arena;
 use super::engine::{Engine, INLINE};
 use super::flow::Route;
 use super::link::{Operation, Side};
+use super::plain::{Plain, Tail};
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
 use super::{failure, ready};
 use crate::{Error, Request, Result};
@@ -30,42 +31,6 @@ impl Outbox {
     #[inline]
     pub fn has_backlog(&self) -> bool {
         self.backlog.is_some()
-    }
-}
-
-/// Bytes that the device cannot read where they are.
-pub trait Plain {
-    fn size(&self) -> usize;
-
-    /// Visits the first `len` bytes in order, each run with its offset.
-    fn runs(&self, len: usize, visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()>;
-}
-
-impl Plain for [u8] {
-    #[inline]
-    fn size(&self) -> usize {
-        self.len()
-    }
-
-    #[inline]
-    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        visit(0, &self[..len])
-    }
-}
-
-impl Plain for [IoSlice<'_>] {
-    fn size(&self) -> usize {
-        self.iter().fold(0, |sum, slice| sum.saturating_add(slice.len()))
-    }
-
-    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        let mut at = 0;
-        for slice in self {
-            let run = &slice[..slice.len().min(len - at)];
-            visit(at, run)?;
-            at += run.len();
-        }
-        Ok(())
     }
 }
 
@@ -294,14 +259,12 @@ impl<'a, 'b> SendVectored<'a, 'b> {
         Self { parts, skip: 0, progress: Progress::new(parts.size()) }
     }
 
-    /// Posts one piece, which spans slices unless it begins inside one.
+    /// Posts one piece, which may span slices.
     fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         let progress = self.progress;
         let part = |len| progress.part(len == progress.left);
-        let len = ready!(match self.skip {
-            0 => engine.send_piece(self.parts, usize::MAX, part)?,
-            skip => engine.send_piece(&self.parts[0][skip..], usize::MAX, part)?,
-        });
+        let tail = Tail { parts: self.parts, skip: self.skip, left: progress.left };
+        let len = ready!(engine.send_piece(&tail, usize::MAX, part)?);
         (self.progress.left, self.progress.begun, self.skip) = (progress.left - len, true, self.skip + len);
         while let Some((first, rest)) = self.parts.split_first().filter(|(first, _)| first.len() <= self.skip) {
             (self.parts, self.skip) = (rest, self.skip - first.len());
@@ -354,10 +317,12 @@ fn send_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Optio
 
 #[inline]
 fn send_first_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Option<usize>> {
-    match send_bytes(engine, data)? {
-        None => engine.put_short_writes_aside().map(|()| None),
-        sent => Ok(sent),
+    let sent = send_bytes(engine, data)?;
+    // Waiting for the device alone cannot deadlock, and is no reason to copy what has come in.
+    if sent.is_none() && (engine.outbox.busy || engine.flow.route(data.size(), usize::MAX).is_none()) {
+        engine.put_writes_aside()?;
     }
+    Ok(sent)
 }
 
 impl Operation for SendBytes<'_, [u8]> {

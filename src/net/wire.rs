@@ -11,7 +11,10 @@ const FIRST: u8 = 1;
 const LAST: u8 = 2;
 const WHOLE: u8 = FIRST | LAST;
 
+/// A hello without its extension.
 pub const HELLO_LEN: usize = 48;
+/// Begins the extension.
+const SLACK_TAG: [u8; 2] = *b"SL";
 /// The bytes that a confirming READ fetches.
 pub const BEACON_LEN: usize = 8;
 pub const HEADER_LEN: usize = 16;
@@ -28,6 +31,8 @@ pub const WINDOWS: std::ops::RangeInclusive<usize> = 4096..=1 << 30;
 pub struct Hello {
     /// How many data frames may be on their way to it, or unread.
     pub slots: u16,
+    /// How many more it takes from a peer whose hello has slack too; 0 without the extension.
+    pub slack: u16,
     /// The longest frame that it takes.
     pub slot_size: usize,
     pub max_message: u64,
@@ -77,7 +82,8 @@ impl Hello {
             let (rkey, addr) = slice.map_or((0, 0), |slice| (slice.rkey(), slice.addr()));
             [&rkey.to_be_bytes()[..], &addr.to_be_bytes()].concat()
         };
-        let fields: [&[u8]; 8] = [
+        let extension = [SLACK_TAG, self.slack.to_be_bytes()];
+        let fields: [&[u8]; 9] = [
             &MAGIC,
             &[VERSION, 0],
             &self.slots.to_be_bytes(),
@@ -86,11 +92,12 @@ impl Hello {
             &(self.window_len() as u32).to_be_bytes(),
             &place(self.window),
             &place(self.beacon),
+            if self.slack > 0 { extension.as_flattened() } else { &[] },
         ];
         fields.concat()
     }
 
-    /// What follows the hello, such as RoCE's padding, is ignored.
+    /// Anything else that follows the hello, such as RoCE's padding, is ignored.
     pub fn parse(bytes: &[u8]) -> Result<Self> {
         let rest = &mut after_version(bytes)?;
         if bytes.len() < HELLO_LEN {
@@ -110,13 +117,17 @@ impl Hello {
                 "it announces {slots} slots of {slot_size} bytes, where {SLOTS:?} of {SLOT_SIZES:?} are allowed"
             ));
         }
+        let slack = if take(rest) == SLACK_TAG { u16::from_be_bytes(take(rest)) } else { 0 };
+        if slack >= slots {
+            return Err(failure!(Protocol, "it announces a slack of {slack}, which is not below its {slots} slots"));
+        }
         let window = RemoteSlice::new(addr, len, rkey).ok();
         if len > 0 && !(WINDOWS.contains(&len) && len % (2 * ALIGN) == 0 && window.is_some()) {
             return Err(failure!(Protocol, "it announces an impossible window of {len} bytes at {addr:#x}"));
         }
         let beacon = RemoteSlice::new(beacon_addr, BEACON_LEN, beacon_key)
             .map_err(|_| failure!(Protocol, "it announces an impossible beacon at {beacon_addr:#x}"))?;
-        Ok(Self { slots, slot_size, max_message, window: window.filter(|_| len > 0), beacon: Some(beacon) })
+        Ok(Self { slots, slack, slot_size, max_message, window: window.filter(|_| len > 0), beacon: Some(beacon) })
     }
 }
 

@@ -4,7 +4,8 @@ use std::fmt::Debug;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use rdma_verbs::{Access, Connection, ConnectionOptions, ErrorKind, Frozen, Listener, Pd, Shared};
+use fastrand::Rng;
+use rdma_verbs::{Access, Connection, ConnectionOptions, ErrorKind, Frozen, Listener, Pd, Protocol, Shared};
 use rustix::event::epoll;
 
 use crate::support::TestDevice;
@@ -79,6 +80,15 @@ pub fn fails<T: Debug>(result: rdma_verbs::Result<T>, kind: ErrorKind, words: &s
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?} is not {kind:?} with {words:?}");
 }
 
+/// Checks the error of a call whose request the peer's device has refused. iWARP only ends the connection.
+#[track_caller]
+pub fn refused<T: Debug>(device: &TestDevice, result: rdma_verbs::Result<T>) {
+    match device.open().capabilities().protocol {
+        Protocol::IWARP => fails(result, ErrorKind::Disconnected, "a device refused a READ or WRITE"),
+        _ => fails(result, ErrorKind::RemoteAccess, "refused"),
+    }
+}
+
 pub fn frozen(pd: &Pd, bytes: &[u8]) -> Frozen {
     pd.register(bytes.to_vec()).unwrap().freeze(Access::empty()).unwrap()
 }
@@ -92,6 +102,21 @@ pub fn contents(region: &Shared, range: std::ops::Range<usize>) -> Vec<u8> {
     let mut bytes = vec![0; range.len()];
     region.read_at(range.start, &mut bytes).unwrap();
     bytes
+}
+
+/// `RDMA_VERBS_SEED` takes other seeds, as `7` or `1..=100`. A failing test prints the last.
+pub fn seeds() -> impl Iterator<Item = Rng> {
+    let chosen = std::env::var("RDMA_VERBS_SEED").ok().map(|seeds| {
+        let (first, last) = seeds.split_once("..=").unwrap_or((&seeds, &seeds));
+        first.parse().unwrap()..=last.parse().unwrap()
+    });
+    chosen.unwrap_or(1..=3).inspect(|seed| println!("RDMA_VERBS_SEED={seed}")).map(Rng::with_seed)
+}
+
+/// Every order of magnitude up to `most` is as likely as any other.
+pub fn any_size(rng: &mut Rng, most: usize) -> usize {
+    let bound = 1 << rng.u32(..=most.next_power_of_two().ilog2());
+    rng.usize(..=most.min(bound))
 }
 
 /// `None` if the call would block.

@@ -7,6 +7,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod allowance;
 mod common;
 mod cost;
 mod echo;

@@ -1,6 +1,4 @@
 //! Random sizes, pauses and cancellations, and what is received is what was sent.
-//!
-//! `RDMA_VERBS_SEED` takes other seeds, as `7` or `1..=100`.
 
 use std::cell::RefCell;
 use std::pin::pin;
@@ -20,24 +18,13 @@ const STEPS: usize = 100;
 /// Messages take these parts of the receiver's region in turn.
 const PLACES: usize = 6;
 
-/// A failing test prints the last.
-fn seeds() -> impl Iterator<Item = Rng> {
-    let chosen = std::env::var("RDMA_VERBS_SEED").ok().map(|seeds| {
-        let (first, last) = seeds.split_once("..=").unwrap_or((&seeds, &seeds));
-        first.parse().unwrap()..=last.parse().unwrap()
-    });
-    chosen.unwrap_or(1..=3).inspect(|seed| println!("RDMA_VERBS_SEED={seed}")).map(Rng::with_seed)
-}
-
 fn settings(rng: &mut Rng) -> ConnectionOptions {
     let options = options().max_message(LONGEST).window([10_000, 65_536, 90_112][rng.usize(..3)]);
     if rng.u8(..4) == 0 { options.shared_pd() } else { options }
 }
 
-/// Every order of magnitude is as likely as any other.
 fn size(rng: &mut Rng) -> usize {
-    let most = 1 << rng.u32(..=LONGEST.ilog2());
-    rng.usize(..=most)
+    any_size(rng, LONGEST)
 }
 
 /// Perhaps pauses, then runs `future`, and perhaps drops it after a few polls.

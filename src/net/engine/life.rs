@@ -44,7 +44,7 @@ impl Engine {
 
     fn establish(&mut self, answer: &[u8]) -> Result<()> {
         if self.flow.peer == Hello::default() {
-            self.flow.peer = Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?;
+            self.flow.meet(Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?);
             // On iWARP the accepting side may not send until this has come.
             self.send_control(Frame::Ready)?;
             if self.is_iwarp() {

@@ -10,20 +10,17 @@ use std::time::{Duration, Instant};
 use super::ConnectionOptions;
 use super::arena::Arena;
 use super::close::Ending;
-use super::flow::{Flow, Phase, SPARE_RECEIVES};
+use super::flow::{Flow, Phase};
 use super::inbox::Inbox;
 use super::queue::Queue;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
-use super::wire::{ALIGN, BEACON_LEN, Frame, HEADER_LEN, Hello, SLOT_SIZES};
+use super::sizes::{self, RECEIVES, SLACK, SLOT_SIZE, SLOTS};
+use super::wire::{BEACON_LEN, Frame, HEADER_LEN, Hello};
 use crate::{
     Access, Attached, Buf, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result, Shared, Status,
 };
 
-/// With the spare receives that makes 31, and rxe rounds one more than that up to a power of two.
-const SLOTS: u16 = 20;
-const SLOT_SIZE: usize = 1024;
-const RECEIVES: u32 = (SLOTS + SPARE_RECEIVES) as u32;
 /// A header and 64 bytes, which is all that siw takes.
 pub const INLINE: usize = HEADER_LEN + 64;
 /// The most segments in one request.
@@ -54,9 +51,9 @@ impl Resources {
         };
         // Other peers could reach a window in a shared domain, so there the slots get its memory.
         let (window, slot_size) = if options.domains.is_none() {
-            (Some(pd.alloc_shared(options.window, Access::REMOTE_WRITE)?), SLOT_SIZE)
+            (Some(pd.alloc_shared(sizes::ring(options.window), Access::REMOTE_WRITE)?), SLOT_SIZE)
         } else {
-            (None, (SLOT_SIZE + options.window / RECEIVES as usize / ALIGN * ALIGN).min(*SLOT_SIZES.end()))
+            (None, sizes::slot_without_ring(options.window))
         };
         let beacon = qp.attach(&pd.alloc_shared(BEACON_LEN, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
         for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
@@ -113,9 +110,10 @@ impl Engine {
 
         let max_message = options.max_message as u64;
         let lent = window.as_ref().map(Shared::remote);
-        let ours = Hello { slots: SLOTS, slot_size, max_message, window: lent, beacon: Some(beacon.remote()) };
+        let ours =
+            Hello { slots: SLOTS, slack: SLACK, slot_size, max_message, window: lent, beacon: Some(beacon.remote()) };
         let mut flow = Flow::new(ours, if peer.is_some() { Phase::Silent } else { Phase::Open });
-        flow.peer = peer.unwrap_or_default();
+        flow.meet(peer.unwrap_or_default());
         let landing = if limits.has(Features::READ_INTO_BUF) { Access::empty() } else { Access::REMOTE_WRITE };
         let has_immediates = limits.has(Features::IMMEDIATES);
         Self {
@@ -126,9 +124,9 @@ impl Engine {
             signals,
             options: options.clone(),
             flow,
-            inbox: Inbox::new(window, SLOTS.into()),
-            outbox: Outbox::new(Arena::new(options.window / 2, Access::empty()), has_immediates),
-            landing: Arena::new(options.window / 8, landing),
+            inbox: Inbox::new(window, (SLOTS + SLACK).into()),
+            outbox: Outbox::new(Arena::new(sizes::staging(options.window), Access::empty()), has_immediates),
+            landing: Arena::new(sizes::landing(options.window), landing),
             ending: Ending::default(),
             failure: None,
             changed: false,

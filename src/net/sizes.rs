@@ -1,0 +1,44 @@
+//! How much memory a connection sets aside, so that its peer can always be as far ahead as the documentation says.
+//!
+//! Credit is returned in batches, and a reader may stop just short of one. So the slots and the ring hold the allowance
+//! and a batch.
+
+use super::flow::SPARE_RECEIVES;
+use super::wire::{ALIGN, HEADER_LEN, SLOT_SIZES, WINDOWS};
+
+/// How many messages the peer can be ahead.
+const MESSAGES: u16 = 20;
+/// A piece is at most this fraction of the sender's window.
+const PIECES: u16 = 4;
+/// The frames that those messages take if they fill a window. Besides one each, they are cut where a piece is full, at
+/// the end of the ring, and where a stream's reader has stopped.
+const FRAMES: u16 = MESSAGES + (PIECES - 1) + 2;
+/// What the hello announces. A batch of credit is half of the slots.
+pub const SLOTS: u16 = 20;
+pub const SLACK: u16 = FRAMES + (SLOTS / 2 - 1) - SLOTS;
+/// With one for the frame that was read last, whose credit may leave before its receive is posted again.
+pub const RECEIVES: u32 = (SLOTS + SLACK + SPARE_RECEIVES + 1) as u32;
+pub const SLOT_SIZE: usize = 1024;
+/// Registration counts whole pages, of at least this size.
+pub const PAGE: usize = 4096;
+
+/// The ring for a `window`. Each piece is padded, and a batch of credit is a quarter of the ring.
+pub fn ring(window: usize) -> usize {
+    let needed = window + usize::from(FRAMES + 1) * ALIGN;
+    (needed + needed.div_ceil(3)).next_multiple_of(PAGE).min(*WINDOWS.end())
+}
+
+/// Without a ring, the slots hold the `window`.
+pub fn slot_without_ring(window: usize) -> usize {
+    (HEADER_LEN + window.div_ceil(FRAMES.into())).next_multiple_of(ALIGN).clamp(SLOT_SIZE, *SLOT_SIZES.end())
+}
+
+/// The arena that plain slices are sent from, which holds two pieces.
+pub fn staging(window: usize) -> usize {
+    2 * window.div_ceil(PIECES.into())
+}
+
+/// The arena that READs into plain slices pass through.
+pub fn landing(window: usize) -> usize {
+    window / 8
+}
