@@ -91,6 +91,7 @@ mod readme {}
 #[doc = include_str!("../docs/connections.md")]
 mod connections {}
 mod error;
+mod exit;
 mod ffi;
 mod wait;
 

@@ -4,10 +4,15 @@ use std::collections::VecDeque;
 
 use super::queue::Queue;
 use super::wire::ALIGN;
-use crate::{Access, Attached, Result, Shared, Span};
+use crate::{Access, Attached, Qp, Result, Shared, Span};
 
 /// For a block that stays taken until it is [released](Arena::release).
 pub const HELD: u64 = u64::MAX;
+
+/// Blocks of up to this size are no reason to grow.
+const SMALL: usize = 64;
+/// How many chances to grow an arena lets pass after it has failed to.
+const PATIENCE: u32 = 256;
 
 #[derive(Debug)]
 struct Block {
@@ -17,39 +22,82 @@ struct Block {
     until: u64,
 }
 
-/// A ring of blocks, registered on first use.
+/// A ring of blocks. It has its memory from the start, so that using it never fails for a limit.
 #[derive(Debug)]
 pub struct Arena {
-    region: Option<Attached<Shared>>,
+    region: Attached<Shared>,
     size: usize,
+    /// The size that it grows to when it is used, if that much can be registered.
+    full_size: usize,
     access: Access,
+    /// How many chances to do so it has yet to let pass.
+    holding_back: u32,
     blocks: VecDeque<Block>,
 }
 
+fn register(qp: &Qp, size: usize, access: Access) -> Result<Attached<Shared>> {
+    qp.attach(&qp.pd().alloc_shared(size, access)?)
+}
+
 impl Arena {
-    pub fn new(size: usize, access: Access) -> Self {
-        Self { region: None, size: size.next_multiple_of(2 * ALIGN), access, blocks: VecDeque::new() }
+    /// One in the first `size` bytes of `region`. It grows to about `full_size`, in a new region with `access`.
+    pub fn within(region: Attached<Shared>, (size, full_size): (usize, usize), access: Access) -> Self {
+        let full_size = full_size.next_multiple_of(2 * ALIGN);
+        Self { region, size, full_size, access, holding_back: 0, blocks: VecDeque::new() }
+    }
+
+    pub fn new(qp: &Qp, (size, full_size): (usize, usize), access: Access) -> Result<Self> {
+        let size = size.next_multiple_of(2 * ALIGN);
+        Ok(Self::within(register(qp, size, access)?, (size, full_size), access))
     }
 
     /// A new one like it, of about `size` bytes.
-    pub fn resized(&self, size: usize) -> Self {
-        Self::new(size, self.access)
+    pub fn resized(&self, qp: &Qp, size: usize) -> Result<Self> {
+        Self::new(qp, (size, size), self.access)
     }
 
-    /// The largest block to ask for, so that one can be filled while another is in flight.
-    pub fn largest(&self) -> usize {
-        self.size / 2
-    }
-
-    /// The offset of `len` bytes, which are taken until `until` requests have retired; `None` while there is no room.
-    pub fn take(&mut self, queue: &Queue, len: usize, until: u64) -> Result<Option<usize>> {
-        if self.region.is_none() {
-            self.region = Some(queue.qp.attach(&queue.qp.pd().alloc_shared(self.size, self.access)?)?);
-            self.blocks.reserve(Queue::DEPTH as usize);
+    /// How many of `len` bytes to put in one block. That is at most half of the arena, so that one block can be filled
+    /// while another is in flight.
+    #[inline]
+    pub fn piece(&mut self, queue: &Queue, len: usize) -> usize {
+        if self.size < self.full_size && len > SMALL {
+            self.grow(queue);
         }
+        len.min(self.size / 2)
+    }
+
+    /// The longest that a piece gets.
+    pub fn longest_piece(&self) -> usize {
+        self.size.max(self.full_size) / 2
+    }
+
+    #[cold]
+    fn grow(&mut self, queue: &Queue) {
+        self.reclaim(queue);
+        if self.holding_back > 0 {
+            self.holding_back -= 1;
+        } else if self.blocks.is_empty() {
+            match register(&queue.qp, self.full_size, self.access) {
+                Ok(region) => (self.region, self.size) = (region, self.full_size),
+                // What it has will do, only more slowly.
+                Err(_) => self.holding_back = PATIENCE,
+            }
+        }
+    }
+
+    #[inline]
+    fn reclaim(&mut self, queue: &Queue) {
         while self.blocks.front().is_some_and(|block| queue.has_retired(block.until)) {
             self.blocks.pop_front();
         }
+    }
+
+    /// The offset of `len` bytes, which are taken until `until` requests have retired; `None` while there is no room.
+    pub fn take(&mut self, queue: &Queue, len: usize, until: u64) -> Option<usize> {
+        if self.blocks.capacity() == 0 {
+            self.blocks.reserve(Queue::DEPTH as usize);
+        }
+        self.reclaim(queue);
         let len = len.max(1).next_multiple_of(ALIGN);
         let start = match (self.blocks.front(), self.blocks.back()) {
             (Some(oldest), Some(newest)) if newest.start < oldest.start => {
@@ -60,7 +108,7 @@ impl Arena {
             (None, _) => Some(0),
         };
         self.blocks.extend(start.map(|start| Block { start, end: start + len, until }));
-        Ok(start)
+        start
     }
 
     /// Frees the held block at `start` once `until` requests have retired.
@@ -71,7 +119,7 @@ impl Arena {
     }
 
     pub fn region(&self) -> &Attached<Shared> {
-        self.region.as_ref().expect("a block has been taken")
+        &self.region
     }
 
     pub fn span(&self, start: usize, len: usize) -> Result<Span<'_, Shared>> {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::link::{Link, Operation, Side};
 use super::signals::Bell;
+use super::waiters::Ticket;
 use super::{failure, lock};
 use crate::{Error, Features, Result};
 
@@ -123,9 +124,10 @@ impl Link {
         clock: &Clock,
     ) -> Result<Result<O::Output>> {
         let (bell, waker) = sleeper.map(|(bell, waker)| (&**bell, waker)).unzip();
-        let (mut raised, mut expired) = (None, None);
+        let (mut raised, mut expired, mut ticket) = (None, None, Ticket::default());
         loop {
-            if let Some(outcome) = self.step(operation, raised, waker.filter(|_| expired.is_none())) {
+            let waiter = waker.filter(|_| expired.is_none()).map(|waker| (&mut ticket, waker));
+            if let Some(outcome) = self.step(operation, raised, waiter) {
                 return Ok(outcome);
             }
             if let Some(timeout) = expired {
@@ -134,9 +136,7 @@ impl Link {
             let (timeout, left) = (clock.timeout, clock.timeout.map(|all| all.saturating_sub(clock.start.elapsed())));
             let nap = if bell.is_some() { left } else { Some(left.map_or(GLANCE, |left| left.min(GLANCE))) };
             let woken = self.signals.wait(bell, nap);
-            if let Some(waker) = waker {
-                self.waiters.remove(waker);
-            }
+            self.waiters.remove(&mut ticket);
             (raised, expired) = (Some(woken?), timeout.filter(|_| left == Some(Duration::ZERO)));
         }
     }

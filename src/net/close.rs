@@ -13,9 +13,7 @@ pub(super) struct Ending {
     /// The phase that the program has asked for, and the one that the peer has been told of.
     wanted: Option<Phase>,
     announced: Option<Phase>,
-    /// Frames that the peer's program will act on, which are the data frames and these announcements.
-    announcements: u64,
-    /// How many of those the last confirming READ covers, and how many requests must retire for it.
+    /// How much of the queue's work the last confirming READ covers, and how many requests must retire for it.
     confirming: (u64, u64),
 }
 
@@ -37,7 +35,7 @@ impl Ending {
 
 impl Engine {
     /// Asks for the peer to be told of `phase`, behind what has been sent.
-    fn end(&mut self, phase: Phase) {
+    pub(super) fn end(&mut self, phase: Phase) {
         if self.ending.wanted < Some(phase) {
             (self.ending.wanted, self.changed) = (Some(phase), true);
             self.catch_up();
@@ -48,21 +46,21 @@ impl Engine {
     pub(super) fn send_ending(&mut self) -> Result<()> {
         if self.ending.is_due() && !self.outbox.has_backlog() {
             let closing = self.ending.wanted == Some(Phase::Closed);
-            if self.send_control(if closing { Frame::Close(self.flow.frames().1) } else { Frame::Shutdown })? {
+            if self.send_control(if closing { Frame::Close(self.flow.arrived()) } else { Frame::Shutdown })? {
                 (self.ending.announced, self.changed) = (self.ending.wanted, true);
-                self.ending.announcements += 1;
             }
         }
         Ok(())
     }
 
-    /// Whether everything up to now has reached the peer's device. Otherwise it sees to it that this becomes known.
+    /// Whether everything that was posted up to now, by whatever operation, is done and has reached the peer's device.
+    /// Otherwise it sees to it that this becomes known.
     /// `target` keeps an operation from waiting for what others send later.
     fn confirm(&mut self, target: &mut Option<u64>) -> Result<bool> {
         if self.outbox.has_backlog() || self.ending.is_due() {
             return Ok(false);
         }
-        let sent = self.flow.frames().0 + self.ending.announcements;
+        let sent = self.queue.work();
         if let Some(until) = *target {
             return Ok(self.queue.has_retired(until));
         }
@@ -81,14 +79,15 @@ impl Engine {
         match self.confirm(target) {
             Ok(true) => return Ok(Some(())),
             Ok(false) => {}
-            Err(error) => {
-                let error = self.blame(error);
-                self.fail(error);
-            }
+            Err(error) => self.give_up(error),
         }
         let closed = self.flow.phase == Phase::Closed;
-        if self.failure.is_none() && !(closed && self.outbox.has_backlog()) {
+        let is_hopeless = closed && self.outbox.has_backlog() && !self.queue.has_parked();
+        if self.failure.is_none() && !is_hopeless {
             return Ok(None);
+        }
+        if self.failure.is_some() {
+            self.await_stop()?;
         }
         match closed {
             true if self.flow.peer_closed_with_everything() && !self.outbox.has_backlog() => Ok(Some(())),
@@ -98,7 +97,7 @@ impl Engine {
     }
 }
 
-/// Waits until what has been sent is in the peer's memory.
+/// Waits until what has been sent is in the peer's memory, and the device has finished with every earlier operation.
 #[derive(Default)]
 pub struct Flush {
     target: Option<u64>,

@@ -29,8 +29,11 @@ use crate::{Attachable, CmId, Pd, RemoteSlice, Result, Shared};
 /// # Ok(()) }
 /// ```
 ///
-/// Every call takes `&self`, so threads can share it. There is no background thread: the connection moves on inside
-/// calls. Dropping it is like [`close`](Self::close), but waits no longer than [`ConnectionOptions::linger`].
+/// Every call takes `&self`, so threads can share it. No thread serves it: the connection moves on inside calls.
+///
+/// **Dropping** it is like [`close`](Self::close), for at most [`ConnectionOptions::linger`]. If the peer's machine does
+/// not answer within 200 ms, the drop returns and a thread of the crate's does the waiting. Until that ends, the peer
+/// keeps its access to the regions. To be sure of the moment, call `close` or [`abort`](Self::abort).
 ///
 /// **Failure.** Any call can report that the connection has failed, and later ones repeat it: [`Disconnected`] if the
 /// peer's process ended, [`Unreachable`] if its machine or the link is dead, [`Protocol`](crate::ErrorKind::Protocol)
@@ -151,9 +154,9 @@ impl Connection {
     ///
     /// # Errors
     /// As there; [`MessageTooLarge`] once a message that is longer than the range has arrived whole, which then stays
-    /// on the heap for a later call; [`OutOfBounds`];
-    /// [`InvalidInput`] unless the region is of this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or
-    /// if the range overlaps one that is [prepared](Self::prepare_recv) for another message.
+    /// on the heap for a later call; [`OutOfBounds`]; [`InvalidInput`] unless the region is of this connection's
+    /// [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or if the range overlaps one that is
+    /// [prepared](Self::prepare_recv) for another message.
     pub fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
         self.0.run(self.0.prepare(|engine| RecvInto::new(engine, region, range))?)
     }
@@ -188,8 +191,9 @@ impl Connection {
     /// Copies `data` to the start of `to`, and returns once it has arrived. The peer's program is not involved.
     ///
     /// # Errors
-    /// [`OutOfBounds`] if `to` is shorter; [`TimedOut`], after which any part may yet be written. If the peer's device
-    /// refuses, the connection fails: with [`RemoteAccess`], or on iWARP with [`Disconnected`].
+    /// [`OutOfBounds`] if `to` is shorter; [`TimedOut`], after which any part may yet be carried out, until a
+    /// [`flush`](Self::flush). If the peer's device refuses, the connection fails: with [`RemoteAccess`], or on iWARP
+    /// with [`Disconnected`].
     pub fn write(&self, data: &[u8], to: RemoteSlice) -> Result<()> {
         self.0.run(Write::new(data, to)?)
     }
@@ -248,8 +252,12 @@ impl Connection {
 
     /// Waits until every message sent so far is in the peer's memory, whether or not its program has received it.
     ///
+    /// It also waits for what is left of earlier sends and one-sided operations, those that timed out too. The device has
+    /// then finished with their regions, which can be used again or thawed.
+    ///
     /// # Errors
-    /// [`TimedOut`]; [`Disconnected`] if the peer closed before that.
+    /// [`TimedOut`]; [`Disconnected`] if the peer closed before everything had arrived. If the connection has ended or
+    /// failed, the device has finished with the regions all the same, unless the error is [`DeviceFailed`].
     pub fn flush(&self) -> Result<()> {
         self.0.run(Flush::default())
     }
@@ -272,13 +280,25 @@ impl Connection {
 
     /// Ends the connection once everything sent is in the peer's memory. The peer can receive it all afterwards, and
     /// then gets `None`. On this side, calls that wait in other threads fail with [`Disconnected`], as do later ones.
+    /// The device's access to the regions has ended when it returns, as after [`abort`](Self::abort).
     ///
     /// # Errors
-    /// As [`flush`](Self::flush). The connection ends all the same.
+    /// As [`flush`](Self::flush). The connection and that access end all the same.
     pub fn close(&self) -> Result<()> {
-        let outcome = self.0.run(Close::default());
-        self.0.hang_up();
-        outcome
+        self.0.hang_up(self.0.run(Close::default()))
+    }
+
+    /// Ends the connection at once, without waiting for the peer. When it returns, the device has stopped: neither the
+    /// peer's one-sided operations nor this side's unfinished ones touch any region again.
+    ///
+    /// What is still on its way may be lost. The peer gets [`Disconnected`] after the messages that have arrived, and
+    /// `None` only if an earlier `shutdown` or `close` has reached it. On this side, calls that wait in other threads
+    /// fail with `Disconnected`, as do later ones.
+    ///
+    /// # Errors
+    /// [`DeviceFailed`] if the device has not stopped within 2 s.
+    pub fn abort(&self) -> Result<()> {
+        self.0.abort()
     }
 
     /// Limits how long a call that receives may wait; by default there is no limit.

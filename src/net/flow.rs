@@ -204,9 +204,9 @@ impl Flow {
         self.phase == Phase::Open && message >= first && self.inbound.allows(message)
     }
 
-    /// Data frames sent, and data frames that have arrived.
-    pub fn frames(&self) -> (u64, u64) {
-        (self.used.slots, self.taken.slots)
+    /// How many data frames have arrived.
+    pub fn arrived(&self) -> u64 {
+        self.taken.slots
     }
 
     /// Whether the peer closed after everything from this side had reached it.
@@ -214,7 +214,7 @@ impl Flow {
         self.phase == Phase::Closed && self.had_at_close == self.used.slots
     }
 
-    /// The oldest data frame has been read.
+    /// The oldest data frame has been read, and its receive posted again.
     #[inline(always)]
     pub fn free(&mut self, frame: &Frame) {
         self.free_slot();
@@ -237,10 +237,10 @@ impl Flow {
         freed
     }
 
-    /// Whether freeing one more slot would make credit due.
+    /// Whether freeing one more slot would make no credit due.
     #[inline(always)]
-    pub fn slot_ends_batch(&self) -> bool {
-        self.freed.since(self.told).slots + 1 >= self.receiving.batch.slots
+    pub fn may_keep_slot(&self) -> bool {
+        self.freed.since(self.told).slots + 1 < self.receiving.batch.slots
     }
 
     /// Where in the window the oldest unread piece is.

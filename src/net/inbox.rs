@@ -51,6 +51,11 @@ impl Inbox {
         self.frames.push_back((frame, buf));
     }
 
+    /// How many receives it holds.
+    pub fn held(&self) -> usize {
+        self.frames.len() + usize::from(self.spent.is_some())
+    }
+
     /// Hands the oldest of the messages that were put aside to the program.
     #[inline]
     fn take_aside(&mut self) -> Option<Body> {
@@ -69,15 +74,14 @@ impl Inbox {
 }
 
 impl Engine {
-    /// Gives the oldest frame's slot and part of the window back to the peer. If that makes no credit due, the last
-    /// one's receive waits for the end of the next step, so that an answer leaves first.
+    /// Gives the oldest frame's slot and part of the window back to the peer. If the peer is not short of slots, the
+    /// last one waits for the end of the next step, so that an answer leaves first.
     #[inline(always)]
     fn free_frame(&mut self) {
         let Some((frame, buf)) = self.inbox.frames.pop_front() else { return };
         self.changed = true;
         let is_last = self.inbox.frames.is_empty() && self.inbox.spent.is_none();
-        if is_last && matches!(frame, Frame::Carried(..)) && !self.flow.slot_ends_batch() {
-            self.flow.free_slot();
+        if is_last && matches!(frame, Frame::Carried(..)) && self.flow.may_keep_slot() {
             self.inbox.spent = Some(buf);
         } else {
             self.repost(buf);
@@ -86,17 +90,18 @@ impl Engine {
         }
     }
 
-    /// Whether a receive is waiting so.
+    /// Whether a slot is waiting so.
     #[inline(always)]
     pub(super) fn has_spent(&self) -> bool {
         self.inbox.spent.is_some()
     }
 
-    /// Posts that receive again.
+    /// Frees that slot. Done before another frame comes in, this makes no credit due.
     #[inline(always)]
     pub(super) fn free_spent(&mut self) {
         if let Some(buf) = self.inbox.spent.take() {
             self.repost(buf);
+            self.flow.free_slot();
         }
     }
 

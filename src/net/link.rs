@@ -9,10 +9,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use super::blocking::Sleepers;
-use super::close::{Close, Flush, Shutdown};
+use super::close::Shutdown;
 use super::engine::Engine;
 use super::signals::{Raised, Signals};
-use super::waiters::Waiters;
+use super::waiters::{Ticket, Waiters};
 use super::{failure, lock};
 use crate::{Error, ErrorKind, Pd, Result};
 
@@ -65,7 +65,7 @@ pub(super) struct State {
 }
 
 pub struct Link {
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
     pub(super) signals: Arc<Signals>,
     pub(crate) waiters: Arc<Waiters>,
     pub(super) sleepers: Sleepers,
@@ -75,7 +75,6 @@ pub struct Link {
     pub(super) spin: Duration,
     /// How many runs of steps a blocking call makes before its first pause.
     pub(super) first_runs: u32,
-    pub(crate) linger: Duration,
     /// Whether a drop has something left to do.
     open: AtomicBool,
     process: u32,
@@ -100,17 +99,32 @@ impl Link {
             } else {
                 1
             },
-            linger: engine.options.linger,
             open: AtomicBool::new(false),
             process: std::process::id(),
-            state: Mutex::new(State {
+            state: Arc::new(Mutex::new(State {
                 engine,
                 timeouts: [None; 2],
                 interest: [Interest::None; 2],
                 ringing: false,
                 is_watched: false,
                 is_awaited: false,
-            }),
+            })),
+        }
+    }
+
+    /// Another handle, to finish what a drop has begun. The program's event loop has no part in that.
+    pub(super) fn heir(&self) -> Self {
+        let mut state = self.lock();
+        (state.interest, state.is_watched) = ([Interest::None; 2], false);
+        self.signals.bell.silence();
+        Self {
+            state: self.state.clone(),
+            signals: self.signals.clone(),
+            waiters: Arc::default(),
+            sleepers: Sleepers::default(),
+            pd: self.pd.clone(),
+            open: AtomicBool::new(false),
+            ..*self
         }
     }
 
@@ -133,14 +147,22 @@ impl Link {
         self.open.store(false, Ordering::Relaxed);
     }
 
-    /// Disconnects, after the program has closed the connection and may still hold it.
-    pub fn hang_up(&self) {
-        self.closed();
-        self.fail(failure!(Disconnected, "this side has closed the connection to {}", self.peer));
+    /// Disconnects after a `close` with this `outcome`, as the program may still hold the connection.
+    pub fn hang_up(&self, outcome: Result<()>) -> Result<()> {
+        outcome.and(self.stop(failure!(Disconnected, "this side has closed the connection to {}", self.peer)))
     }
 
-    fn fail(&self, error: Error) {
-        self.act(|engine| engine.fail(error));
+    pub fn abort(&self) -> Result<()> {
+        self.stop(failure!(Disconnected, "this side has aborted the connection to {}", self.peer))
+    }
+
+    /// Disconnects, and waits until the device has stopped.
+    fn stop(&self, error: Error) -> Result<()> {
+        self.closed();
+        self.act(|engine| {
+            engine.fail(error);
+            engine.await_stop()
+        })
     }
 
     #[inline]
@@ -201,21 +223,21 @@ impl Link {
         outcome
     }
 
-    /// Steps `operation` once, after acting on `raised`. If it cannot finish, `waker` is woken at the next change.
+    /// Steps `operation` once, after acting on `raised`. If it cannot finish, `waiter` is woken at the next change.
     pub(crate) fn step<O: Operation>(
         &self,
         operation: &mut O,
         raised: Option<Raised>,
-        waker: Option<&Waker>,
+        waiter: Option<(&mut Ticket, &Waker)>,
     ) -> Option<Result<O::Output>> {
         let mut state = self.lock();
-        let outcome = step(&mut state.engine, operation, raised, raised.is_some() || waker.is_some());
-        if let (None, Some(waker)) = (&outcome, waker) {
+        let outcome = step(&mut state.engine, operation, raised, raised.is_some() || waiter.is_some());
+        if let (None, Some((ticket, waker))) = (&outcome, waiter) {
             // The others are woken for what this step changed, and this one only for what comes later.
             let others = self.take_change(&mut state).then(|| self.waiters.take());
-            self.waiters.add(waker);
+            let replaced = self.waiters.add(ticket, waker);
             state.is_awaited = true;
-            drop(state);
+            drop((state, replaced));
             others.into_iter().for_each(|others| self.waiters.wake_these(others));
         } else {
             self.unlock(state);
@@ -276,26 +298,15 @@ impl Link {
         outcome.unwrap_or_else(|| Err(ErrorKind::WouldBlock.into()))
     }
 
-    /// Delivers what was sent within the linger time, blocking. A thread that panics sends no end, so that the peer
-    /// does not take what it got for everything.
-    pub fn linger(&self) {
-        if self.needs_closing() {
-            self.closed();
-            // Nobody is left to hear of an error.
-            let _ = match std::thread::panicking() {
-                true => self.run_for(Flush::default(), Some(self.linger)),
-                false => self.run_for(Close::default(), Some(self.linger)),
-            };
-        }
-    }
-
     /// Shuts sending down without waiting; if the frame finds no room, it goes out during a later call.
     pub fn writer_gone(&self) {
         if !self.needs_closing() {
             return;
         }
         if std::thread::panicking() {
-            self.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer));
+            self.act(|engine| {
+                engine.fail(failure!(Disconnected, "the thread that wrote to {} has panicked", self.peer))
+            });
         } else {
             self.spin(&mut Shutdown);
         }
@@ -343,11 +354,5 @@ fn step<O: Operation>(
 impl AsFd for Link {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.signals.all.as_fd()
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        self.linger();
     }
 }

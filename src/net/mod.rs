@@ -1,8 +1,8 @@
 //! Connections that are as easy as sockets, on the crate's public safe API alone.
 //!
-//! `wire`, `flow` and `invitations` are the protocol, with no device in them. The `engine` runs it on a queue pair and never waits.
-//! Each call of the program's is an `Operation`, which is stepped on the engine until it is done: by a thread in
-//! `blocking`, or by a task in the `tokio` module.
+//! `wire`, `flow` and `invitations` are the protocol, with no device in them. The `engine` runs it on a queue pair, and
+//! never waits for the peer. Each call of the program's is an `Operation`, which is stepped on the engine until it is
+//! done: by a thread in `blocking`, or by a task in the `tokio` module. `linger` finishes what a drop leaves.
 
 #![forbid(unsafe_code)]
 
@@ -16,6 +16,7 @@ mod flow;
 pub(crate) mod handshake;
 mod inbox;
 mod invitations;
+mod linger;
 pub(crate) mod link;
 mod listener;
 mod message;
@@ -27,7 +28,7 @@ pub(crate) mod receive;
 pub(crate) mod remote;
 pub(crate) mod send;
 pub(crate) mod send_from;
-mod signals;
+pub(crate) mod signals;
 mod sizes;
 mod stream;
 pub(crate) mod waiters;

@@ -93,6 +93,7 @@ impl ConnectionOptions {
     }
 
     /// How long a dropped connection may take to deliver what was sent; 5 s by default. It usually takes a round trip.
+    /// A drop leaves the wait for a silent machine to a thread, which the process waits for as it exits.
     pub fn linger(mut self, linger: Duration) -> Self {
         self.linger = linger;
         self

@@ -118,8 +118,7 @@ impl Engine {
                 let invited = places[at].remote().and_then(|place| self.send_control(Frame::Invite(message, place)));
                 // The place is prepared all the same, so the error goes to the connection.
                 if let Err(error) = invited {
-                    let error = self.blame(error);
-                    self.fail(error);
+                    self.give_up(error);
                 }
             }
         }

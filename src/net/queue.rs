@@ -1,6 +1,6 @@
 //! A send queue whose requests are numbered, so that one count says how far it has come.
 
-use super::wire::Hello;
+use super::wire::{BEACON_LEN, Hello};
 use crate::{Attached, Carries, Features, Gather, Qp, Reliable, RemoteSlice, Request, Result, Scatter, Shared, op};
 
 /// Marks, in a token, a request whose completion shows that the peer is there.
@@ -15,14 +15,18 @@ fn token(number: u64, sign_of_life: bool) -> u64 {
 
 pub struct Queue {
     pub qp: Qp,
-    /// The peer's confirming READs fetch it, and this side's land in it. Its bytes mean nothing.
+    /// The peer's confirming READs fetch its last bytes, and this side's land there. They mean nothing.
     beacon: Attached<Shared>,
     posted: u64,
     /// Every request before this one has succeeded.
     retired: u64,
     /// A bit for each later one that has: on siw a WRITE can overtake a READ.
     early: u64,
-    /// What cancelled operations have left in flight, and until how many requests have retired.
+    /// How many have come back as failed.
+    failed: u64,
+    /// How many were the connection's own business, such as credit and probes, which nobody has to wait for.
+    chores: u64,
+    /// What operations that have returned have left in flight, and until how many requests have retired.
     parked: Vec<(u64, Box<dyn Send>)>,
 }
 
@@ -33,13 +37,28 @@ impl Queue {
     const RESERVED: u64 = 4;
 
     pub fn new(qp: Qp, beacon: Attached<Shared>) -> Self {
-        Self { qp, beacon, posted: 0, retired: 0, early: 0, parked: Vec::new() }
+        Self { qp, beacon, posted: 0, retired: 0, early: 0, failed: 0, chores: 0, parked: Vec::new() }
     }
 
     /// How many requests have been posted.
     #[inline]
     pub fn posted(&self) -> u64 {
         self.posted
+    }
+
+    /// How many of them were for the program.
+    pub fn work(&self) -> u64 {
+        self.posted - self.chores
+    }
+
+    /// Takes the last request out of that count.
+    pub fn note_chore(&mut self) {
+        self.chores += 1;
+    }
+
+    /// Whether every request has come back, with success or not.
+    pub fn is_idle(&self) -> bool {
+        self.retired + u64::from(self.early.count_ones()) + self.failed >= self.posted
     }
 
     /// Whether the first `count` requests have succeeded.
@@ -98,8 +117,11 @@ impl Queue {
     /// last request, which ends the connection (Linux 6.12; `many_tasks_on_many_threads_share_a_connection`).
     pub fn confirm(&mut self, peer: &Hello) -> Result<()> {
         let from = peer.beacon.expect("the handshake is over");
-        self.qp.post(Request::read(self.beacon.span(..)?, from).token(token(self.posted, true)))?;
+        self.qp.post(
+            Request::read(self.beacon.span(self.beacon.len() - BEACON_LEN..)?, from).token(token(self.posted, true)),
+        )?;
         self.posted += 1;
+        self.note_chore();
         Ok(())
     }
 
@@ -111,16 +133,33 @@ impl Queue {
         let run = self.early.trailing_ones();
         (self.retired, self.early) = (self.retired + u64::from(run), self.early >> run);
         if !self.parked.is_empty() {
-            self.parked.retain(|&(until, _)| until > self.retired);
+            self.unpark();
         }
         token & SIGN_OF_LIFE != 0
     }
 
-    /// Keeps an attachment until `until` requests have retired, and no longer: a peer keeps its access to a region for
-    /// as long as that lives.
+    fn unpark(&mut self) {
+        let is_idle = self.is_idle();
+        self.parked.retain(|&(until, _)| !is_idle && until > self.retired);
+    }
+
+    /// Notes that `requests` requests have failed or were flushed.
+    #[cold]
+    pub fn complete_failed(&mut self, requests: u32) {
+        self.failed += u64::from(requests);
+        self.unpark();
+    }
+
+    /// Keeps an attachment until `until` requests have retired or all have come back, and no longer: a peer keeps its
+    /// access to a region for as long as that lives.
     pub fn park(&mut self, attachment: impl Send + 'static, until: u64) {
-        if !self.has_retired(until) {
+        if !self.has_retired(until) && !self.is_idle() {
             self.parked.push((until, Box::new(attachment)));
         }
+    }
+
+    /// Whether the device may still be using a region for an operation that has returned.
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
     }
 }

@@ -134,11 +134,11 @@ impl Operation for Write<'_> {
         while !self.data.is_empty() {
             ready!(engine.may_post()?);
             let (queue, staging) = (&mut engine.queue, &mut engine.outbox.staging);
-            let (piece, rest) = self.data.split_at(self.data.len().min(staging.largest()).min(LONGEST));
+            let (piece, rest) = self.data.split_at(staging.piece(queue, self.data.len()).min(LONGEST));
             if piece.len() <= queue.qp.max_inline() {
                 queue.post(Request::write(piece, self.to), false)?;
             } else {
-                let start = ready!(staging.take(queue, piece.len(), queue.posted() + 1)?);
+                let start = ready!(staging.take(queue, piece.len(), queue.posted() + 1));
                 staging.region().write_at(start, piece)?;
                 queue.post(Request::write(staging.span(start, piece.len())?, self.to), !rest.is_empty())?;
             }
@@ -195,13 +195,15 @@ pub struct Read<'a> {
     into: &'a mut [u8],
     from: RemoteSlice,
     flights: [Option<Flight>; 2],
-    /// A long READ has an arena of its own: registering one takes less time than many round trips.
+    /// A long READ has an arena of its own, if the limit on locked memory allows: registering one takes less time than
+    /// many round trips.
     own: Option<Arena>,
+    has_begun: bool,
 }
 
 impl<'a> Read<'a> {
     pub fn new(into: &'a mut [u8], from: RemoteSlice) -> Result<Self> {
-        Ok(Self { from: fit("READ", into.len(), from)?, into, flights: [None; 2], own: None })
+        Ok(Self { from: fit("READ", into.len(), from)?, into, flights: [None; 2], own: None, has_begun: false })
     }
 }
 
@@ -224,12 +226,12 @@ impl Operation for Read<'_> {
             }
             let free = ready!(self.flights.iter().position(Option::is_none).filter(|_| !self.from.is_empty()));
             ready!(engine.may_post()?);
-            if free == 0 && self.own.is_none() && self.into.len() > 8 * engine.landing.largest() {
-                self.own = Some(engine.landing.resized(self.into.len().min(LONGEST / 2)));
+            if !std::mem::replace(&mut self.has_begun, true) && self.into.len() > 16 * engine.landing.longest_piece() {
+                self.own = engine.landing.resized(&engine.queue.qp, self.into.len().min(LONGEST / 2)).ok();
             }
             let (queue, arena) = (&mut engine.queue, self.own.as_mut().unwrap_or(&mut engine.landing));
-            let len = self.from.len().min(arena.largest()).min(LONGEST);
-            let start = ready!(arena.take(queue, len, HELD)?);
+            let len = arena.piece(queue, self.from.len()).min(LONGEST);
+            let start = ready!(arena.take(queue, len, HELD));
             queue.read(arena.span(start, len)?, len, self.from, &engine.flow.peer)?;
             self.flights[free] = Some(Flight { start, len, until: queue.posted() });
             self.from = self.from.slice(len..)?;
@@ -322,7 +324,7 @@ impl Atomic {
             return Err(failure!(Unsupported, "{} does not support atomics (see Features::ATOMICS)", context.name()));
         }
         let is_trusted = context.capabilities().has(Features::TRUE_READ_STATUS);
-        let start = ready!(arena.take(queue, len, HELD)?);
+        let start = ready!(arena.take(queue, len, HELD));
         if !is_trusted {
             arena.region().write_at(start, self.blank.insert(RandomState::new().hash_one(start).to_ne_bytes()))?;
         }

@@ -68,7 +68,7 @@ impl Engine {
             return Ok(true);
         }
         let staging = &mut self.outbox.staging;
-        let Some(start) = staging.take(&self.queue, head + carried, self.queue.posted() + 1)? else { return Ok(false) };
+        let Some(start) = staging.take(&self.queue, head + carried, self.queue.posted() + 1) else { return Ok(false) };
         frame.write(self.flow.send(&frame), &mut bytes);
         staging.region().write_at(start, &bytes[..head])?;
         data.runs(carried, |at, run| staging.region().write_at(start + head + at, run))?;
@@ -91,7 +91,11 @@ impl Engine {
 
     /// Posts a frame that carries no piece, and says whether there was room.
     pub(super) fn send_control(&mut self, frame: Frame) -> Result<bool> {
-        Ok(self.queue.has_control_room(1) && self.send_frame(frame, &[0u8; 0][..])?)
+        let is_sent = self.queue.has_control_room(1) && self.send_frame(frame, &[0u8; 0][..])?;
+        if is_sent && matches!(frame, Frame::Ready | Frame::Credit | Frame::Answer(_) | Frame::Invite(..)) {
+            self.queue.note_chore();
+        }
+        Ok(is_sent)
     }
 
     /// Posts as much of the start of `data` as goes in one piece, and returns its length. `part` says where a piece of
@@ -104,7 +108,7 @@ impl Engine {
         part: impl Fn(usize) -> Part,
     ) -> Result<Option<usize>> {
         let left = data.size().min(most);
-        let route = self.flow.route(left, self.outbox.staging.largest());
+        let route = self.flow.route(left, self.outbox.staging.piece(&self.queue, left));
         match ready!(route.filter(|_| self.queue.has_room())) {
             Route::Slot(len) => Ok(self.send_frame(Frame::Carried(part(len), len), data)?.then_some(len)),
             Route::Window(to) => {
@@ -114,7 +118,7 @@ impl Engine {
                 let immediate = part(len).immediate(len).filter(|_| self.outbox.has_immediates);
                 let (staged, requests) =
                     (if inline { len } else { len + head }, if immediate.is_some() { 1 } else { 2 });
-                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + requests)?);
+                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + requests));
                 data.runs(len, |at, run| staging.region().write_at(start + at, run))?;
                 if let Some(immediate) = immediate {
                     self.flow.account(&frame);

@@ -55,7 +55,7 @@ impl<R: Attachable> SendFrom<R> {
             Route::Slot(len) => (Frame::Carried(part, len), len, 1),
             Route::Window(to) => (Frame::Placed(part, to.len()), to.len(), 2),
         };
-        let start = ready!(staging.take(&engine.queue, CONTROL_LEN, engine.queue.posted() + requests)?);
+        let start = ready!(staging.take(&engine.queue, CONTROL_LEN, engine.queue.posted() + requests));
         frame.write(engine.flow.send(&frame), &mut bytes);
         staging.region().write_at(start, &bytes)?;
         let data = self.source.span(self.next(len))?;

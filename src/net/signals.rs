@@ -38,6 +38,37 @@ impl AsFd for Bell {
     }
 }
 
+/// A descriptor that is readable from when its time has passed until it is asked or set again.
+#[derive(Debug)]
+pub struct Timer(OwnedFd);
+
+impl Timer {
+    pub fn new() -> Result<Self> {
+        let made = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
+        made.map(Self).map_err(|errno| system(errno, "create a timer"))
+    }
+
+    /// Sets it to expire once, or never.
+    pub fn set(&self, after: Option<Duration>) {
+        let never = Timespec::default();
+        let after = after.and_then(|after| Timespec::try_from(after.max(Duration::from_nanos(1))).ok());
+        let setting = Itimerspec { it_interval: never, it_value: after.unwrap_or(never) };
+        // Fails only for a time that is out of range, which never comes.
+        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
+    }
+
+    /// True once for each expiry.
+    pub fn has_expired(&self) -> bool {
+        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
+    }
+}
+
+impl AsFd for Timer {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
 /// One descriptor that is readable while any of several is.
 #[derive(Debug)]
 pub struct Set(OwnedFd);
@@ -94,7 +125,7 @@ pub struct Raised {
 pub struct Signals {
     pub completions: CompletionChannel,
     events: EventChannel,
-    timer: OwnedFd,
+    pub timer: Timer,
     /// For the program's event loop, when one call has found what another is waiting for.
     pub bell: Bell,
     /// All four.
@@ -103,25 +134,9 @@ pub struct Signals {
 
 impl Signals {
     pub fn new(completions: CompletionChannel, events: EventChannel) -> Result<Self> {
-        let timer = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
-        let timer = timer.map_err(|errno| system(errno, "create a timer"))?;
-        let (bell, all) = (Bell::new()?, Set::new()?);
+        let (timer, bell, all) = (Timer::new()?, Bell::new()?, Set::new()?);
         [completions.as_fd(), events.as_fd(), timer.as_fd(), bell.as_fd()].iter().try_for_each(|fd| all.add(fd, 0))?;
         Ok(Self { completions, events, timer, bell, all })
-    }
-
-    /// Sets the timer to expire once, or never.
-    pub fn set_timer(&self, after: Option<Duration>) {
-        let never = Timespec::default();
-        let after = after.and_then(|after| Timespec::try_from(after.max(Duration::from_nanos(1))).ok());
-        let setting = Itimerspec { it_interval: never, it_value: after.unwrap_or(never) };
-        // Fails only for a time that is out of range, which never comes.
-        let _ = timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &setting);
-    }
-
-    /// True once for each expiry.
-    pub fn timer_expired(&self) -> bool {
-        rustix::io::read(&self.timer, &mut [0; 8]).is_ok()
     }
 
     /// Sleeps as [`sleep`] does, on the device, the timer and `also`.

@@ -16,11 +16,10 @@ const FRAMES: u16 = MESSAGES + (PIECES - 1) + 2;
 /// What the hello announces. A batch of credit is half of the slots.
 pub const SLOTS: u16 = 20;
 pub const SLACK: u16 = FRAMES + (SLOTS / 2 - 1) - SLOTS;
-/// With one for the frame that was read last, whose credit may leave before its receive is posted again.
-pub const RECEIVES: u32 = (SLOTS + SLACK + SPARE_RECEIVES + 1) as u32;
+pub const RECEIVES: u32 = (SLOTS + SLACK + SPARE_RECEIVES) as u32;
 pub const SLOT_SIZE: usize = 1024;
 /// Registration counts whole pages, of at least this size.
-pub const PAGE: usize = 4096;
+const PAGE: usize = 4096;
 
 /// The ring for a `window`. Each piece is padded, and a batch of credit is a quarter of the ring.
 pub fn ring(window: usize) -> usize {
@@ -33,12 +32,12 @@ pub fn slot_without_ring(window: usize) -> usize {
     (HEADER_LEN + window.div_ceil(FRAMES.into())).next_multiple_of(ALIGN).clamp(SLOT_SIZE, *SLOT_SIZES.end())
 }
 
-/// The arena that plain slices are sent from, which holds two pieces.
-pub fn staging(window: usize) -> usize {
-    2 * window.div_ceil(PIECES.into())
+/// The arena that plain slices are sent from, at first and at its full size, which holds two pieces.
+pub fn staging(window: usize) -> (usize, usize) {
+    (PAGE, 2 * window.div_ceil(PIECES.into()))
 }
 
-/// The arena that READs into plain slices pass through.
-pub fn landing(window: usize) -> usize {
-    window / 8
+/// Likewise the arena that READs into plain slices pass through. At first it leaves room in its page for the beacon.
+pub fn landing(window: usize) -> (usize, usize) {
+    (PAGE - 2 * ALIGN, (window / 16).saturating_sub(2 * ALIGN))
 }

@@ -72,6 +72,14 @@ impl Stream {
         self.0.close()
     }
 
+    /// Ends the stream at once, so that the peer reads an error and not the end.
+    ///
+    /// # Errors
+    /// As [`Connection::abort`].
+    pub fn abort(&self) -> Result<()> {
+        self.0.abort()
+    }
+
     /// Separates reading from writing, for different owners. The connection closes when both halves are gone.
     pub fn split(self) -> (ReadHalf, WriteHalf) {
         let stream = Arc::new(self);

@@ -5,49 +5,67 @@ use std::task::{Wake, Waker};
 
 use super::lock;
 
-/// How many of the latest wakers a new one is compared with. Twins further back go when the list would grow.
-const RECENT: usize = 8;
+/// One waiter's place among the [`Waiters`], until it is woken or removed.
+#[derive(Debug, Default)]
+pub struct Ticket(Option<(u64, usize)>);
 
 #[derive(Debug, Default)]
 struct Lists {
-    waiting: Vec<Waker>,
+    /// Counts the times that all were woken, which voids their tickets.
+    round: u64,
+    waiting: Vec<Option<Waker>>,
+    /// The places that waiters have left in this round.
+    vacant: Vec<usize>,
     /// Empty; it takes the other's place while that is being woken, so that nothing is allocated.
-    spare: Vec<Waker>,
+    spare: Vec<Option<Waker>>,
 }
 
-/// A set of wakers that is itself one. All are woken together, so none that is cancelled takes the wake-up with it.
+/// A set of wakers that is itself one. All are woken together, so none that is cancelled, or is no longer polled, takes
+/// the wake-up with it.
+///
+/// Waking or dropping a waker may run any code, so neither is done under a lock.
 #[derive(Debug, Default)]
 pub struct Waiters(Mutex<Lists>);
 
 impl Waiters {
-    pub fn add(&self, waker: &Waker) {
-        let waiting = &mut lock(&self.0).waiting;
-        if waiting.iter().rev().take(RECENT).any(|known| known.will_wake(waker)) {
-            return;
-        }
-        if waiting.len() > RECENT && waiting.len() == waiting.capacity() {
-            waiting.sort_unstable_by_key(Waker::data);
-            waiting.dedup_by(|a, b| a.will_wake(b));
-            waiting.reserve(waiting.len());
-        }
-        waiting.push(waker.clone());
+    /// Returns the waker that the ticket stood for until now, if that was another.
+    pub fn add(&self, ticket: &mut Ticket, waker: &Waker) -> Option<Waker> {
+        let Lists { round, waiting, vacant, .. } = &mut *lock(&self.0);
+        let held = ticket.0.filter(|(issued, _)| issued == round).map(|(_, at)| at);
+        let at = held.or_else(|| vacant.pop()).unwrap_or_else(|| {
+            waiting.push(None);
+            waiting.len() - 1
+        });
+        ticket.0 = Some((*round, at));
+        let is_known = waiting[at].as_ref().is_some_and(|known| known.will_wake(waker));
+        if is_known { None } else { waiting[at].replace(waker.clone()) }
     }
 
-    /// Only for a waker that stands for a single operation.
-    pub fn remove(&self, waker: &Waker) {
-        lock(&self.0).waiting.retain(|known| !known.will_wake(waker));
+    #[inline]
+    pub fn remove(&self, ticket: &mut Ticket) {
+        let Some((issued, at)) = ticket.0.take() else { return };
+        let mut lists = lock(&self.0);
+        if issued == lists.round {
+            lists.vacant.push(at);
+            let waker = lists.waiting[at].take();
+            drop((lists, waker));
+        }
     }
 
     /// Takes the wakers out, for [`wake_these`](Self::wake_these).
-    pub fn take(&self) -> Vec<Waker> {
-        let Lists { waiting, spare } = &mut *lock(&self.0);
+    pub fn take(&self) -> Vec<Option<Waker>> {
+        let Lists { round, waiting, vacant, spare } = &mut *lock(&self.0);
+        *round += 1;
+        if vacant.len() == waiting.len() {
+            waiting.clear();
+        }
+        vacant.clear();
         if waiting.is_empty() { Vec::new() } else { std::mem::replace(waiting, std::mem::take(spare)) }
     }
 
-    /// A waker may run any code, so call this with no lock held.
-    pub fn wake_these(&self, mut woken: Vec<Waker>) {
+    pub fn wake_these(&self, mut woken: Vec<Option<Waker>>) {
         if !woken.is_empty() {
-            woken.drain(..).for_each(Waker::wake);
+            woken.drain(..).flatten().for_each(Waker::wake);
             lock(&self.0).spare = woken;
         }
     }

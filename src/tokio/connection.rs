@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::driver::{Driver, Owner};
+use super::timer::timeout;
 use super::{EventChannel, Stream};
 use crate::net::close::{Close, Flush, Shutdown};
 use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
@@ -29,9 +30,11 @@ use crate::{Attachable, CmEventKind, CmId, ConnectionOptions, Message, Pd, PortS
 /// | `send`, `send_from` | nothing: the peer gets none of the message |
 /// | `recv` | nothing: the message goes to the next call |
 /// | `recv_into` | likewise, but leave the range alone until then |
-/// | one-sided operations | any part may be carried out yet; the regions stay alive for that |
+/// | one-sided operations | any part may be carried out yet, until a `flush`; the regions stay alive for that |
+/// | `close` | sending has ended, and the peer keeps its access until a `close` or `abort` returns |
 ///
-/// Dropping the connection closes it in a task of its own, for at most [`ConnectionOptions::linger`].
+/// Dropping the connection closes it in a task of its own, for at most [`ConnectionOptions::linger`]. Until that task
+/// has finished, the peer's one-sided operations still reach the regions. [`abort`](Self::abort) ends them at once.
 pub struct Connection(Owner);
 
 /// Resolves `address` without blocking.
@@ -91,8 +94,7 @@ impl Connection {
                 }
                 dialled
             };
-            let dialled = tokio::time::timeout(options.connect_timeout, attempts).await;
-            match dialled.unwrap_or_else(|_| Err(no_answer(address))) {
+            match timeout(options.connect_timeout, attempts).await?.unwrap_or_else(|| Err(no_answer(address))) {
                 Ok(driver) => return Ok(Self::new(driver)),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
@@ -182,14 +184,18 @@ impl Connection {
 
     /// Delivers what was sent and ends the connection; see [`close`](crate::Connection::close).
     pub async fn close(&self) -> Result<()> {
-        let outcome = self.driver().run(Close::default()).await;
-        self.driver().link.hang_up();
-        outcome
+        self.driver().link.hang_up(self.driver().run(Close::default()).await)
+    }
+
+    /// Ends the connection, and the device's access to its regions, before it returns; see
+    /// [`abort`](crate::Connection::abort). It waits only for this side's device, so it is not async.
+    pub fn abort(&self) -> Result<()> {
+        self.driver().link.abort()
     }
 
     /// Goes on with bytes rather than messages.
     pub fn into_stream(self) -> Stream {
-        Stream(self)
+        Stream::new(self)
     }
 
     /// The domain to make this connection's regions in.

@@ -5,8 +5,9 @@ use std::task::{Context, Poll, ready};
 
 use super::watched::Watched;
 use crate::Result;
-use crate::net::close::{Close, Flush};
+use crate::net::close::Flush;
 use crate::net::link::{Link, Operation};
+use crate::net::waiters::Ticket;
 
 /// A connection that is registered with the runtime.
 pub struct Driver {
@@ -14,15 +15,17 @@ pub struct Driver {
     pub link: Link,
 }
 
-/// Abandons an operation whose future is dropped.
+/// Abandons an operation whose future is dropped, and lets go of its task.
 struct Running<'a, O: Operation> {
     link: &'a Link,
     operation: O,
+    ticket: Ticket,
     done: bool,
 }
 
 impl<O: Operation> Drop for Running<'_, O> {
     fn drop(&mut self) {
+        self.link.waiters.remove(&mut self.ticket);
         if !self.done {
             self.link.abandon(&mut self.operation);
         }
@@ -34,13 +37,18 @@ impl Driver {
         Ok(Self { watched: Watched::new(&link, link.waiters.clone())?, link })
     }
 
-    pub fn poll<O: Operation>(&self, cx: &mut Context<'_>, operation: &mut O) -> Poll<Result<O::Output>> {
+    pub fn poll<O: Operation>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        operation: &mut O,
+    ) -> Poll<Result<O::Output>> {
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
         // Looking before the step, too, spares the task from waking itself.
         let mut edge = self.watched.poll_edge();
         loop {
             let raised = edge?.is_ready().then(|| self.link.raised()).transpose()?;
-            if let Some(outcome) = self.link.step(operation, raised, Some(cx.waker())) {
+            if let Some(outcome) = self.link.step(operation, raised, Some((ticket, cx.waker()))) {
                 budget.made_progress();
                 return Poll::Ready(outcome);
             }
@@ -49,8 +57,8 @@ impl Driver {
     }
 
     pub async fn run<O: Operation>(&self, operation: O) -> Result<O::Output> {
-        let mut running = Running { link: &self.link, operation, done: false };
-        let outcome = std::future::poll_fn(|cx| self.poll(cx, &mut running.operation)).await;
+        let mut running = Running { link: &self.link, operation, ticket: Ticket::default(), done: false };
+        let outcome = std::future::poll_fn(|cx| self.poll(cx, &mut running.ticket, &mut running.operation)).await;
         // An operation that failed in a step has been abandoned, and only a dying runtime fails outside of one.
         running.done = true;
         outcome
@@ -66,16 +74,11 @@ impl Drop for Owner {
         let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.0.link.needs_closing()) else {
             return;
         };
-        let (driver, panicking) = (self.0.clone(), std::thread::panicking());
-        if panicking {
-            driver.link.closed();
-        }
+        let driver = self.0.clone();
+        driver.link.start_lingering();
         runtime.spawn(async move {
-            let finish = async {
-                if panicking { driver.run(Flush::default()).await } else { driver.run(Close::default()).await }
-            };
             // Nobody is left to hear of an error.
-            let _ = tokio::time::timeout(driver.link.linger, finish).await;
+            let _ = driver.run(Flush::default()).await;
             driver.link.closed();
         });
     }

@@ -2,7 +2,10 @@
 //!
 //! Every future is `Send`, any number can be in flight on one object, and one that is dropped loses no message and no
 //! completion. So a timeout is `tokio::time::timeout`. Nothing runs in the background: a connection moves on while one
-//! of its futures is awaited. The runtime needs its I/O and time drivers.
+//! of its futures is awaited.
+//!
+//! The runtime needs its I/O driver: without it, making any of these types panics, as making tokio's own sockets does.
+//! The time driver is not used.
 //!
 //! ```no_run
 //! # use rdma_verbs::ErrorKind;
@@ -32,6 +35,7 @@ mod driver;
 mod events;
 mod listener;
 mod stream;
+mod timer;
 mod watched;
 
 pub use connection::Connection;

@@ -15,6 +15,7 @@ use crate::Result;
 use crate::net::close::Shutdown;
 use crate::net::receive::RecvBytes;
 use crate::net::send::SendBytes;
+use crate::net::waiters::Ticket;
 
 /// The most that one read zeroes of a buffer that is not initialised, as only safe code is used to fill it.
 const ZEROED: usize = 64 << 10;
@@ -22,15 +23,23 @@ const ZEROED: usize = 64 << 10;
 /// A [`Stream`](crate::Stream) with `AsyncRead` and `AsyncWrite`; from [`connect`](Self::connect) or
 /// [`Connection::into_stream`]. `poll_shutdown` ends writing, and reading goes on.
 #[derive(Debug)]
-pub struct Stream(pub(super) Connection);
+pub struct Stream {
+    connection: Connection,
+    reader: Ticket,
+    writer: Ticket,
+}
 
 impl Stream {
+    pub(super) fn new(connection: Connection) -> Self {
+        Self { connection, reader: Ticket::default(), writer: Ticket::default() }
+    }
+
     /// Connects to a listener. For settings, start from [`Connection::connect_with`].
     ///
     /// # Errors
     /// As [`Connection::connect`](crate::Connection::connect).
     pub async fn connect(address: impl ToSocketAddrs) -> Result<Self> {
-        Connection::connect(address).await.map(Self)
+        Connection::connect(address).await.map(Self::new)
     }
 
     /// Ends the stream once everything written is in the peer's memory.
@@ -38,44 +47,71 @@ impl Stream {
     /// # Errors
     /// As [`Connection::close`](crate::Connection::close).
     pub async fn close(&self) -> Result<()> {
-        self.0.close().await
+        self.connection.close().await
+    }
+
+    /// Ends the stream at once, so that the peer reads an error and not the end.
+    ///
+    /// # Errors
+    /// As [`Connection::abort`](crate::Connection::abort).
+    pub fn abort(&self) -> Result<()> {
+        self.connection.abort()
     }
 
     /// Separates reading from writing, for different tasks. The connection closes when both halves are gone.
     pub fn split(self) -> (ReadHalf, WriteHalf) {
-        let connection = Arc::new(self.0);
-        (ReadHalf(connection.clone()), WriteHalf(connection))
+        let (connection, reader, writer) = (Arc::new(self.connection), self.reader, self.writer);
+        (ReadHalf { connection: connection.clone(), reader }, WriteHalf { connection, writer })
     }
 
     /// This side's address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.0.local_addr()
+        self.connection.local_addr()
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.0.peer_addr()
+        self.connection.peer_addr()
     }
 }
 
 /// The reading half of a [`Stream`].
 #[derive(Debug)]
-pub struct ReadHalf(Arc<Connection>);
+pub struct ReadHalf {
+    connection: Arc<Connection>,
+    reader: Ticket,
+}
 
-/// The writing half of a [`Stream`]. Dropping it shuts writing down; in a panic, it fails the connection.
-#[derive(Debug)]
-pub struct WriteHalf(Arc<Connection>);
-
-impl Drop for WriteHalf {
+impl Drop for ReadHalf {
     fn drop(&mut self) {
-        self.0.driver().link.writer_gone();
+        self.connection.driver().link.waiters.remove(&mut self.reader);
     }
 }
 
-fn poll_read(driver: &Driver, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+/// The writing half of a [`Stream`]. Dropping it shuts writing down; in a panic, it fails the connection.
+#[derive(Debug)]
+pub struct WriteHalf {
+    connection: Arc<Connection>,
+    writer: Ticket,
+}
+
+impl Drop for WriteHalf {
+    fn drop(&mut self) {
+        let link = &self.connection.driver().link;
+        link.waiters.remove(&mut self.writer);
+        link.writer_gone();
+    }
+}
+
+fn poll_read(
+    driver: &Driver,
+    cx: &mut Context<'_>,
+    ticket: &mut Ticket,
+    buf: &mut ReadBuf<'_>,
+) -> Poll<io::Result<()>> {
     let initialised = buf.initialized().len() - buf.filled().len();
     let into = buf.initialize_unfilled_to(buf.remaining().min(initialised.max(ZEROED)));
-    let len = ready!(driver.poll(cx, &mut RecvBytes(&mut [IoSliceMut::new(into)])))?;
+    let len = ready!(driver.poll(cx, ticket, &mut RecvBytes(&mut [IoSliceMut::new(into)])))?;
     buf.advance(len);
     Poll::Ready(Ok(()))
 }
@@ -84,7 +120,8 @@ macro_rules! impl_read {
     ($($reader:ty),*) => {$(
         impl AsyncRead for $reader {
             fn poll_read(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-                poll_read(self.0.driver(), cx, buf)
+                let this = self.get_mut();
+                poll_read(this.connection.driver(), cx, &mut this.reader, buf)
             }
         }
     )*};
@@ -94,7 +131,8 @@ macro_rules! impl_write {
     ($($writer:ty),*) => {$(
         impl AsyncWrite for $writer {
             fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
-                self.0.driver().poll(cx, &mut SendBytes(data)).map_err(io::Error::from)
+                let this = self.get_mut();
+                this.connection.driver().poll(cx, &mut this.writer, &mut SendBytes(data)).map_err(io::Error::from)
             }
 
             fn poll_write_vectored(
@@ -102,7 +140,8 @@ macro_rules! impl_write {
                 cx: &mut Context<'_>,
                 data: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                self.0.driver().poll(cx, &mut SendBytes(data)).map_err(io::Error::from)
+                let this = self.get_mut();
+                this.connection.driver().poll(cx, &mut this.writer, &mut SendBytes(data)).map_err(io::Error::from)
             }
 
             fn is_write_vectored(&self) -> bool {
@@ -114,7 +153,8 @@ macro_rules! impl_write {
             }
 
             fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-                self.0.driver().poll(cx, &mut Shutdown).map_err(io::Error::from)
+                let this = self.get_mut();
+                this.connection.driver().poll(cx, &mut this.writer, &mut Shutdown).map_err(io::Error::from)
             }
         }
     )*};

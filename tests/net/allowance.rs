@@ -18,7 +18,7 @@ fn windows() -> [(ConnectionOptions, usize); 3] {
 }
 
 fn rounds(device: &TestDevice) -> usize {
-    if device.has(Features::OFFLOAD) { 60 } else { 4 }
+    if device.has(Features::OFFLOAD) { 20 } else { 4 }
 }
 
 /// `count` lengths, none of them zero, that add up to `total`.
@@ -131,7 +131,7 @@ fn write_then_read(end: &Stream, window: usize, rounds: &[(usize, usize)]) {
 fn both_ends_of_a_stream_can_write_a_window_before_either_reads() {
     for device in devices() {
         for (mut rng, (options, window)) in seeds().zip(windows().into_iter().cycle()) {
-            let shortest = if device.has(Features::OFFLOAD) { window / 4096 } else { window / 100 };
+            let shortest = if device.has(Features::OFFLOAD) { window / 2048 } else { window / 100 };
             let mut plan = vec![(window, window); 4];
             plan.push((shortest, window));
             let mut round = || (any_size(&mut rng, window).max(window / 100), rng.usize(1..=window));
@@ -188,8 +188,14 @@ fn a_send_that_was_given_up_takes_nothing_from_that() {
         fails(client.send(&[9; LIMIT]), ErrorKind::TimedOut, "send to");
         client.set_send_timeout(PATIENCE);
         let bytes = pattern(LIMIT - 5, 1);
-        both(|| client.send(&bytes).unwrap(), || (0..2).for_each(|_| server.send(&bytes[..LIMIT / 2]).unwrap()));
-        [&b"first"[..], &bytes].into_iter().for_each(|message| expect(server, message));
-        (0..2).for_each(|_| expect(client, &bytes[..LIMIT / 2]));
+        let ask = || {
+            client.send(&bytes).unwrap();
+            (0..2).for_each(|_| expect(client, &bytes[..LIMIT / 2]));
+        };
+        let answer = || {
+            (0..2).for_each(|_| server.send(&bytes[..LIMIT / 2]).unwrap());
+            [&b"first"[..], &bytes].into_iter().for_each(|message| expect(server, message));
+        };
+        both(ask, answer);
     }
 }

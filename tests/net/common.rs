@@ -80,12 +80,19 @@ pub fn fails<T: Debug>(result: rdma_verbs::Result<T>, kind: ErrorKind, words: &s
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?} is not {kind:?} with {words:?}");
 }
 
+/// Likewise for a stream's.
+#[track_caller]
+pub fn io_fails<T: Debug>(result: std::io::Result<T>, kind: std::io::ErrorKind, words: &str) {
+    let error = result.unwrap_err();
+    assert!(error.kind() == kind && error.to_string().contains(words), "{error:?} is not {kind:?} with {words:?}");
+}
+
 /// Checks the error of a call whose request the peer's device has refused. iWARP only ends the connection.
 #[track_caller]
 pub fn refused<T: Debug>(device: &TestDevice, result: rdma_verbs::Result<T>) {
     match device.open().capabilities().protocol {
         Protocol::IWARP => fails(result, ErrorKind::Disconnected, "a device refused a READ or WRITE"),
-        _ => fails(result, ErrorKind::RemoteAccess, "refused"),
+        _ => fails(result, ErrorKind::RemoteAccess, "remote access error"),
     }
 }
 

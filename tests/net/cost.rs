@@ -19,6 +19,8 @@ pub struct Allocations {
 
 thread_local!(static ALLOCATIONS: Cell<Allocations> = const { Cell::new(Allocations { count: 0, bytes: 0 }) });
 
+thread_local!(static FREED: Cell<usize> = const { Cell::new(0) });
+
 /// This thread's so far.
 pub fn allocations() -> Allocations {
     ALLOCATIONS.get()
@@ -39,6 +41,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        FREED.set(FREED.get().saturating_add(layout.size()));
         // SAFETY: the caller's promise.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -142,6 +145,22 @@ fn an_idle_connection_sleeps() {
     }
 }
 
+#[test]
+fn short_messages_that_are_put_aside_take_little_more_than_their_bytes() {
+    const LIMIT: usize = 1000;
+    for device in devices() {
+        let (client, server) = pair_with(&device, &options().max_message(LIMIT));
+        let talk = |end: &Connection| {
+            let before = (allocations().bytes, FREED.get());
+            (0..LIMIT).for_each(|n| end.send(&[n as u8]).unwrap());
+            let grown = (allocations().bytes - before.0).saturating_sub(FREED.get() - before.1);
+            (0..LIMIT).for_each(|n| expect(end, &[n as u8]));
+            assert!(grown < LIMIT * 9 / 4 + 2048, "{grown} bytes");
+        };
+        both(|| talk(&client), || talk(&server));
+    }
+}
+
 /// Resident memory, and what is registered.
 fn memory_kib() -> [u64; 2] {
     [status_kib("VmRSS"), pinned_kib()]
@@ -196,11 +215,11 @@ fn one_thread_serves_1000_connections() {
 fn a_connection_that_has_done_everything_takes_at_most_256_kib() {
     const PAIRS: u64 = 25;
     for device in devices() {
-        let (listener, mut copy) = (listen(&device, &options()), [0; 8]);
+        let (listener, mut copy) = (listen(&device, &options()), [0; 5000]);
         let mut work = || {
             let ends = <[_; 2]>::from(connect(&listener, &options()));
             for [one, other] in [[&ends[0], &ends[1]], [&ends[1], &ends[0]]] {
-                let lent = shared(one.pd(), 8);
+                let lent = shared(one.pd(), copy.len());
                 one.send(&[&lent.remote().to_bytes()[..], &[0; 2000]].concat()).unwrap();
                 other.read(&mut copy, RemoteSlice::from_bytes(&other.recv().unwrap().unwrap()[..24]).unwrap()).unwrap();
             }

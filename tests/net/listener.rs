@@ -60,10 +60,10 @@ fn connecting_fails_with_the_cause() {
             "nobody listens",
         );
         let listener = listen(&device, &options());
-        assert_eq!(Listener::bind(listener.local_addr()).unwrap_err().kind(), ErrorKind::AddrInUse);
+        fails(Listener::bind(listener.local_addr()), ErrorKind::AddrInUse, &listener.local_addr().to_string());
         let start = std::time::Instant::now();
         let hasty = options().connect_timeout(Duration::from_millis(200));
-        assert_eq!(Connection::connect_with(listener.local_addr(), &hasty).unwrap_err().kind(), ErrorKind::TimedOut);
+        fails(Connection::connect_with(listener.local_addr(), &hasty), ErrorKind::TimedOut, "connect_timeout");
         // siw gives up by itself after 10 s, and until then the kernel holds whoever destroys the identifier.
         assert!(start.elapsed() < Duration::from_secs(9), "{:?}", start.elapsed());
 

@@ -7,7 +7,9 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod abort;
 mod allowance;
+mod cancelled;
 mod common;
 mod cost;
 mod echo;

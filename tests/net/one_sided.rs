@@ -60,10 +60,7 @@ fn atomics_count_exactly_or_are_refused_by_name() {
             assert_eq!(client.compare_swap(word.remote(), 199, 1).unwrap(), 200);
             assert_eq!(client.compare_swap(word.remote(), 200, 7).unwrap(), 200);
             assert_eq!(contents(&word, 0..8), 7u64.to_ne_bytes());
-            assert_eq!(
-                client.fetch_add(word.remote().slice(4..).unwrap(), 1).unwrap_err().kind(),
-                ErrorKind::InvalidInput
-            );
+            fails(client.fetch_add(word.remote().slice(4..).unwrap(), 1), ErrorKind::InvalidInput, "multiple of 8");
         }
         client.send(b"still here").unwrap();
         expect(&server, b"still here");
@@ -93,7 +90,7 @@ fn a_peer_reaches_only_what_was_lent_to_it() {
         for case in ["another's to write", "another's to read", "read-only", "dropped"] {
             let (client, server) = connect(&listener, &options());
             let read_only = server.pd().alloc_shared(8, Access::REMOTE_READ).unwrap();
-            let refused = match case {
+            let outcome = match case {
                 "another's to write" => client.write(&[1; 8], friends.remote()),
                 "another's to read" => client.read(&mut [0; 8], friends.remote()),
                 "read-only" => client.write(&[1; 8], read_only.remote()),
@@ -102,10 +99,10 @@ fn a_peer_reaches_only_what_was_lent_to_it() {
                     client.write(&[1; 8], stale)
                 }
             };
-            let kind = refused.expect_err(case).kind();
-            assert!(matches!(kind, ErrorKind::RemoteAccess | ErrorKind::Disconnected), "{case}: {kind:?}");
+            println!("{case}");
+            refused(&device, outcome);
             assert_eq!([contents(&friends, 0..8), contents(&read_only, 0..8)], [[0; 8]; 2]);
-            assert!(server.recv().is_err(), "{case}");
+            fails(server.recv(), ErrorKind::Disconnected, "a device refused a READ or WRITE");
         }
         friend.write(&[3; 8], friends.remote()).unwrap();
         assert_eq!(contents(&friends, 0..8), [3; 8]);

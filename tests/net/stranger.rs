@@ -29,6 +29,10 @@ pub fn hello(version: u8, slots: u16) -> Vec<u8> {
     [b"RDMV", &[version, 0][..], &sizes, &[0; 28]].concat()
 }
 
+pub fn with_slack(hello: Vec<u8>, slack: u16) -> Vec<u8> {
+    [&hello[..], b"SL", &slack.to_be_bytes()].concat()
+}
+
 /// It returns no credit.
 pub fn frame(kind: u8, flags: u8, number: u64, body: &[u8]) -> Vec<u8> {
     [&[kind, flags, 0, 0, 0, 0, 0, 0][..], &number.to_be_bytes(), body].concat()
@@ -63,9 +67,13 @@ impl Stranger {
 
     /// Shakes hands properly.
     pub fn join(listener: &Listener) -> (Self, Connection) {
+        Self::join_with(listener, &hello(1, 8))
+    }
+
+    pub fn join_with(listener: &Listener, hello: &[u8]) -> (Self, Connection) {
         let (accepted, waiting) = mpsc::channel::<()>();
         let visit = || {
-            let mut stranger = Self::knock(listener.local_addr(), &hello(1, 8)).unwrap();
+            let mut stranger = Self::knock(listener.local_addr(), hello).unwrap();
             stranger.send(&frame(READY, 0, 0, &[]));
             // siw may overlook that until more comes.
             let mut wait = BRIEF;

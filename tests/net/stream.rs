@@ -62,7 +62,7 @@ fn a_half_closed_stream_still_reads() {
         assert_eq!((client.write(&[]).unwrap(), client.read(&mut []).unwrap()), (0, 0));
         client.write_all(b"question").unwrap();
         client.shutdown().unwrap();
-        assert!(client.write(b"more").is_err());
+        io_fails(client.write(b"more"), ErrorKind::ConnectionReset, "has shut down");
         assert_eq!(read_all(&server), b"question");
         server.write_all(b"answer").unwrap();
         server.close().unwrap();
@@ -108,9 +108,9 @@ fn errors_have_the_kinds_of_sockets() {
         let (mut client, mut server) = streams(&device);
         assert_eq!(server.try_read(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock);
         server.set_read_timeout(BRIEF);
-        assert_eq!(server.read(&mut [0]).unwrap_err().kind(), ErrorKind::TimedOut);
+        io_fails(server.read(&mut [0]), ErrorKind::TimedOut, "cannot read from");
         client.set_write_timeout(BRIEF);
-        assert_eq!(client.write_all(&[1; 200_000]).unwrap_err().kind(), ErrorKind::TimedOut);
+        io_fails(client.write_all(&[1; 200_000]), ErrorKind::TimedOut, "cannot write to");
 
         let (_reader, writer) = client.split();
         let failing = std::thread::spawn(move || {
@@ -119,6 +119,6 @@ fn errors_have_the_kinds_of_sockets() {
         });
         assert!(failing.join().is_err());
         server.set_read_timeout(PATIENCE);
-        assert_eq!(server.read_to_end(&mut Vec::new()).unwrap_err().kind(), ErrorKind::ConnectionReset);
+        io_fails(server.read_to_end(&mut Vec::new()), ErrorKind::ConnectionReset, "without being closed");
     }
 }

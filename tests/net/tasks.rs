@@ -145,7 +145,7 @@ fn a_connect_that_is_given_up_does_not_block_the_runtime() {
             let listener = Listener::bind_with(device.fresh_address(), &options()).await.unwrap();
             let (address, start) = (listener.local_addr(), Instant::now());
             let hasty = options().connect_timeout(Duration::from_millis(200));
-            assert_eq!(Connection::connect_with(address, &hasty).await.unwrap_err().kind(), ErrorKind::TimedOut);
+            fails(Connection::connect_with(address, &hasty).await, ErrorKind::TimedOut, "connect_timeout");
             assert!(timeout(Duration::from_millis(200), Connection::connect(address)).await.is_err());
             // siw gives up by itself after 10 s, and until then the kernel holds whoever destroys the identifier.
             assert!(start.elapsed() < Duration::from_secs(9), "{:?}", start.elapsed());

@@ -69,6 +69,32 @@ fn invitations_are_as_the_specification_says() {
     }
 }
 
+#[test]
+fn slack_counts_only_if_both_hellos_have_it() {
+    for device in devices() {
+        let listener = listen(&device, &options());
+        for (slack, theirs, ours, batch) in [(0, 8, 20, 45_056), (3, 11, 34, 22_528u32)] {
+            let hello = if slack > 0 { with_slack(hello(1, 8), slack) } else { hello(1, 8) };
+            let (mut peer, server) = Stranger::join_with(&listener, &hello);
+            assert_eq!(peer.hello[48..52], *b"SL\0\x0e");
+            assert_eq!((0..).take_while(|_| now(server.try_send(b"")).is_some()).count(), theirs);
+            (0..theirs).for_each(|_| assert_eq!(peer.receive(), frame(CARRIED, WHOLE, 0, &[])));
+
+            // Only the second piece makes a batch of the window.
+            for len in [batch - 64, 64] {
+                peer.send(&frame(PLACED, WHOLE, len.into(), &len.to_be_bytes()));
+                assert_eq!(server.recv().unwrap().unwrap().len(), len as usize);
+            }
+            assert_eq!(peer.receive()[..8], [&[CREDIT, 0, 0, 2][..], &batch.to_be_bytes()].concat());
+
+            (0..=ours).for_each(|_| peer.send(&frame(CARRIED, WHOLE, 0, &[])));
+            eventually("the peer is cut off", || server.try_send(b"").unwrap_err().kind() != ErrorKind::WouldBlock);
+            (0..ours).for_each(|_| expect(&server, &[]));
+            fails(server.recv(), ErrorKind::Protocol, &format!("more than its credit of {ours}"));
+        }
+    }
+}
+
 /// What a peer sends, and what the error says.
 fn offences() -> Vec<(Vec<Vec<u8>>, &'static str)> {
     let bare = |kind, number| frame(kind, 0, number, &[]);
@@ -169,9 +195,21 @@ fn the_window_cannot_be_read_or_overrun() {
                 // It is refused if the WRITE has ended the connection already.
                 let _ = peer.end.qp.send(&frame(CARRIED, WHOLE, 0, &[])[..], 0);
             }
-            assert_eq!(server.recv().unwrap_err().kind(), ErrorKind::Disconnected);
+            fails(server.recv(), ErrorKind::Disconnected, "a device refused a READ or WRITE");
             assert!(!reads || peer.next(Op::Read).status().is_err());
         }
+    }
+}
+
+/// The WRITE is unsignalled, and the receives that its failure flushes may be reported before it.
+#[test]
+fn a_window_that_cannot_be_written_is_named_as_the_cause() {
+    for device in devices() {
+        let mut hello = hello(1, 8);
+        hello[20..36].copy_from_slice(&[&(1u32 << 20).to_be_bytes()[..], &[0x7f; 4], &4096u64.to_be_bytes()].concat());
+        let (_peer, server) = Stranger::join_with(&listen(&device, &options()), &hello);
+        refused(&device, server.send(&[1; 20_000]).and_then(|()| server.recv()));
+        refused(&device, server.send(b"later"));
     }
 }
 
@@ -184,6 +222,7 @@ fn a_listener_turns_away_wrong_hellos_and_says_why() {
             (b"\x1b[2J".to_vec(), "1b, 5b"),
             (hello(2, 8), "version 2"),
             (hello(1, 0), "0 slots"),
+            (with_slack(hello(1, 8), 8), "a slack of 8"),
         ];
         for (hello, cause) in hellos {
             let turn_away = || {

@@ -1,8 +1,10 @@
 //! The events and ticks that open a connection, and that find out whether its peer is still there.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::fault::caused;
+use crate::net::flow::Phase;
 use crate::net::wire::{Frame, Hello, Refusal};
 use crate::net::{ConnectionOptions, failure};
 use crate::{CmEventKind, Error, Result};
@@ -27,7 +29,13 @@ impl Engine {
             let outcome = match self.id.channel().wait(Duration::ZERO).map(|event| event.map(|event| event.kind)) {
                 Ok(None) => return,
                 Ok(Some(CmEventKind::Established(answer))) => self.establish(&answer.private_data),
-                Ok(Some(CmEventKind::Disconnected)) => Err(self.ended()),
+                Ok(Some(CmEventKind::Disconnected)) => {
+                    self.peer_left |= self.failure.is_none();
+                    // The peer's last frames were there before the event, and say whether this is an orderly end.
+                    self.drain();
+                    self.ended();
+                    Ok(())
+                }
                 Ok(Some(CmEventKind::Failed(error))) | Err(error) => {
                     Err(Refusal::explain(error.private_data()).map_or(error, |cause| self.cannot_connect(&cause)))
                 }
@@ -35,7 +43,6 @@ impl Engine {
             };
             self.changed = true;
             if let Err(error) = outcome {
-                // The peer's last frames were there before the event, and say whether this is an orderly end.
                 self.drain();
                 self.fail(error);
             }
@@ -60,7 +67,7 @@ impl Engine {
     /// does. So a client probes, at growing intervals, until it has heard something.
     fn nudge(&mut self, wait: Duration) -> Result<()> {
         self.nudging = Some(wait.saturating_mul(2));
-        self.signals.set_timer(Some(wait.min(self.options.connect_timeout.saturating_sub(self.began.elapsed()))));
+        self.signals.timer.set(Some(wait.min(self.options.connect_timeout.saturating_sub(self.began.elapsed()))));
         self.probe()
     }
 
@@ -69,13 +76,33 @@ impl Engine {
     }
 
     fn cannot_connect(&self, cause: &Error) -> Error {
-        Error::new(cause.kind(), format!("cannot connect to {}: {cause}", self.peer))
+        caused(cause, format_args!("cannot connect to {}", self.peer))
     }
 
     pub(super) fn start_ticking(&mut self) {
         if self.has_opened() && self.failure.is_none() {
-            self.signals.set_timer(self.options.peer_timeout.map(|timeout| timeout / TICKS));
+            let tick = self.options.peer_timeout.map(|timeout| timeout / TICKS);
+            self.signals.timer.set(tick.into_iter().chain(self.linger_left()).min());
         }
+    }
+
+    /// The program has dropped the connection, which fails unless it is done with within the linger time. The peer is
+    /// told of the end only if it `is_orderly`.
+    pub(in crate::net) fn start_lingering(&mut self, is_orderly: bool) {
+        if self.dropped.is_none() {
+            self.dropped = Some(Instant::now());
+            self.start_ticking();
+            if is_orderly {
+                // The last frame counts those that have arrived.
+                self.pump_all();
+                self.end(Phase::Closed);
+            }
+        }
+    }
+
+    /// `None` until the connection is dropped.
+    pub(in crate::net) fn linger_left(&self) -> Option<Duration> {
+        self.dropped.map(|dropped| self.options.linger.saturating_sub(dropped.elapsed()))
     }
 
     /// Ticks are counted, and each sets the timer anew, so time in which nobody served the connection does not count
@@ -85,8 +112,14 @@ impl Engine {
         if !self.has_opened() {
             return match self.nudging.filter(|_| self.began.elapsed() < *connect_timeout) {
                 Some(wait) => self.nudge(wait),
-                None => Err(failure!(TimedOut, "{peer} did not finish the handshake within {connect_timeout:?}")),
+                None => Err(failure!(
+                    TimedOut,
+                    "{peer} did not finish the handshake within {connect_timeout:?} (see ConnectionOptions::connect_timeout)"
+                )),
             };
+        }
+        if self.linger_left() == Some(Duration::ZERO) {
+            return Err(failure!(TimedOut, "cannot deliver everything to {peer} within the linger time"));
         }
         self.silence += 1;
         if self.silence >= TICKS {

@@ -1,11 +1,15 @@
-//! One connection's queues and state, and how completions, events and time move them on. Nothing here waits.
+//! One connection's queues and state, and how completions, events and time move them on. Nothing here waits for
+//! the peer.
 
 mod fault;
 mod life;
+mod resources;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+pub use resources::Resources;
 
 use super::ConnectionOptions;
 use super::arena::Arena;
@@ -15,54 +19,14 @@ use super::inbox::Inbox;
 use super::queue::Queue;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
-use super::sizes::{self, RECEIVES, SLACK, SLOT_SIZE, SLOTS};
+use super::sizes::{RECEIVES, SLACK, SLOTS};
 use super::wire::{BEACON_LEN, Frame, HEADER_LEN, Hello};
-use crate::{
-    Access, Attached, Buf, CmId, Completion, Cq, Error, ErrorKind, Features, Op, Protocol, Qp, Result, Shared, Status,
-};
+use crate::{Buf, CmId, Completion, Cq, Error, Features, Op, Protocol, Result, Shared, Status};
 
 /// A header and 64 bytes, which is all that siw takes.
 pub const INLINE: usize = HEADER_LEN + 64;
 /// The most segments in one request.
 pub const SEGMENTS: usize = 3;
-
-/// What a connection needs of its device and the system.
-pub struct Resources {
-    qp: Qp,
-    cq: Cq,
-    signals: Arc<Signals>,
-    window: Option<Shared>,
-    beacon: Attached<Shared>,
-    slot_size: usize,
-}
-
-impl Resources {
-    /// Makes them for `id`, with every receive posted.
-    pub fn new(id: &CmId, options: &ConnectionOptions) -> Result<Self> {
-        let context = id.context()?;
-        let (pd, limits) = (options.pd(&context)?, context.capabilities());
-        let signals = Arc::new(Signals::new(context.create_channel()?, id.channel().clone())?);
-        let mut cq = context.cq(Queue::DEPTH + RECEIVES).channel(&signals.completions).build()?;
-        let segments = limits.max_sge.min(SEGMENTS as u32);
-        let builder = pd.qp().send_depth(Queue::DEPTH).recv_depth(RECEIVES).max_send_sge(segments).port(id.port());
-        let mut qp = match builder.clone().max_inline(INLINE).build(&cq, &cq) {
-            Err(error) if error.kind() == ErrorKind::InlineTooLarge => builder.build(&cq, &cq)?,
-            built => built?,
-        };
-        // Other peers could reach a window in a shared domain, so there the slots get its memory.
-        let (window, slot_size) = if options.domains.is_none() {
-            (Some(pd.alloc_shared(sizes::ring(options.window), Access::REMOTE_WRITE)?), SLOT_SIZE)
-        } else {
-            (None, sizes::slot_without_ring(options.window))
-        };
-        let beacon = qp.attach(&pd.alloc_shared(BEACON_LEN, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
-        for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
-            qp.recv(buf, 0)?;
-        }
-        cq.arm()?;
-        Ok(Self { qp, cq, signals, window, beacon, slot_size })
-    }
-}
 
 pub struct Engine {
     /// Dropped first: on iWARP, destroying a queue pair whose request is unanswered blocks, and this sees to that.
@@ -91,6 +55,16 @@ pub struct Engine {
     nudging: Option<Duration>,
     /// Once the peer has broken a rule, nothing that it sent afterwards counts.
     distrusted: bool,
+    /// Whether `failure` only says that the connection has ended, so that a cause may yet take its place.
+    lacks_cause: bool,
+    /// Whether the peer disconnected before this side did.
+    peer_left: bool,
+    /// How many receives are neither posted nor in the inbox, as the connection has failed.
+    dead_receives: usize,
+    /// Whether the device has been waited for in vain, which is not done twice.
+    is_stuck: bool,
+    /// When the program dropped the connection.
+    dropped: Option<Instant>,
     /// Ticks since the last sign of life.
     silence: u32,
 }
@@ -104,17 +78,22 @@ impl Engine {
         peer: Option<Hello>,
         began: Instant,
     ) -> Self {
-        let Resources { qp, cq, signals, window, beacon, slot_size } = resources;
+        let Resources { qp, cq, signals, window, beacon, slot_size, staging, landing } = resources;
         let limits = cq.context().capabilities();
-        signals.set_timer(Some(options.connect_timeout.saturating_sub(began.elapsed())));
+        signals.timer.set(Some(options.connect_timeout.saturating_sub(began.elapsed())));
 
         let max_message = options.max_message as u64;
         let lent = window.as_ref().map(Shared::remote);
-        let ours =
-            Hello { slots: SLOTS, slack: SLACK, slot_size, max_message, window: lent, beacon: Some(beacon.remote()) };
+        let ours = Hello {
+            slots: SLOTS,
+            slack: SLACK,
+            slot_size,
+            max_message,
+            window: lent,
+            beacon: beacon.remote().slice(beacon.len() - BEACON_LEN..).ok(),
+        };
         let mut flow = Flow::new(ours, if peer.is_some() { Phase::Silent } else { Phase::Open });
         flow.meet(peer.unwrap_or_default());
-        let landing = if limits.has(Features::READ_INTO_BUF) { Access::empty() } else { Access::REMOTE_WRITE };
         let has_immediates = limits.has(Features::IMMEDIATES);
         Self {
             queue: Queue::new(qp, beacon),
@@ -125,8 +104,8 @@ impl Engine {
             options: options.clone(),
             flow,
             inbox: Inbox::new(window, (SLOTS + SLACK).into()),
-            outbox: Outbox::new(Arena::new(sizes::staging(options.window), Access::empty()), has_immediates),
-            landing: Arena::new(sizes::landing(options.window), landing),
+            outbox: Outbox::new(staging, has_immediates),
+            landing,
             ending: Ending::default(),
             failure: None,
             changed: false,
@@ -135,6 +114,11 @@ impl Engine {
             established: false,
             nudging: None,
             distrusted: false,
+            lacks_cause: false,
+            peer_left: false,
+            dead_receives: 0,
+            is_stuck: false,
+            dropped: None,
             silence: 0,
         }
     }
@@ -207,7 +191,7 @@ impl Engine {
         self.heard();
         self.free_spent();
         let placed = done.written().and(done.immediate());
-        let Some(buf) = done.into_bufs().next().filter(|_| !self.distrusted) else { return };
+        let Some(buf) = done.into_bufs().next().filter(|_| !self.distrusted) else { return self.dead_receives += 1 };
         let frame = match placed {
             Some(immediate) => self.flow.receive_immediate(immediate),
             None => self.flow.receive(&buf),
@@ -220,14 +204,19 @@ impl Engine {
                     self.start_ticking();
                 }
             }
-            Err(error) => self.distrust(&error),
+            Err(error) => {
+                self.dead_receives += 1;
+                self.distrust(&error);
+            }
         }
     }
 
     #[inline(always)]
     pub(super) fn repost(&mut self, buf: Buf) {
         // It is refused only by a queue pair that has failed, and a completion or an event tells of that.
-        let _ = self.queue.qp.recv(buf, 0);
+        if self.queue.qp.recv(buf, 0).is_err() {
+            self.dead_receives += 1;
+        }
     }
 
     /// Sends what needs no operation to drive it.
@@ -237,7 +226,7 @@ impl Engine {
         if (is_due || self.ending.is_due()) && self.has_opened() && self.failure.is_none() {
             // Nobody is waiting for these, so the error goes to the connection.
             if let Err(error) = self.send_what_is_due() {
-                self.fail(error);
+                self.give_up(error);
             }
         }
     }
@@ -265,12 +254,11 @@ impl Engine {
             self.read_events();
         }
         if raised.timer
-            && self.signals.timer_expired()
+            && self.signals.timer.has_expired()
             && self.failure.is_none()
             && let Err(error) = self.tick()
         {
-            let error = self.blame(error);
-            self.fail(error);
+            self.give_up(error);
         }
         self.catch_up();
     }
