@@ -1,11 +1,17 @@
 //! Awaiting completions.
 
-use std::collections::{HashMap, VecDeque};
 use std::fmt;
+use std::os::fd::RawFd;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll, Wake, Waker, ready};
 use std::time::Duration;
 
-use super::watched::Watched;
+use tokio::io::unix::AsyncFd;
+use tokio::task::coop::{poll_proceed, unconstrained};
+
+use super::sorted::{Place, Sorted};
+use super::watched::{poll_edge, register};
 use crate::net::{failure, lock};
 use crate::{Completion, Fields, Result};
 
@@ -22,33 +28,97 @@ use crate::{Completion, Fields, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// A completion that nobody awaits is kept, with its buffers, until somebody does.
+/// A completion wakes one future, however many wait. One that nobody awaits is kept, with its buffers, until somebody
+/// does.
 pub struct Cq<F: Fields = ()> {
-    watched: Watched,
-    state: Mutex<State<F>>,
+    state: Arc<Dispatcher<F>>,
+    /// The same, for the runtime.
+    waker: Waker,
 }
+
+/// As the descriptor's waker it polls the queue itself, and wakes the tasks that the completions are for. So no future
+/// depends on another's being polled. It is empty once the [`Cq`] has been dropped.
+struct Dispatcher<F: Fields>(Mutex<Option<State<F>>>);
 
 struct State<F: Fields> {
+    /// Dropped before the queue, whose descriptor it is.
+    fd: AsyncFd<RawFd>,
     cq: crate::Cq<F>,
-    /// Polled and not handed out, oldest first.
-    kept: VecDeque<Completion<F>>,
-    /// How many futures there are for each token.
-    claims: HashMap<u64, usize>,
+    sorted: Sorted<F>,
 }
 
-/// Keeps [`Cq::next`] from the completions with one token.
-struct Claim<'a, F: Fields>(&'a Cq<F>, u64);
-
-impl<F: Fields> Drop for Claim<'_, F> {
-    fn drop(&mut self) {
-        let mut state = lock(&self.0.state);
-        let count = state.claims.remove(&self.1).filter(|&count| count > 1);
-        state.claims.extend(count.map(|count| (self.1, count - 1)));
-        let left_behind = state.kept.iter().any(|done| done.token() == self.1);
-        drop(state);
-        if left_behind {
-            self.0.watched.waiters.wake_all();
+impl<F: Fields> State<F> {
+    /// Takes in every completion that is there, and has the runtime call `dispatcher` for the next.
+    fn collect(&mut self, dispatcher: &Waker) -> Result<()> {
+        let drained = self.drain(dispatcher);
+        if drained.is_err() {
+            // Each meets the error for itself.
+            self.sorted.wake_all();
         }
+        drained
+    }
+
+    fn drain(&mut self, dispatcher: &Waker) -> Result<()> {
+        loop {
+            // A task's budget must not apply, as running out of it may call the dispatcher, whose lock is held.
+            let edge = unconstrained(std::future::poll_fn(|cx| poll_edge(&self.fd, cx)));
+            let mut is_quiet = pin!(edge).poll(&mut Context::from_waker(dispatcher))?.is_pending();
+            while self.cq.wait(Duration::ZERO)?.map(|done| self.sorted.add(done)).count() > 0 {
+                is_quiet = false;
+            }
+            if is_quiet {
+                return Ok(());
+            }
+        }
+    }
+}
+
+impl<F: Fields> Dispatcher<F> {
+    /// Wakers are called and dropped after the lock is released, as that may run any code.
+    fn update<R>(&self, change: impl FnOnce(&mut State<F>) -> R) -> Option<R> {
+        let mut guard = lock(&self.0);
+        let state = guard.as_mut()?;
+        let (result, due) = (change(state), state.sorted.take_due());
+        drop(guard);
+        due.wake();
+        Some(result)
+    }
+}
+
+impl<F: Fields> Wake for Dispatcher<F> {
+    fn wake(self: Arc<Self>) {
+        self.update(|state| state.sorted.is_awaited().then(|| state.collect(&self.clone().into())));
+    }
+}
+
+/// What one future holds in the queue: its claim on a token, and its place among those that wait.
+struct Waiter<'a, F: Fields>(&'a Cq<F>, Place);
+
+impl<F: Fields> Waiter<'_, F> {
+    async fn wait(mut self) -> Result<Completion<F>> {
+        std::future::poll_fn(|cx| self.poll(cx)).await
+    }
+
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion<F>>> {
+        let (Self(cq, place), budget) = (self, ready!(poll_proceed(cx)));
+        let (_former, found) = cq.update(|state| {
+            let former = state.sorted.stop_waiting(place);
+            let found = state.sorted.take(place).map(Ok).or_else(|| {
+                let collected = state.collect(&cq.waker);
+                state.sorted.take(place).map(Ok).or(collected.err().map(Err))
+            });
+            if found.is_none() {
+                state.sorted.wait(place, cx.waker());
+            }
+            (former, found)
+        });
+        found.inspect(|_| budget.made_progress()).map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl<F: Fields> Drop for Waiter<'_, F> {
+    fn drop(&mut self) {
+        self.0.update(|state| state.sorted.leave(&self.1));
     }
 }
 
@@ -59,10 +129,11 @@ impl<F: Fields> Cq<F> {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) outside a runtime, or unless the queue has a channel of its
     /// own, as it does by default.
     pub fn new(mut cq: crate::Cq<F>) -> Result<Self> {
-        let kept = cq.wait(Duration::ZERO)?.collect();
+        let mut sorted = Sorted::new();
+        cq.wait(Duration::ZERO)?.for_each(|done| sorted.add(done));
         let fd = cq.fd().ok_or_else(|| failure!(InvalidInput, "cannot await a completion queue without a channel"))?;
-        let watched = Watched::new(fd, Arc::default())?;
-        Ok(Self { watched, state: Mutex::new(State { cq, kept, claims: HashMap::new() }) })
+        let state = Arc::new(Dispatcher(Mutex::new(Some(State { fd: register(fd)?, cq, sorted }))));
+        Ok(Self { waker: state.clone().into(), state })
     }
 
     /// The oldest completion of a request that was posted with `token`. From this call on, and not only once it is
@@ -71,12 +142,7 @@ impl<F: Fields> Cq<F> {
     /// # Errors
     /// As [`Cq::poll`](crate::Cq::poll). A failed *request* is a completion.
     pub fn completion(&self, token: u64) -> impl Future<Output = Result<Completion<F>>> {
-        *lock(&self.state).claims.entry(token).or_default() += 1;
-        let claim = Claim(self, token);
-        async move {
-            let claim = claim;
-            claim.0.find(|done, _| done.token() == token).await
-        }
+        self.enter(Some(token)).wait()
     }
 
     /// The oldest completion that no [`completion`](Self::completion) is waiting for.
@@ -84,36 +150,28 @@ impl<F: Fields> Cq<F> {
     /// # Errors
     /// As there.
     pub async fn next(&self) -> Result<Completion<F>> {
-        self.find(|done, claims| !claims.contains_key(&done.token())).await
+        self.enter(None).wait().await
     }
 
     /// Lends out the queue, to build a queue pair on it. Do not await or use `self` in there.
     pub fn with<R>(&self, call: impl FnOnce(&crate::Cq<F>) -> R) -> R {
-        call(&lock(&self.state).cq)
+        self.update(|state| call(&state.cq))
     }
 
-    async fn find(&self, wanted: impl Fn(&Completion<F>, &HashMap<u64, usize>) -> bool) -> Result<Completion<F>> {
-        let next = || {
-            let mut state = lock(&self.state);
-            let State { cq, kept, claims } = &mut *state;
-            let (before, mut searched) = (kept.len(), 0);
-            loop {
-                if let Some(at) = kept.range(searched..).position(|done| wanted(done, claims)) {
-                    return Ok(kept.remove(searched + at));
-                }
-                searched = kept.len();
-                kept.extend(cq.wait(Duration::ZERO)?);
-                if kept.len() == searched {
-                    break;
-                }
-            }
-            drop(state);
-            if searched > before {
-                self.watched.waiters.wake_all();
-            }
-            Ok(None)
-        };
-        self.watched.until(next).await
+    fn enter(&self, token: Option<u64>) -> Waiter<'_, F> {
+        Waiter(self, self.update(|state| state.sorted.enter(token)))
+    }
+
+    fn update<R>(&self, change: impl FnOnce(&mut State<F>) -> R) -> R {
+        self.state.update(change).expect("only a drop empties it")
+    }
+}
+
+impl<F: Fields> Drop for Cq<F> {
+    fn drop(&mut self) {
+        // The runtime holds the dispatcher for as long as the descriptor is registered.
+        let state = lock(&self.state.0).take();
+        drop(state);
     }
 }
 

@@ -34,6 +34,7 @@ mod cq;
 mod driver;
 mod events;
 mod listener;
+mod sorted;
 mod stream;
 mod timer;
 mod watched;

@@ -40,7 +40,7 @@ impl Drop for Waiting<'_> {
 #[derive(Debug)]
 pub struct Watched {
     fd: AsyncFd<RawFd>,
-    pub waiters: Arc<Waiters>,
+    waiters: Arc<Waiters>,
     /// Tokio keeps one waker for a descriptor, so it gets one that wakes all.
     all: Waker,
 }

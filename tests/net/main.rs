@@ -26,3 +26,5 @@ mod stream;
 #[cfg(feature = "tokio")]
 mod tasks;
 mod untrusted;
+#[cfg(feature = "tokio")]
+mod wake_ups;
