@@ -7,9 +7,11 @@
 mod support;
 
 mod death;
+mod dropping;
 mod exhaustion;
 mod isolation;
 mod layer;
+mod locked_memory;
 mod network;
 mod panics;
 mod peer;

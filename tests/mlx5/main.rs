@@ -7,6 +7,7 @@ mod support;
 
 mod completions;
 mod deployment;
+mod endings;
 mod fabrics;
 mod memory;
 mod orders;
