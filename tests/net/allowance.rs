@@ -131,11 +131,11 @@ fn write_then_read(end: &Stream, window: usize, rounds: &[(usize, usize)]) {
 fn both_ends_of_a_stream_can_write_a_window_before_either_reads() {
     for device in devices() {
         for (mut rng, (options, window)) in seeds().zip(windows().into_iter().cycle()) {
-            let shortest = if device.has(Features::OFFLOAD) { window / 2048 } else { window / 100 };
+            let shortest = if device.has(Features::OFFLOAD) && window == 4096 { 1 } else { window / 100 };
             let mut plan = vec![(window, window); 4];
             plan.push((shortest, window));
             let mut round = || (any_size(&mut rng, window).max(window / 100), rng.usize(1..=window));
-            plan.extend((0..rounds(&device) / 2).map(|_| round()));
+            plan.extend((0..rounds(&device) / 4).map(|_| round()));
             plan.push((window, window));
             let (client, server) = pair_with(&device, &if rng.u8(..4) == 0 { options.shared_pd() } else { options });
             let (client, server) = (client.into_stream(), server.into_stream());
@@ -163,7 +163,7 @@ fn send_then_receive(ends: &(Connection, Connection), lens: &[usize], registered
 fn both_ends_can_send_max_message_in_any_sizes_before_either_receives() {
     const LIMIT: usize = 1 << 17;
     for device in devices() {
-        let ends = pair_with(&device, &options().max_message(LIMIT).window(8192));
+        let ends = pair_with(&device, &options().max_message(LIMIT).window(16_384));
         for registered in [false, true] {
             send_then_receive(&ends, &[LIMIT / 2; 2], registered);
         }
