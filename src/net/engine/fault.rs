@@ -12,12 +12,6 @@ use crate::{Completion, Error, ErrorKind, Op, Result, Status};
 const STOP_LIMIT: Duration = Duration::from_secs(2);
 const STOP_PAUSE: Duration = Duration::from_micros(20);
 
-/// `cause`, with what it has led to in front of its text.
-#[cold]
-pub(super) fn caused(cause: &Error, effect: std::fmt::Arguments<'_>) -> Error {
-    Error::detailed(cause.kind(), cause.errno(), format!("{effect}: {cause}"), cause.private_data().to_vec())
-}
-
 impl Engine {
     #[cold]
     pub(super) fn request_failed(&mut self, done: &Completion) {
@@ -49,7 +43,7 @@ impl Engine {
             if std::mem::take(&mut self.lacks_cause) {
                 self.failure = None;
             }
-            self.fail(caused(cause, format_args!("the connection to {} failed", self.peer)));
+            self.fail(cause.context(format_args!("the connection to {} failed", self.peer)));
         }
     }
 

@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use super::Engine;
-use super::fault::caused;
 use crate::net::flow::Phase;
 use crate::net::wire::{Frame, Hello, Refusal};
 use crate::net::{ConnectionOptions, failure};
@@ -76,7 +75,7 @@ impl Engine {
     }
 
     fn cannot_connect(&self, cause: &Error) -> Error {
-        caused(cause, format_args!("cannot connect to {}", self.peer))
+        cause.context(format_args!("cannot connect to {}", self.peer))
     }
 
     pub(super) fn start_ticking(&mut self) {
