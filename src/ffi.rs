@@ -1,8 +1,12 @@
 //! What every wrapper of a C object needs: pointers that cross threads, ownership, error numbers, enums.
 
 use std::ffi::{CStr, c_char};
+use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::error::error;
+use crate::inherit;
 
 /// Who destroys a C object that is handed to a `from_raw` function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,7 +22,9 @@ pub enum Ownership {
 pub(crate) struct Object<T> {
     ptr: NonNull<T>,
     ownership: Ownership,
+    /// The creator's process identifier, and its [`inherit::generation`].
     creator: u32,
+    generation: u16,
 }
 
 // SAFETY: rdma-core's objects may be used from any thread, and the pointer is only followed in `unsafe` blocks.
@@ -33,7 +39,7 @@ impl<T> Object<T> {
     }
 
     pub(crate) fn adopt(ptr: NonNull<T>, ownership: Ownership) -> Self {
-        Self { ptr, ownership, creator: std::process::id() }
+        Self { ptr, ownership, creator: std::process::id(), generation: inherit::generation() }
     }
 
     #[inline]
@@ -47,15 +53,29 @@ impl<T> Object<T> {
 
     /// Whether this is a forked child's copy. The kernel object is the parent's, and so may be a held lock.
     pub(crate) fn is_inherited(&self) -> bool {
-        self.creator != std::process::id()
+        self.is_forked() || self.creator != std::process::id()
+    }
+
+    /// As [`is_inherited`](Self::is_inherited), with no system call. It misses a child that `fork` did not make.
+    #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        self.generation != inherit::generation()
+    }
+
+    /// Fails in a forked child, where `action` would take the parent's entries or put the child's among them.
+    #[inline]
+    pub(crate) fn refuse_forked(&self, action: impl Display) -> crate::Result<()> {
+        if !self.is_forked() {
+            return Ok(());
+        }
+        Err(error!(InvalidInput, "cannot {action} in a forked child: it is the parent's (open the device again here)"))
     }
 
     /// Calls `destroy` if the object is ours. Returns whether what the object uses may now be freed.
     ///
-    /// EIO means that the device was removed, and the kernel has destroyed the object already.
+    /// An object on a device goes through [`Context::destroy`](crate::Context::destroy), which allows for its removal.
     pub(crate) fn destroy(&self, destroy: impl FnOnce(*mut T) -> i32) -> bool {
-        !self.is_inherited()
-            && (self.ownership == Ownership::Borrowed || matches!(check(destroy(self.get())), Ok(()) | Err(libc::EIO)))
+        !self.is_inherited() && (self.ownership == Ownership::Borrowed || destroy(self.get()) == 0)
     }
 }
 

@@ -93,6 +93,7 @@ mod connections {}
 mod error;
 mod exit;
 mod ffi;
+mod inherit;
 mod wait;
 
 mod cm;

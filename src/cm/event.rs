@@ -181,7 +181,7 @@ impl Copied {
                 }
                 // iWARP can hand the accepting side the request's data again.
                 let private_data = if entry.stage == Stage::Accepting { Vec::new() } else { self.private_data };
-                handshake::finish(id, entry, self.kind == sys::RDMA_CM_EVENT_CONNECT_RESPONSE)?;
+                handshake::finish(id, entry, self.kind == sys::RDMA_CM_EVENT_CONNECT_RESPONSE, self.read_depths.1)?;
                 CmEventKind::Established(Established { private_data, datagram_peer: self.datagram_peer })
             }
             sys::RDMA_CM_EVENT_DISCONNECTED => {

@@ -136,7 +136,7 @@ fn make_ready(id: Raw, qp: &QpShared, agreed: Option<&sys::rdma_conn_param>) -> 
 }
 
 /// Completes the handshake. After a `response`, on InfiniBand and RoCE, the queue pair has yet to be made ready.
-pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool) -> Result<()> {
+pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool, read_depth: u8) -> Result<()> {
     if !id.is_datagram() {
         let qp = entry.qp.as_ref().and_then(|link| link.upgrade());
         let qp = qp.ok_or_else(|| error!(QpFailed, "the queue pair was dropped or reset while it was connecting"))?;
@@ -149,7 +149,7 @@ pub(super) fn finish(id: Raw, entry: &mut Entry, response: bool) -> Result<()> {
                 _ => Error::os(errno, "rdma_establish", format_args!("connect to {}", id.describe_peer())),
             })?;
         }
-        qp.open()?;
+        qp.establish(read_depth);
     }
     entry.stage = Stage::Connected;
     Ok(())

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::Protocol;
-use super::quirks::{RXE, SIW};
+use super::quirks::Provider;
 use crate::ffi::string;
 use crate::sys;
 
@@ -64,6 +64,8 @@ bitflags::bitflags! {
         /// The device moves data by itself. rxe and siw do so in threads of the kernel's, which a program that polls
         /// busily holds up unless it calls [`yield_now`](std::thread::yield_now) now and then.
         const OFFLOAD = 1 << 21;
+        /// Reliable connected (RC) queue pairs, and rdma_cm. AWS's EFA has neither.
+        const RELIABLE = 1 << 22;
     }
 }
 
@@ -167,19 +169,23 @@ impl Capabilities {
 fn features(ex: &sys::ibv_device_attr_ex, protocol: Protocol) -> Features {
     let attr = &ex.orig_attr;
     let flag = |flags: u32| attr.device_cap_flags & flags != 0;
-    let not_iwarp = Features::IMMEDIATES
-        | Features::READ_INTO_BUF
-        | Features::CONNECT_BY_HAND
-        | Features::UNRELIABLE
-        | Features::ACCEPTOR_SENDS_FIRST;
+    let (provider, is_infiniband) = (Provider::of(attr), protocol == Protocol(sys::IBV_TRANSPORT_IB));
+    let has_datagrams = (is_infiniband && provider != Provider::Mana) || provider == Provider::Efa;
+    // The flags are the kernel driver's, which can do more for the kernel than these providers can for a program.
+    let has_windows = !matches!(provider, Provider::BnxtRe | Provider::Cxgb4);
+    let windows = |flags: u32| has_windows && flag(flags);
     [
-        (not_iwarp, protocol != Protocol::IWARP),
-        (Features::TRUE_READ_STATUS, attr.vendor_id != RXE),
-        (Features::OFFLOAD, !matches!(attr.vendor_id, RXE | SIW)),
+        (Features::RELIABLE, is_infiniband || protocol == Protocol::IWARP),
+        (Features::READ_INTO_BUF | Features::CONNECT_BY_HAND | Features::ACCEPTOR_SENDS_FIRST, is_infiniband),
+        (Features::IMMEDIATES, is_infiniband || provider == Provider::Efa),
+        // A datagram's routing header takes a segment of its own.
+        (Features::UNRELIABLE, has_datagrams && attr.max_sge > 1),
+        (Features::TRUE_READ_STATUS, provider != Provider::Rxe),
+        (Features::OFFLOAD, !matches!(provider, Provider::Rxe | Provider::Siw)),
         (Features::ATOMICS, attr.atomic_cap != sys::IBV_ATOMIC_NONE),
-        (Features::WINDOWS_TYPE_1, flag(sys::IBV_DEVICE_MEM_WINDOW)),
-        (Features::WINDOWS_TYPE_2, flag(sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)),
-        (Features::SEND_WITH_INVALIDATE, flag(sys::IBV_DEVICE_MEM_MGT_EXTENSIONS)),
+        (Features::WINDOWS_TYPE_1, windows(sys::IBV_DEVICE_MEM_WINDOW)),
+        (Features::WINDOWS_TYPE_2, windows(sys::IBV_DEVICE_MEM_WINDOW_TYPE_2A | sys::IBV_DEVICE_MEM_WINDOW_TYPE_2B)),
+        (Features::SEND_WITH_INVALIDATE, flag(sys::IBV_DEVICE_MEM_MGT_EXTENSIONS) && provider != Provider::BnxtRe),
         (Features::TIMESTAMPS, ex.completion_timestamp_mask != 0 && ex.hca_core_clock != 0),
         (Features::MULTICAST, attr.max_mcast_grp > 0),
         (Features::SRQ, attr.max_srq > 0),

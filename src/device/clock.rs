@@ -20,7 +20,7 @@ impl Clock {
     }
 }
 
-/// A reading of a device's free-running clock. Not run on a device.
+/// A reading of a device's free-running clock. Run on the mlx5 provider over a model, and not on a card.
 ///
 /// `later - earlier` is the time between two readings of one device. The counter wraps around, so the difference is
 /// right for readings less than one turn apart, and has no sign.
@@ -54,7 +54,7 @@ impl Sub for Timestamp {
 }
 
 impl Context {
-    /// Reads the clock that stamps completions. Not run on a device.
+    /// Reads the clock that stamps completions. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::TIMESTAMPS`].

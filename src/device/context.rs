@@ -4,7 +4,7 @@ use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::event::Hub;
+use super::hub::Hub;
 use super::plug::Plug;
 use super::quirks::Quirks;
 use super::{Capabilities, Clock, Device, Features, Protocol, diagnosis};
@@ -127,7 +127,7 @@ impl Context {
             .map(|port| port.max_msg_sz)
             .filter(|&size| size > 0)
             .fold(1 << 31, u32::min);
-        let quirks = Quirks::of(attr.orig_attr.vendor_id, transport);
+        let quirks = Quirks::of(&attr.orig_attr, transport);
         Ok(Self(Arc::new(Inner {
             // SAFETY: `handle` keeps the context open, and is dropped later.
             _plug: quirks.needs_plug.then(|| unsafe { Plug::insert(raw) }).flatten(),

@@ -1,18 +1,14 @@
 //! What a device reports outside of completions.
 
-use std::collections::{HashMap, VecDeque};
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::Context;
-use crate::ffi::{c_enum, check, debug_as, lock, string};
+use super::{Context, Watcher};
+use crate::ffi::{c_enum, check, debug_as, string};
 use crate::wait::{self, Bell, Deadline};
 use crate::{Result, sys};
-
-/// How many events are kept for the program when the crate had to read them first. Older ones are dropped.
-const BACKLOG: usize = 1024;
 
 c_enum! {
     /// What a device reports.
@@ -122,68 +118,83 @@ pub struct DeviceEvent {
     pub subject: Subject,
 }
 
-/// An object of the crate's that must learn of its own failure.
-pub(crate) trait Watcher: Send + Sync {
-    fn failed(&self, event: DeviceEventKind);
-}
-
-/// The one reader of a context's events.
-#[derive(Default)]
-pub(crate) struct Hub {
-    queue: Mutex<Queue>,
-    /// By the address of the C object.
-    watchers: Mutex<HashMap<usize, Weak<dyn Watcher>>>,
-}
-
-#[derive(Default)]
-struct Queue {
-    /// Made on first use, since it turns the context's descriptor non-blocking, which C code may not expect.
-    bell: Option<Arc<Bell>>,
-    unread: VecDeque<DeviceEvent>,
-}
-
-impl Hub {
-    pub(crate) fn watch(&self, address: usize, watcher: Weak<dyn Watcher>) {
-        lock(&self.watchers).insert(address, watcher);
-    }
-
-    /// Call before the C object is destroyed, while no other can have its address.
-    pub(crate) fn unwatch(&self, address: usize) {
-        lock(&self.watchers).remove(&address);
-    }
-
-    fn watchers_of(&self, kind: DeviceEventKind, address: usize) -> Vec<Weak<dyn Watcher>> {
-        use DeviceEventKind as Kind;
-        let watchers = lock(&self.watchers);
-        match kind {
-            Kind::DEVICE_FATAL => watchers.values().cloned().collect(),
-            Kind::CQ_ERROR | Kind::QP_FATAL | Kind::QP_REQUEST_ERROR | Kind::QP_ACCESS_ERROR => {
-                watchers.get(&address).cloned().into_iter().collect()
-            }
-            _ => Vec::new(),
-        }
-    }
-}
-
 impl Context {
     /// The device's events. All handles from one `Context` read the same queue, so each event goes to one of them.
     ///
     /// Reading them also tells the crate of failures that no completion reports: the queue pair's buffers then come
     /// back.
     ///
+    /// The crate reads them by itself when it resets a queue pair, drops one that has an [`Srq`](crate::Srq), or looks
+    /// for the cause of a failure, and keeps them for this handle. Either makes the context's `async_fd` non-blocking.
+    ///
     /// # Errors
     /// [`Exhausted`](crate::ErrorKind::Exhausted) without two free file descriptors.
     pub fn events(&self) -> Result<DeviceEvents> {
-        let mut queue = lock(&self.hub().queue);
-        let bell = match &queue.bell {
-            Some(bell) => bell.clone(),
-            None => {
-                // SAFETY: the descriptor is open as long as the context.
-                let kernel = unsafe { BorrowedFd::borrow_raw((*self.as_raw()).async_fd) };
-                queue.bell.insert(Arc::new(Bell::beside(kernel)?)).clone()
+        self.object().refuse_forked("read a device's events")?;
+        Ok(DeviceEvents { context: self.clone(), bell: self.hub().bell(self.async_fd())? })
+    }
+
+    fn async_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.as_raw()).async_fd) }
+    }
+
+    /// Acts on all waiting events, and keeps them for the program. No lock may be held.
+    pub(crate) fn read_events(&self) {
+        if self.object().is_forked() || self.hub().prepare(self.async_fd()).is_err() {
+            return;
+        }
+        // An error means that the device has failed, which the watchers have been told.
+        while let Ok(Some(_)) = self.fetch_event(true) {}
+    }
+
+    /// Reads events until `done` holds or the device has failed. Returns false if `limit` has passed first.
+    pub(crate) fn read_events_until(&self, limit: Duration, done: impl Fn() -> bool) -> bool {
+        // Another thread may take the event, and would wake nobody.
+        const NAP: Duration = Duration::from_millis(1);
+        let deadline = Deadline::after(Some(limit));
+        loop {
+            let is_late = deadline.has_passed();
+            self.read_events();
+            if done() || self.hub().has_failed() {
+                return true;
             }
+            if is_late || wait::readable([self.async_fd()], Deadline::after(Some(NAP))).is_err() {
+                return false;
+            }
+        }
+    }
+
+    /// Reads one event from the kernel and acts on it. If `keep`, the program gets it later.
+    fn fetch_event(&self, keep: bool) -> Result<Option<DeviceEvent>> {
+        let (hub, mut raw) = (self.hub(), sys::ibv_async_event::default());
+        let tell = |watchers: Vec<Weak<dyn Watcher>>, kind| {
+            watchers.iter().filter_map(Weak::upgrade).for_each(|watcher| watcher.failed(kind));
         };
-        Ok(DeviceEvents { context: self.clone(), bell })
+        // SAFETY: the context is open and `raw` is writable.
+        match check(unsafe { sys::ibv_get_async_event(self.as_raw(), &mut raw) }) {
+            Ok(()) => {}
+            Err(libc::EAGAIN | libc::EINTR) => return Ok(None),
+            Err(errno) => {
+                // The kernel has closed the queue of a removed device, whose last event somebody else has read.
+                if errno == libc::EIO && !hub.has_failed() {
+                    tell(hub.note(DeviceEventKind::DEVICE_FATAL, 0), DeviceEventKind::DEVICE_FATAL);
+                }
+                return Err(self.failed(errno, "ibv_get_async_event", "read an event"));
+            }
+        }
+        let kind = DeviceEventKind(raw.event_type);
+        // SAFETY: the event is not acknowledged yet.
+        let (subject, address) = unsafe { subject(&raw) };
+        let (event, watchers) = (DeviceEvent { kind, subject }, hub.note(kind, address));
+        if keep {
+            hub.keep(event, address);
+        }
+        // SAFETY: acknowledged once, and not used afterwards.
+        unsafe { sys::ibv_ack_async_event(&mut raw) };
+        // Only now: dropping the last reference to a watcher destroys it, which waits for the acknowledgement.
+        tell(watchers, kind);
+        Ok(Some(event))
     }
 }
 
@@ -201,49 +212,11 @@ impl DeviceEvents {
     /// [`DeviceFailed`](crate::ErrorKind::DeviceFailed) once the device is gone.
     #[doc(alias = "ibv_get_async_event")]
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<DeviceEvent>> {
-        wait::until(self.as_fd(), Deadline::after(timeout.into()), || {
-            let mut queue = lock(&self.context.hub().queue);
-            let Some(event) = queue.unread.pop_front() else {
-                drop(queue);
-                return self.fetch();
-            };
-            if queue.unread.is_empty() {
-                self.bell.silence();
-            }
-            Ok(Some(event))
+        self.context.object().refuse_forked("read a device's events")?;
+        wait::until(self.as_fd(), Deadline::after(timeout.into()), || match self.context.hub().take_kept() {
+            None => self.context.fetch_event(false),
+            kept => Ok(kept),
         })
-    }
-
-    /// Acts on all waiting events, and keeps them for the program.
-    pub(crate) fn catch_up(&self) -> Result<()> {
-        while let Some(event) = self.fetch()? {
-            let mut queue = lock(&self.context.hub().queue);
-            if queue.unread.len() == BACKLOG {
-                queue.unread.pop_front();
-            }
-            queue.unread.push_back(event);
-            self.bell.ring();
-        }
-        Ok(())
-    }
-
-    fn fetch(&self) -> Result<Option<DeviceEvent>> {
-        let mut raw = sys::ibv_async_event::default();
-        // SAFETY: the context is open and `raw` is writable.
-        match check(unsafe { sys::ibv_get_async_event(self.context.as_raw(), &mut raw) }) {
-            Ok(()) => {}
-            Err(libc::EAGAIN | libc::EINTR) => return Ok(None),
-            Err(errno) => return Err(self.context.failed(errno, "ibv_get_async_event", "read an event")),
-        }
-        let kind = DeviceEventKind(raw.event_type);
-        // SAFETY: the event is not acknowledged yet.
-        let (subject, address) = unsafe { subject(&raw) };
-        let watchers = self.context.hub().watchers_of(kind, address);
-        // SAFETY: acknowledged once, and not used afterwards.
-        unsafe { sys::ibv_ack_async_event(&mut raw) };
-        // Only now: dropping the last reference to a watcher destroys it, which waits for the acknowledgement.
-        watchers.iter().filter_map(Weak::upgrade).for_each(|watcher| watcher.failed(kind));
-        Ok(Some(DeviceEvent { kind, subject }))
     }
 }
 

@@ -6,11 +6,13 @@ mod context;
 mod diagnosis;
 mod event;
 mod gid;
+mod hub;
 mod interfaces;
 mod list;
 mod plug;
 mod port;
 mod quirks;
+mod removal;
 mod sysfs;
 
 pub use capabilities::{Capabilities, Features};
@@ -24,6 +26,6 @@ pub use port::{LinkLayer, Mtu, Port, PortState};
 
 pub(crate) use clock::Clock;
 pub(crate) use diagnosis::{no_rdma_cm, unusable_towards};
-pub(crate) use event::Watcher;
 pub(crate) use gid::GidIdentity;
+pub(crate) use hub::Watcher;
 pub(crate) use list::{device_nodes, spare_descriptors};

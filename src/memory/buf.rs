@@ -27,6 +27,8 @@ struct Descriptor {
     /// The rest of a [`Bufs`]; empty in a `Buf` on its own.
     next: Bufs,
     region: Arc<Region>,
+    /// Where in the message it begins, while it is one of a receive's segments.
+    offset: u32,
     /// Of the last datagram received.
     grh: [u8; GRH_LEN],
 }
@@ -53,7 +55,8 @@ impl Buf {
         let whole = sys::ibv_sge { addr: addr + offset as u64, length: capacity, lkey: *lkey };
         let harmless = pd.context().capabilities().max_message.min(pd.context().quirks().max_unsignalled);
         let key = pd.key() + usize::from(capacity > harmless);
-        let descriptor = Descriptor { used: whole, whole, key, next: Bufs::default(), region, grh: [0; GRH_LEN] };
+        let (next, grh) = (Bufs::default(), [0; GRH_LEN]);
+        let descriptor = Descriptor { used: whole, whole, key, next, region, offset: 0, grh };
         Self(NonNull::from(Box::leak(Box::new(descriptor))))
     }
 
@@ -312,14 +315,28 @@ impl Bufs {
         }
     }
 
-    /// Spreads `len` received bytes over the buffers, and notes the routing header in the first.
-    pub(crate) fn set_received(&mut self, mut len: u32, grh: Option<[u8; GRH_LEN]>) {
+    /// Notes where each buffer lies in a receive of these segments, among which are theirs, in order.
+    #[inline]
+    pub(crate) fn note_offsets(&mut self, sges: &[sys::ibv_sge]) {
+        let (mut next, mut offset) = (self.0.as_mut(), 0);
+        for sge in sges {
+            let is_its = |buf: &mut &mut Buf| (buf.get().whole.addr, buf.get().whole.lkey) == (sge.addr, sge.lkey);
+            if let Some(descriptor) = next.take_if(is_its).map(Buf::get_mut) {
+                (descriptor.offset, next) = (offset, descriptor.next.0.as_mut());
+            }
+            offset += sge.length;
+        }
+    }
+
+    /// Gives each buffer its [part](Self::note_offsets) of a message of `len` bytes, and notes the routing header in
+    /// the first.
+    pub(crate) fn set_received(&mut self, len: u32, grh: Option<[u8; GRH_LEN]>) {
         if let (Some(first), Some(grh)) = (&mut self.0, grh) {
             first.get_mut().grh = grh;
         }
         let mut rest = self;
         while let Some(buf) = &mut rest.0 {
-            len -= buf.set_received(len);
+            buf.set_received(len.saturating_sub(buf.get().offset));
             rest = &mut buf.get_mut().next;
         }
     }

@@ -67,7 +67,8 @@ impl MrBuilder<'_> {
         self
     }
 
-    /// Pins nothing: the device faults pages in. Needs [`Features::ON_DEMAND_PAGING`]. Not run on a device.
+    /// Pins nothing: the device faults pages in. Needs [`Features::ON_DEMAND_PAGING`]. Run on the mlx5 provider over a
+    /// model, and not on a card.
     #[doc(alias = "IBV_ACCESS_ON_DEMAND")]
     pub fn on_demand(mut self) -> Self {
         self.flags |= sys::IBV_ACCESS_ON_DEMAND;
@@ -75,7 +76,8 @@ impl MrBuilder<'_> {
     }
 
     /// Like [`on_demand`](Self::on_demand), and an [`Mr`] costs no system call either: all in the domain share one
-    /// registration of the whole address space. Needs [`Features::IMPLICIT_PAGING`]. Not run on a device.
+    /// registration of the whole address space. Needs [`Features::IMPLICIT_PAGING`]. Run on the mlx5 provider over a
+    /// model, and not on a card.
     ///
     /// Peers get no rights to that registration, as they would reach all memory. So such buffers cannot be lent, and
     /// [`Shared`] and remotely readable frozen regions still get an on-demand registration of their own.

@@ -9,7 +9,7 @@ use super::region::Registration;
 use super::{Access, DeviceMemory, Memory, MrBuilder, Pd, RemoteSlice};
 use crate::error::error;
 use crate::ffi::{Object, debug_as};
-use crate::{Result, sys};
+use crate::{Error, ErrorKind, Result, sys};
 
 /// A registration, and what must outlive it.
 struct Inner {
@@ -32,7 +32,7 @@ impl Drop for Inner {
 }
 
 /// Registered memory that Rust cannot touch; from [`Pd::register_dmabuf`] or [`Pd::register_device_memory`]. Clones
-/// share it. Not run on a device.
+/// share it. Run on the mlx5 provider over a model, and not on a card.
 ///
 /// To name it in requests, [`attach`](crate::QpControl::attach) it to the queue. Peers lose access when the last clone
 /// is dropped.
@@ -44,7 +44,7 @@ pub struct DeviceRegion(Arc<Inner>);
 
 impl Pd {
     /// Registers `len` bytes of a dma-buf from `offset` on, such as GPU memory. The region keeps the dma-buf alive, so
-    /// the descriptor can be closed. Not run on a device.
+    /// the descriptor can be closed. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// As with a file that is being written, the bytes change under every mapping of the dma-buf. Whoever maps it must
     /// hold no reference into the range while a request or a peer may write there.
@@ -75,7 +75,8 @@ impl Pd {
         Ok(DeviceRegion(Inner::new(unsafe { Registration::adopt(self, raw, 0, len, flags) }, memory.clone())))
     }
 
-    /// Makes a region of `len` bytes that discards what is written to it. Not run on a device.
+    /// Makes a region of `len` bytes that discards what is written to it. Run on the mlx5 provider over a model, and
+    /// not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on most devices;
@@ -132,7 +133,10 @@ impl Addresses {
         use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, ProtFlags::empty(), MapFlags::PRIVATE) };
-        let start = start.map_err(|errno| error!(Exhausted, "cannot reserve {len} bytes of addresses: {errno}"))?;
+        let start = start.map_err(|errno| {
+            let message = format!("cannot reserve {len} bytes of addresses: {errno}");
+            Error::explained(ErrorKind::Exhausted, errno.raw_os_error(), message)
+        })?;
         Ok(Self { start: start.expose_provenance(), len })
     }
 }
@@ -156,7 +160,8 @@ impl DeviceRegion {
     }
 }
 
-/// A region that stores nothing, at no cost on the bus; from [`Pd::alloc_null`]. Clones share it. Not run on a device.
+/// A region that stores nothing, at no cost on the bus; from [`Pd::alloc_null`]. Clones share it. Run on the mlx5
+/// provider over a model, and not on a card.
 ///
 /// [Attached](crate::QpControl::attach) to a queue, it takes the parts of a message that are not wanted, and reads as
 /// zeros. Peers cannot reach it.

@@ -33,7 +33,7 @@ struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: every region holds the memory, so none is left.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_free_dm(raw) }) {
+        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_free_dm(raw) }) {
             std::mem::forget(self.context.clone());
         }
     }

@@ -57,7 +57,7 @@ impl Mr {
     }
 
     /// Moves the region, with its bytes, to another domain. A device that cannot do that in place, as rxe and siw
-    /// cannot, has it registered anew. The way in place is not run on a device.
+    /// cannot, has it registered anew. The way in place has run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// As [`Pd::register`]. The bytes are safe, but requests on the region may fail until a later call succeeds.

@@ -85,7 +85,7 @@ impl Mw {
     /// Deallocates the window, once, which closes it. Returns whether it is gone.
     pub(crate) fn end(&mut self) -> bool {
         // SAFETY: the window is alive, and is forgotten once it is gone.
-        self.raw.take_if(|raw| raw.destroy(|raw| unsafe { sys::ibv_dealloc_mw(raw) }));
+        self.raw.take_if(|raw| self.pd.context().destroy(raw, |raw| unsafe { sys::ibv_dealloc_mw(raw) }));
         self.raw.is_none()
     }
 }

@@ -41,7 +41,7 @@ impl Drop for Inner {
             implicit.destroy(|raw| unsafe { sys::ibv_dereg_mr(raw) });
         }
         // SAFETY: every child holds a `Pd`, so none is left.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
+        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
             std::mem::forget(self.context.clone());
         }
     }

@@ -56,7 +56,8 @@ macro_rules! prefetch {
     ($type:ty, |$this:ident| $registration:expr, $start:expr, $len:expr) => {
         impl $type {
             /// Spares the device the page faults in a range of an [on-demand](crate::MrBuilder::on_demand) region, as
-            /// far as the kernel can. Unless told to `wait`, it works in the background. Not run on a device.
+            /// far as the kernel can. Unless told to `wait`, it works in the background. Run on the mlx5 provider over
+            /// a model, and not on a card.
             ///
             /// # Errors
             /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::ON_DEMAND_PAGING`];

@@ -194,7 +194,7 @@ impl Registration {
     /// Deregisters, once. Returns whether the device has let go of the memory; if not, the registration stays.
     pub(super) fn end(&mut self) -> bool {
         // SAFETY: whatever the device is working on holds the region, so there is nothing.
-        self.raw.take_if(|raw| raw.destroy(|raw| unsafe { sys::ibv_dereg_mr(raw) }));
+        self.raw.take_if(|raw| self.pd.context().destroy(raw, |raw| unsafe { sys::ibv_dereg_mr(raw) }));
         self.raw.is_none()
     }
 

@@ -18,6 +18,10 @@ const WORD: usize = size_of::<u64>();
 /// with a peer's WRITE sees some old bytes and some new. To name it in requests,
 /// [`attach`](crate::QpControl::attach) it to the queue pair. Peers lose access when the last clone is dropped.
 ///
+/// A later region may get the same address and key; on mlx5 the next one of that size usually does. A peer that still
+/// has the old [`RemoteSlice`] then reaches the new region. So drop a region only when its peers have finished with it
+/// or their queue pairs have ended, or give each peer a [`Pd`] of its own.
+///
 /// ```
 /// # use rdma_verbs::*;
 /// # let pd = Device::list()?[0].open()?.alloc_pd()?;

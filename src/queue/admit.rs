@@ -21,9 +21,14 @@ pub(super) struct Rules {
     pub(super) max_unsignalled: u32,
     pub(super) needs_segment: bool,
     pub(super) features: Features,
-    /// The provider may copy a request's bytes with the processor.
-    pub(super) host_only: bool,
+    /// The provider may copy with the processor what is sent, and what arrives.
+    pub(super) host_sources: bool,
+    pub(super) host_sinks: bool,
 }
+
+/// What the list of a request with no bytes points to. siw and erdma use a READ's first segment whatever their count,
+/// so it must not be that of another request. Providers only read a list.
+static NO_BYTES: sys::ibv_sge = sys::ibv_sge { addr: 0, length: 0, lkey: 0 };
 
 /// A request's segments, checked and in the provider's form.
 #[derive(Clone, Copy)]
@@ -80,7 +85,7 @@ pub(super) fn merge_pins(a: Pin, b: Pin) -> Pin {
 }
 
 impl Rules {
-    pub(super) fn for_receives(pd: &Pd, attachments: &Attachments, max_sge: u32) -> Self {
+    pub(super) fn for_receives(pd: &Pd, attachments: &Attachments, max_sge: u32, host_sinks: bool) -> Self {
         let limits = pd.context().capabilities();
         Self {
             pd_key: pd.key(),
@@ -93,7 +98,8 @@ impl Rules {
             max_unsignalled: pd.context().quirks().max_unsignalled,
             needs_segment: pd.context().quirks().needs_segment,
             features: limits.features,
-            host_only: pd.context().quirks().mlx5 && std::env::var_os("MLX5_SCATTER_TO_CQE").is_none_or(|on| on != "0"),
+            host_sources: false,
+            host_sinks,
         }
     }
 
@@ -125,7 +131,8 @@ impl Rules {
                 Origin::Span { pin, .. } => pins = merge_pins(pins, pin),
                 Origin::Buf { .. } | Origin::Inline => {}
             }
-            if !segment.on_host && self.host_only {
+            if !segment.on_host && if matches!(op, Op::Send | Op::Write) { self.host_sources } else { self.host_sinks }
+            {
                 fault = Some(Fault::NotOnHost);
             }
             if segment.len > 0 {
@@ -138,10 +145,10 @@ impl Rules {
                 len = len.saturating_add(segment.len as u64);
             }
         });
-        if matches!(op, Op::Read | Op::Recv) && count == 0 && limit > 0 && self.needs_segment {
-            // SAFETY: no limit is above `max_sge`.
-            unsafe { list.sges.write(sys::ibv_sge::default()) };
-            count = 1;
+        if count == 0 {
+            rarely();
+            list.sges = (&raw const NO_BYTES).cast_mut();
+            count = (matches!(op, Op::Read | Op::Recv) && limit > 0 && self.needs_segment).into();
         }
         match fault {
             Some(fault) => Err(fault),
@@ -278,6 +285,11 @@ impl Scene<'_> {
                 Unsupported,
                 "cannot post a receive into a DeviceRegion: the provider of {device} copies short messages with the \
                  processor (run with MLX5_SCATTER_TO_CQE=0, or fill the region by WRITE or READ)"
+            ),
+            Fault::NotOnHost if !matches!(op, Op::Send | Op::Write) => error!(
+                Unsupported,
+                "cannot post {op} into a DeviceRegion: for a queue pair that C code made, the provider of {device} may \
+                 copy the result with the processor (run with MLX5_SCATTER_TO_CQE=0, or use QpBuilder::build)"
             ),
             Fault::NotOnHost => error!(
                 Unsupported,

@@ -141,7 +141,7 @@ struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: a request in flight keeps its handle alive, so there is none.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_ah(raw) }) {
+        if !self.pd.context().destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_ah(raw) }) {
             std::mem::forget(self.pd.clone());
         }
     }

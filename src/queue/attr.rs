@@ -184,7 +184,8 @@ impl<T: Transport> QpControl<T> {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the attributes that are missing, not allowed in this
     /// transition, or out of range, and for [`QpState::RESET`], which is [`Qp::reset`](crate::Qp::reset);
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP; [`QpFailed`](crate::ErrorKind::QpFailed).
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, and for [`QpState::DRAINING`] on mlx5;
+    /// [`QpFailed`](crate::ErrorKind::QpFailed).
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, changes: &QpAttr) -> Result<()> {
         let target = (changes.mask & sys::IBV_QP_STATE != 0).then_some(changes.values.state);
@@ -198,7 +199,7 @@ impl<T: Transport> QpControl<T> {
         }
         self.pd().context().require(Features::CONNECT_BY_HAND, "changing a queue pair by hand; use a CmId")?;
         if self.failure().is_none() {
-            let from = self.query()?.state;
+            let from = self.shared().last_state()?;
             transition::check_mask(T::TYPE, from, target.unwrap_or(from), changes.mask)?;
         }
         self.apply(changes)
@@ -234,10 +235,8 @@ impl<T: Transport> QpControl<T> {
         };
         let notify = if *notify_when_drained { sys::IBV_QP_EN_SQD_ASYNC_NOTIFY } else { 0 };
         self.shared().modify(&attr, mask | notify, |errno| transition::refusal(context, errno, changes))?;
-        if (mask & sys::IBV_QP_STATE != 0 && values.state == QpState::READY_TO_SEND)
-            || mask & sys::IBV_QP_MAX_QP_RD_ATOMIC != 0
-        {
-            self.shared().open()?;
+        if mask & sys::IBV_QP_STATE != 0 && values.state == QpState::READY_TO_SEND {
+            self.shared().open();
         }
         Ok(())
     }

@@ -136,35 +136,47 @@ impl<T: Transport> SendQueue<T> {
                     let code = (self.post_send)(self.qp, first, &mut bad);
                     // siw returns 0 when it has taken only the start of a list.
                     if code != 0 || !bad.is_null() {
-                        self.give_up(code, bad);
+                        self.give_up(code, if bad.is_null() { end } else { bad }, end, "ibv_post_send");
                     }
                     (*last).next = end;
                     return;
                 }
             };
             if code != 0 {
-                self.control.shared().post_failed(code, "ibv_wr_complete");
+                self.give_up_list(code, end);
             }
         }
     }
 
-    /// Fails the queue pair after the provider returned `code`, and refused the requests from `bad` on.
+    /// [`give_up`](Self::give_up), after `ibv_wr_complete` has failed on the whole list.
     ///
     /// # Safety
-    /// `bad` is null, or in the list of the batch under way.
+    /// As there.
     #[cold]
     #[inline(never)]
-    unsafe fn give_up(&self, code: i32, bad: *mut sys::ibv_send_wr) {
+    unsafe fn give_up_list(&self, code: i32, end: *mut sys::ibv_send_wr) {
+        let bad = if self.control.pd().context().quirks().keeps_failed_posts { end } else { self.wrs.start() };
+        // SAFETY: the caller's promise.
+        unsafe { self.give_up(code, bad, end, "ibv_wr_complete") };
+    }
+
+    /// Fails the queue pair after `call` returned `code`, and refused the requests from `bad` up to before `end`.
+    ///
+    /// # Safety
+    /// Those are in the list of the batch under way.
+    #[cold]
+    #[inline(never)]
+    unsafe fn give_up(&self, code: i32, bad: *mut sys::ibv_send_wr, end: *mut sys::ibv_send_wr, call: &str) {
         let errno = crate::ffi::check(code).err().unwrap_or(libc::ENOMEM);
-        // SAFETY: the list is ours, and a signalled request's `wr_id` is its slot's.
+        // SAFETY: the list is ours and lies in one array, and a signalled request's `wr_id` is its slot's.
         unsafe {
-            for wr in std::iter::successors(bad.as_ref(), |wr| wr.next.as_ref()) {
+            for wr in std::slice::from_raw_parts(bad, end.offset_from_unsigned(bad)) {
                 if !self.markers.contains(&wr.wr_id) {
                     Slot::from_wr_id(wr.wr_id).demote();
                 }
             }
         }
-        self.control.shared().post_failed(errno, "ibv_post_send");
+        self.control.shared().post_failed(errno, call);
     }
 }
 

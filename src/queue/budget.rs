@@ -32,6 +32,11 @@ impl Budget {
         lock(&self.counts).depth
     }
 
+    /// Whether the flushes of this many requests fit beside the other entries. An overcommitted queue keeps half for those.
+    pub(super) fn has_room_for_flushes(&self, requests: u32) -> bool {
+        !self.overcommit || requests <= self.depth() / 2
+    }
+
     /// Reserves `entries` in order to do `action`.
     pub(super) fn reserve(self: &Arc<Self>, entries: u32, action: impl std::fmt::Display) -> Result<Reservation> {
         let mut counts = lock(&self.counts);

@@ -92,15 +92,20 @@ impl CompletionChannel {
         wait::until(self.as_fd(), Deadline::after(timeout.into()), || self.next())
     }
 
-    pub(super) fn next(&self) -> Result<Option<CqId>> {
+    fn next_rung(&self) -> Option<CqId> {
         let mut rung_for = lock(&self.0.rung_for);
-        if let Some(cq) = rung_for.pop_front() {
-            if rung_for.is_empty() {
-                self.0.bell.silence();
-            }
+        let cq = rung_for.pop_front()?;
+        if rung_for.is_empty() {
+            self.0.bell.silence();
+        }
+        Some(cq)
+    }
+
+    pub(super) fn next(&self) -> Result<Option<CqId>> {
+        self.0.handle.raw.refuse_forked("wait on a completion channel")?;
+        if let Some(cq) = self.next_rung() {
             return Ok(Some(cq));
         }
-        drop(rung_for);
         let (mut cq, mut cq_context) = (null_mut(), null_mut());
         // SAFETY: the channel is alive and both results are writable.
         match check(unsafe { sys::ibv_get_cq_event(self.as_raw(), &mut cq, &mut cq_context) }) {
@@ -110,7 +115,24 @@ impl CompletionChannel {
                 Ok(Some(CqId(cq.addr())))
             }
             Err(libc::EAGAIN | libc::EINTR) => Ok(None),
-            Err(errno) => Err(self.context().failed(errno, "ibv_get_cq_event", "wait for a completion")),
+            Err(errno) => {
+                // The queue pairs of a removed device ring for the buffers that they still hold.
+                self.context().notice_removal();
+                let error = || self.context().failed(errno, "ibv_get_cq_event", "wait for a completion");
+                self.next_rung().map(Some).ok_or_else(error)
+            }
+        }
+    }
+
+    /// Takes a queue that the kernel has destroyed with its device off the channel's count. libibverbs does so only
+    /// after an `ibv_destroy_cq` that succeeds, and would refuse to close the channel.
+    pub(super) fn release_removed_queue(&self) {
+        // SAFETY: the channel and its context are alive, and that is the lock under which libibverbs counts.
+        unsafe {
+            let mutex = &raw mut (*self.context().as_raw()).mutex;
+            libc::pthread_mutex_lock(mutex);
+            (*self.as_raw()).refcnt -= 1;
+            libc::pthread_mutex_unlock(mutex);
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use super::cause::Cause;
 use crate::ffi::{c_enum, debug_as, string};
 use crate::{Buf, Bufs, Error, ErrorKind, Result, sys};
 
@@ -131,11 +132,13 @@ impl Status {
     #[cold]
     #[inline(never)]
     pub(super) fn error(self, op: Op, qp_num: u32, vendor_error: u32) -> Error {
+        let (cause, vendor_error) = Cause::unpack(self, vendor_error);
+        let flushed;
         let (kind, advice) = match (self, op) {
-            (Self::FLUSHED, _) => (
-                ErrorKind::QpFailed,
-                "the queue pair had failed, or was reset or dropped; QpControl::failure has the first cause",
-            ),
+            (Self::FLUSHED, _) => {
+                flushed = format!("{cause}; until a drop or a reset, QpControl::failure has the details");
+                (ErrorKind::QpFailed, flushed.as_str())
+            }
             (Self::RETRIES_EXCEEDED, _) => (
                 ErrorKind::Unreachable,
                 "the peer did not answer: it is gone or not connected, the link is down, or the two sides disagree on \
@@ -213,9 +216,12 @@ impl<F> Completion<F> {
     /// Whether the request was carried out. On iWARP a successful SEND or WRITE has left, but may not have arrived.
     ///
     /// # Errors
-    /// [`QpFailed`](ErrorKind::QpFailed) for a flushed request, which may or may not have been carried out;
+    /// [`QpFailed`](ErrorKind::QpFailed) for a flushed request, which may or may not have been carried out, with the
+    /// cause of the flush in its text;
     /// [`Unreachable`](ErrorKind::Unreachable); [`RemoteAccess`](ErrorKind::RemoteAccess);
-    /// [`RequestFailed`](ErrorKind::RequestFailed). After any of them the queue pair has failed.
+    /// [`RequestFailed`](ErrorKind::RequestFailed). After any of them the queue pair has failed, except that a datagram
+    /// which was too long for its receive stops it only if the device does. So offer an MTU to peers that you do not
+    /// trust.
     #[inline(always)]
     pub fn status(&self) -> Result<()> {
         if self.status == Status::SUCCESS {
@@ -234,7 +240,7 @@ impl<F> Completion<F> {
     /// The maker's own code for a failure.
     #[doc(alias = "ibv_wc_read_vendor_err")]
     pub fn vendor_error(&self) -> u32 {
-        if self.status == Status::SUCCESS { 0 } else { self.vendor_error }
+        if self.status == Status::SUCCESS { 0 } else { Cause::unpack(self.status, self.vendor_error).1 }
     }
 
     /// What the request was.

@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::sync::Arc;
 
+use super::cause::Cause;
 use super::{Attachable, Attached, Datagram, Op, QpAttr, QpShared, QpState, Reliable, Transport};
 use crate::error::error;
 use crate::ffi::{check, debug_as, lock};
@@ -69,11 +70,12 @@ impl<T: Transport> QpControl<T> {
     /// Stops the queue pair for good, and drains it: every request in flight completes, most as flushed.
     #[doc(alias("IBV_QPS_ERR", "drain", "flush"))]
     pub fn fail(&self) {
-        self.shared.fail(|| error!(QpFailed, "the program stopped it"));
+        self.shared.fail(Cause::Stopped, || error!(QpFailed, "the program stopped it"));
     }
 
     /// Why the queue pair failed, if the crate has learnt that it did: from a completion, a connection event or a
-    /// device event. A receive of an [`Srq`](crate::Srq) tells only its own completion, which names the queue pair.
+    /// device event. It is the first cause. While only flushed requests have been seen, it says that the cause is not
+    /// known yet.
     pub fn failure(&self) -> Option<Error> {
         self.shared.failure()
     }

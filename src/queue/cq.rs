@@ -2,29 +2,31 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{Ordering, compiler_fence};
 use std::time::Duration;
 
-use super::cq_shared::{CqShared, PollCq};
-use super::retire::{BATCH, Polled};
+use super::cq_shared::CqShared;
+use super::intake::Intake;
+use super::retire::Polled;
 use super::salvage::Salvage;
-use super::{Completion, Completions, Fields, fields, loan};
+use super::tray::{BATCH, DETOUR};
+use super::{Completion, Completions, Fields, loan};
 use crate::error::error;
 use crate::ffi::{check, debug_as, lock};
 use crate::memory::tick;
 use crate::wait::Deadline;
-use crate::{Context, CqId, DeviceEvents, Error, Features, Result, sys};
+use crate::{Context, CqId, ErrorKind, Features, Result, sys};
 
 /// Where requests end and their buffers come back; from [`Context::cq`]. Any number of queue pairs can share one.
 ///
 /// `F` is what an [extended](crate::CqBuilder::build_extended) queue adds to each completion. If the queue is dropped
-/// before its queue pairs, their buffers are freed when they are.
+/// before its queue pairs, their buffers are freed when they are, and the receives that they took from an
+/// [`Srq`](crate::Srq) go back to that.
 #[doc(alias("ibv_cq", "ibv_cq_ex", "ibv_destroy_cq"))]
 #[doc(alias = "ibv_cq_ex_to_cq")]
 pub struct Cq<F: Fields = ()> {
     polled: Polled<F>,
     raw: *mut sys::ibv_cq,
-    poll_cq: PollCq,
     pub(super) shared: Arc<CqShared>,
     mode: Mode,
     salvage: Salvage,
@@ -34,15 +36,13 @@ pub struct Cq<F: Fields = ()> {
     streak: u64,
     /// A [`tick`] from before the queue was last found empty on the slow path.
     empty_at: u64,
-    /// After the provider has failed once it is not asked again, since ledgers are then freed without draining it.
-    broken: Option<Error>,
 }
 
 pub(super) struct Mode {
-    pub(super) extended: bool,
+    /// The `IBV_WC_*` flags of an extended queue.
+    pub(super) extended: Option<u32>,
     pub(super) own_channel: bool,
-    /// Present if the queue is overcommitted.
-    pub(super) events: Option<DeviceEvents>,
+    pub(super) overcommit: bool,
 }
 
 // SAFETY: the pointers are to the queue, which `shared` keeps alive, and to memory that `self` owns. They are followed
@@ -53,9 +53,9 @@ unsafe impl<F: Fields> Sync for Cq<F> {}
 
 impl<F: Fields> Cq<F> {
     pub(super) fn new(shared: Arc<CqShared>, mode: Mode) -> Self {
-        let (raw, poll_cq, salvage) = (shared.raw.get(), shared.poll_cq(), Salvage::default());
-        let polled = Polled::new();
-        Self { polled, raw, poll_cq, shared, mode, salvage, armed: false, streak: 0, empty_at: 0, broken: None }
+        lock(&shared.inbox).intake = Intake::new::<F>(mode.extended);
+        let (polled, raw) = (Polled::new(shared.tray.clone()), shared.raw.get());
+        Self { polled, raw, shared, mode, salvage: Salvage::default(), armed: false, streak: 0, empty_at: 0 }
     }
 
     /// Takes a batch of the completions that are ready, without waiting. An empty batch means that there are none.
@@ -63,7 +63,8 @@ impl<F: Fields> Cq<F> {
     ///
     /// # Errors
     /// [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed, once what it still holds
-    /// has been handed out; otherwise only if the device has failed. A failed *request* is a completion.
+    /// has been handed out; [`InvalidInput`](crate::ErrorKind::InvalidInput) in a forked child; otherwise only if the
+    /// device has failed. A failed *request* is a completion.
     #[inline(always)]
     #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll", "ibv_end_poll"))]
     pub fn poll(&mut self) -> Result<Completions<'_, F>> {
@@ -74,36 +75,33 @@ impl<F: Fields> Cq<F> {
     /// Returns whether there is something to hand out.
     #[inline(always)]
     fn refill(&mut self) -> Result<bool> {
-        if self.shared.attention.load(Ordering::Relaxed) {
-            return self.refill_slowly(None);
-        }
+        // Keeps the compiler from carrying the batch's position round the caller's loop, which costs more than a load.
+        compiler_fence(Ordering::Acquire);
         if !self.polled.is_used_up() {
-            return Ok(true);
+            return if self.polled.tray().is_detoured() { self.refill_slowly(DETOUR) } else { Ok(true) };
         }
-        // SAFETY: the queue is alive, and the array has `BATCH` entries.
-        match unsafe { (self.poll_cq)(self.raw, BATCH as i32, self.polled.wcs.start()) } {
+        // SAFETY: `&mut self` makes this the poller, the queue is alive, and the batch is used up. Only the crate's
+        // queues report here. A ledger is held by its queue, and then by a notice until this queue has been empty.
+        match unsafe { self.polled.poll(self.raw) } {
             0 => Ok(false),
-            code @ ..0 => self.refill_slowly(Some(code)),
-            count => {
-                // SAFETY: only the crate's queues report here. A ledger is held by its queue, and then by a notice
-                // until this queue has been empty.
-                unsafe { self.polled.refilled(count as usize) };
-                Ok(true)
-            }
+            code @ ..0 => self.refill_slowly(code),
+            _ => Ok(true),
         }
     }
 
-    /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows.
+    /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows. `code` is
+    /// what the fast path got.
     #[inline(never)]
     #[cold]
-    fn refill_slowly(&mut self, failure: Option<i32>) -> Result<bool> {
-        if let Some(code) = failure {
-            self.note_broken(code.saturating_abs());
+    fn refill_slowly(&mut self, code: i32) -> Result<bool> {
+        self.shared.raw.refuse_forked("poll a completion queue")?;
+        if code != DETOUR {
+            lock(&self.shared.inbox).intake.note_error(&self.shared, code.saturating_abs(), 1);
         }
         // A batch that yields nothing would pass for an empty queue, with buffers still to come.
         while !self.polled.skip_markers() {
             // SAFETY: the array has `BATCH` entries, all of which have been handed out.
-            let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.wcs.start(), BATCH) };
+            let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.tray().wcs(), BATCH) };
             self.polled.fields = [None; BATCH];
             let mut count = self.salvage.make_up(wcs);
             if count == 0 {
@@ -123,7 +121,7 @@ impl<F: Fields> Cq<F> {
 
     /// The error, if any, to give once the queue has nothing more to hand out.
     fn check_health(&self) -> Result<()> {
-        match &self.broken {
+        match &lock(&self.shared.inbox).intake.broken {
             _ if self.shared.overrun.load(Ordering::Relaxed) => Err(error!(
                 CqOverrun,
                 "a completion queue of depth {} on {} overflowed and lost completions: drop its queue pairs and poll \
@@ -136,63 +134,32 @@ impl<F: Fields> Cq<F> {
         }
     }
 
-    /// Reads the inbox, then polls until `wcs` is full or the device has nothing.
+    /// Reads the inbox, then takes entries until `wcs` is full or there are no more.
     fn fetch(&mut self, wcs: &mut [sys::ibv_wc]) -> usize {
-        let always_slow = self.mode.extended || self.mode.events.is_some() || self.broken.is_some();
-        let mut inbox = lock(&self.shared.inbox);
+        let shared = &*self.shared;
+        let mut inbox = lock(&shared.inbox);
         self.salvage.take_notices(&mut inbox.notices);
         let began = (!inbox.windows.is_empty()).then(tick);
-        if !always_slow && began.is_none() && self.salvage.is_idle() && !self.shared.overrun.load(Ordering::Relaxed) {
-            self.shared.attention.store(false, Ordering::Relaxed);
-        }
-        drop(inbox);
-
-        let (mut count, mut found) = (0, usize::MAX);
-        while count < wcs.len() && found > 0 {
-            found = self.poll_device(wcs, count);
-            count += found;
-        }
-        if self.context().quirks().misplaced_invalidate_flag {
+        let count = inbox.intake.read(shared, wcs, &mut self.polled.fields);
+        if shared.context.quirks().misplaced_invalidate_flag {
             loan::mend_invalidate_flags(&mut wcs[..count]);
         }
         if began.is_some() {
-            loan::note_invalidations(&lock(&self.shared.inbox).windows, &wcs[..count], self.empty_at);
+            loan::note_invalidations(&inbox.windows, &wcs[..count], self.empty_at);
+        } else if !self.mode.overcommit && self.salvage.is_idle() && !shared.overrun.load(Ordering::Relaxed) {
+            inbox.intake.open_fast_path(shared);
         }
+        drop(inbox);
+
         self.streak += count as u64;
-        if let Some(events) = self.mode.events.as_ref().filter(|_| self.streak >= self.depth().into()) {
-            // Should this fail, the device has, and the next poll says so.
-            let _ = events.catch_up();
+        if self.mode.overcommit && self.streak >= self.depth().into() {
+            shared.context.read_events();
         }
-        if found == 0 {
+        if count < wcs.len() {
             self.salvage.found_empty();
             (self.streak, self.empty_at) = (0, began.unwrap_or(self.empty_at));
         }
         count
-    }
-
-    /// One poll, into the entries from `at` on.
-    fn poll_device(&mut self, wcs: &mut [sys::ibv_wc], at: usize) -> usize {
-        let wcs = &mut wcs[at..];
-        let polled = if self.broken.is_some() {
-            Ok(0)
-        } else if self.mode.extended {
-            // SAFETY: the queue was created for `F`, and `&mut self` keeps other pollers away.
-            unsafe { fields::poll(&self.shared.context, self.raw.cast(), wcs, &mut self.polled.fields[at..]) }
-        } else {
-            // SAFETY: the queue is alive, and `wcs` has the length given.
-            let count = unsafe { (self.poll_cq)(self.raw, wcs.len() as i32, wcs.as_mut_ptr()) };
-            usize::try_from(count).map_err(|_| count.saturating_abs())
-        };
-        polled.unwrap_or_else(|code| {
-            self.note_broken(code);
-            0
-        })
-    }
-
-    fn note_broken(&mut self, code: i32) {
-        let name = self.context().name();
-        self.broken = Some(error!(DeviceFailed, "cannot poll a completion queue: {name} has failed (code {code})"));
-        self.shared.tell(|_| ());
     }
 
     /// Like [`poll`](Self::poll), but sleeps until there is a completion. The batch is empty once `timeout` has passed;
@@ -210,7 +177,11 @@ impl<F: Fields> Cq<F> {
     /// own.
     #[doc(alias("rdma_get_send_comp", "rdma_get_recv_comp"))]
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completions<'_, F>> {
-        self.sleep_until_refilled(timeout.into())?;
+        // A device's removal may have brought buffers back, which come before the error.
+        self.sleep_until_refilled(timeout.into()).or_else(|error| match error.kind() {
+            ErrorKind::DeviceFailed if self.refill()? => Ok(()),
+            _ => Err(error),
+        })?;
         Ok(self.polled.iter(true))
     }
 
@@ -299,14 +270,17 @@ impl<F: Fields> Cq<F> {
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let context = self.context();
         context.within("a completion queue's depth", depth, 1, context.capabilities().max_cq_depth)?;
+        self.shared.raw.refuse_forked("resize a completion queue")?;
+        let _no_drain = lock(&self.shared.inbox);
         self.shared.budget.resize(depth, || {
-            // SAFETY: the queue is alive, and `&mut self` keeps pollers away.
+            // SAFETY: the queue is alive, and `&mut self` and the lock keep readers away.
             check(unsafe { sys::ibv_resize_cq(self.raw, depth as i32) })
                 .map_err(|errno| context.failed(errno, "ibv_resize_cq", "resize a completion queue"))
         })
     }
 
-    /// Holds each event back until `count` completions have come or `period` has passed. Not run on a device.
+    /// Holds each event back until `count` completions have come or `period` has passed. Run on the mlx5 provider over
+    /// a model, and not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CQ_MODERATION`];
@@ -355,7 +329,9 @@ impl<F: Fields> Drop for Cq<F> {
         }
         let unread = self.shared.tell(|inbox| {
             inbox.closed = true;
-            (std::mem::take(&mut inbox.notices), std::mem::take(&mut inbox.kept))
+            // SAFETY: each ledger is held by its queue, or by a notice that is still here.
+            let abandoned = unsafe { inbox.intake.abandon(self.polled.unread()) };
+            (abandoned, std::mem::take(&mut inbox.notices), std::mem::take(&mut inbox.kept))
         });
         drop(unread);
     }

@@ -72,10 +72,12 @@ impl CqBuilder {
     /// [`Exhausted`](crate::ErrorKind::Exhausted) without memory or file descriptors.
     #[doc(alias = "ibv_create_cq")]
     pub fn build(&self) -> Result<Cq> {
-        self.finish(self.create(None)?, false)
+        self.finish(None)
     }
 
     /// Creates a queue whose completions also have the [`Fields`] `F`, such as `Timestamp` or `(WallClock, Vlan)`.
+    ///
+    /// On mlx4 a timestamp takes the place of the LID and the service level in a datagram's [`Source`](crate::Source).
     ///
     /// # Errors
     /// As [`build`](Self::build); [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no extended queues
@@ -87,7 +89,7 @@ impl CqBuilder {
         {
             self.context.require(Features::TIMESTAMPS, "completion timestamps")?;
         }
-        self.finish(self.create(Some((F::FLAGS, std::any::type_name::<F>())))?, true)
+        self.finish(Some(fields::flags::<F>(&self.context)))
     }
 
     /// Creates a queue for [`RawQp`](crate::RawQp)s.
@@ -99,12 +101,14 @@ impl CqBuilder {
         self.create(None).map(RawCq::new)
     }
 
-    fn finish<F: Fields>(&self, shared: Arc<CqShared>, extended: bool) -> Result<Cq<F>> {
-        let events = self.overcommit.then(|| self.context.events()).transpose()?;
-        Ok(Cq::new(shared, Mode { extended, own_channel: matches!(self.channel, Channel::Own), events }))
+    /// `extended` has the flags of an extended queue.
+    fn finish<F: Fields>(&self, extended: Option<u32>) -> Result<Cq<F>> {
+        let shared = self.create(extended.map(|flags| (flags, std::any::type_name::<F>())))?;
+        let own_channel = matches!(self.channel, Channel::Own);
+        Ok(Cq::new(shared, Mode { extended, own_channel, overcommit: self.overcommit }))
     }
 
-    /// `extended` has the flags of the extra fields, and their name.
+    /// `extended` has the flags of an extended queue, and the name of its fields.
     fn create(&self, extended: Option<(u32, &str)>) -> Result<Arc<CqShared>> {
         let Self { ref context, depth, vector, .. } = *self;
         let limits = context.capabilities();
@@ -123,7 +127,7 @@ impl CqBuilder {
                 cqe: depth,
                 channel: raw_channel,
                 comp_vector: vector,
-                wc_flags: (fields::STANDARD | flags).into(),
+                wc_flags: flags.into(),
                 ..Default::default()
             };
             // SAFETY: the context and the channel are alive. An `ibv_cq_ex` begins with an `ibv_cq`.
@@ -171,6 +175,6 @@ impl Cq {
     ) -> Self {
         // SAFETY: the caller's promise.
         let shared = unsafe { adopt(context, raw, channel, ownership) };
-        Self::new(shared, Mode { extended: false, own_channel: false, events: None })
+        Self::new(shared, Mode { extended: None, own_channel: false, overcommit: false })
     }
 }

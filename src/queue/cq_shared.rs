@@ -7,36 +7,28 @@ use std::sync::{Arc, Mutex};
 
 use super::CompletionChannel;
 use super::budget::Budget;
+use super::intake::Intake;
 use super::ledger::Ledger;
 use super::loan::Closure;
+use super::tray::Tray;
 use crate::device::Watcher;
 use crate::ffi::{Object, check, lock};
+use crate::inherit::InChild;
 use crate::{Context, CqId, DeviceEventKind, Result, sys};
 
-pub(super) type PollCq = unsafe extern "C" fn(*mut sys::ibv_cq, i32, *mut sys::ibv_wc) -> i32;
-
 /// What has become of a work queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     /// It is in the error state, and the device reports each request that it has not carried out.
-    Flushing(Arc<Ledger>),
+    Flushing,
     /// The device has stopped working on it, and will report nothing that it has not reported yet.
-    Stopped(Arc<Ledger>),
-    /// It took its receives from a shared queue, and has stopped.
-    Left,
-}
-
-impl Fate {
-    pub(super) fn ledger(&self) -> Option<&Arc<Ledger>> {
-        match self {
-            Self::Flushing(ledger) | Self::Stopped(ledger) => Some(ledger),
-            Self::Left => None,
-        }
-    }
+    Stopped,
 }
 
 /// Tells the poller of a work queue that failed or ended.
 pub(super) struct Notice {
     pub(super) fate: Fate,
+    pub(super) ledger: Arc<Ledger>,
     pub(super) qp_num: u32,
     /// Lives until no entry in the completion queue can be from that work queue.
     pub(super) _keep: Option<Box<dyn Any + Send + Sync>>,
@@ -44,6 +36,7 @@ pub(super) struct Notice {
 
 #[derive(Default)]
 pub(super) struct Inbox {
+    pub(super) intake: Intake,
     pub(super) notices: Vec<Notice>,
     /// The open windows that a message received here could close, by key.
     pub(super) windows: HashMap<u32, Arc<Closure>>,
@@ -54,8 +47,9 @@ pub(super) struct Inbox {
 }
 
 pub(super) struct CqShared {
-    /// Sends the poller down its slow path. Raised under the inbox's lock, and lowered under it.
-    pub(super) attention: AtomicBool,
+    /// Its detour is set and cleared under the inbox's lock.
+    pub(super) tray: Arc<Tray>,
+    _in_child: InChild,
     pub(super) overrun: AtomicBool,
     pub(super) inbox: Mutex<Inbox>,
     pub(super) budget: Arc<Budget>,
@@ -71,9 +65,20 @@ impl CqShared {
         channel: Option<CompletionChannel>,
         budget: Arc<Budget>,
     ) -> Arc<Self> {
-        let (attention, overrun) = (AtomicBool::new(true), AtomicBool::new(false));
-        let context = context.clone();
-        let shared = Arc::new(Self { attention, overrun, inbox: Mutex::default(), budget, raw, channel, context });
+        // The header's `ibv_poll_cq` looks the provider's function up on every call.
+        // SAFETY: the table is filled when the context is opened, with a stub for what the provider lacks.
+        let tray = Tray::new(unsafe { (*context.as_raw()).ops.poll_cq }.unwrap_or(sys::ibv_poll_cq));
+        let inherited = tray.clone();
+        let shared = Arc::new(Self {
+            tray,
+            _in_child: InChild::new(move || inherited.set_detour()),
+            overrun: AtomicBool::new(false),
+            inbox: Mutex::default(),
+            budget,
+            raw,
+            channel,
+            context: context.clone(),
+        });
         shared.context.hub().watch(shared.id().0, Arc::<Self>::downgrade(&shared));
         shared
     }
@@ -82,16 +87,10 @@ impl CqShared {
         CqId(self.raw.get().addr())
     }
 
-    /// The provider's function, which the header's `ibv_poll_cq` looks up on every call.
-    pub(super) fn poll_cq(&self) -> PollCq {
-        // SAFETY: the table is filled when the context is opened, with a stub for what the provider lacks.
-        unsafe { (*self.context.as_raw()).ops.poll_cq }.unwrap_or(sys::ibv_poll_cq)
-    }
-
     /// Changes the inbox, and has the poller look at it.
     pub(super) fn tell<R>(&self, change: impl FnOnce(&mut Inbox) -> R) -> R {
         let mut inbox = lock(&self.inbox);
-        self.attention.store(true, Ordering::Relaxed);
+        self.tray.set_detour();
         change(&mut inbox)
     }
 
@@ -101,6 +100,16 @@ impl CqShared {
         let mut notice = Some(notice);
         self.tell(|inbox| inbox.notices.extend(notice.take_if(|_| !inbox.closed)));
         self.wake();
+    }
+
+    /// Takes every entry out of the device's queue, for the poller to find. Any thread may call it.
+    pub(super) fn drain(&self) {
+        let mut inbox = lock(&self.inbox);
+        inbox.intake.drain(self);
+        // SAFETY: a queue pair drains the queue after its end, and holds its ledgers until then.
+        let abandoned = inbox.closed.then(|| unsafe { inbox.intake.abandon(&[]) });
+        drop(inbox);
+        drop(abandoned);
     }
 
     fn wake(&self) {
@@ -116,9 +125,15 @@ impl CqShared {
                 "cannot sleep on a completion queue that has no channel: leave out CqBuilder::no_channel, or poll it"
             ));
         }
+        self.raw.refuse_forked("arm a completion queue")?;
         let solicited_only = solicited_only && !self.context.quirks().ignores_solicited;
         // SAFETY: the queue is alive.
         check(unsafe { sys::ibv_req_notify_cq(self.raw.get(), solicited_only.into()) })
+            .inspect_err(|&errno| {
+                if errno == libc::EIO {
+                    self.context.notice_removal()
+                }
+            })
             .map_err(|errno| self.context.failed(errno, "ibv_req_notify_cq", "arm a completion queue"))
     }
 }
@@ -137,9 +152,16 @@ impl Drop for CqShared {
         if !self.raw.is_inherited() {
             self.context.hub().unwatch(self.id().0);
         }
-        // SAFETY: every queue pair holds this, so none is left, and every event was acknowledged as it was read.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_cq(raw) }) {
+        let mut code = 0;
+        let destroyed = self.context.destroy(&self.raw, |raw| {
+            // SAFETY: every queue pair holds this, so none is left, and every event was acknowledged as it was read.
+            code = unsafe { sys::ibv_destroy_cq(raw) };
+            code
+        });
+        if !destroyed {
             std::mem::forget((self.channel.take(), self.context.clone()));
+        } else if let Some(channel) = self.channel.as_ref().filter(|_| code != 0) {
+            channel.release_removed_queue();
         }
     }
 }

@@ -23,7 +23,8 @@ pub(super) mod sealed {
 #[doc(alias = "ibv_create_cq_wc_flags")]
 pub trait Fields: sealed::Fields + Copy + Send + Sync + 'static {}
 
-/// When a request completed, by the device's idea of the real time. Not run on a device.
+/// When a request completed, by the device's idea of the real time. Run on the mlx5 provider over a model, and not on a
+/// card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[doc(alias = "ibv_wc_read_completion_wallclock_ns")]
 pub struct WallClock(pub SystemTime);
@@ -91,22 +92,28 @@ tuple!(A B);
 tuple!(A B C);
 tuple!(A B C D);
 
-/// What every completion has, and so what every extended queue is created with.
-pub(super) const STANDARD: u32 = sys::IBV_WC_EX_WITH_BYTE_LEN
-    | sys::IBV_WC_EX_WITH_IMM
-    | sys::IBV_WC_EX_WITH_QP_NUM
-    | sys::IBV_WC_EX_WITH_SRC_QP
-    | sys::IBV_WC_EX_WITH_SLID
-    | sys::IBV_WC_EX_WITH_SL
-    | sys::IBV_WC_EX_WITH_DLID_PATH_BITS;
+/// The part of a datagram's source that is only on InfiniBand.
+const LID_AND_LEVEL: u32 = sys::IBV_WC_EX_WITH_SLID | sys::IBV_WC_EX_WITH_SL;
+
+/// What an extended queue is created with: what every completion has, and `F`.
+pub(super) fn flags<F: Fields>(context: &Context) -> u32 {
+    let is_hidden = context.quirks().timestamp_hides_source && F::FLAGS & sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
+    sys::IBV_WC_EX_WITH_BYTE_LEN
+        | sys::IBV_WC_EX_WITH_IMM
+        | sys::IBV_WC_EX_WITH_QP_NUM
+        | sys::IBV_WC_EX_WITH_SRC_QP
+        | sys::IBV_WC_EX_WITH_DLID_PATH_BITS
+        | if is_hidden { 0 } else { LID_AND_LEVEL }
+        | F::FLAGS
+}
 
 /// Polls an extended queue into `wcs` and `fields`, as `ibv_poll_cq` would. Returns the count or an error number.
 ///
 /// # Safety
-/// `cq` is a live queue of `context`, created with [`STANDARD`] and `F`'s flags, that no other thread polls.
+/// `cq` is a live queue of `context`, created with the [`flags`] for `F`, that no other thread polls.
 pub(super) unsafe fn poll<F: Fields>(
     context: &Context,
-    cq: *mut sys::ibv_cq_ex,
+    (cq, flags): (*mut sys::ibv_cq_ex, u32),
     wcs: &mut [sys::ibv_wc],
     fields: &mut [Option<F>],
 ) -> Result<usize, i32> {
@@ -119,7 +126,7 @@ pub(super) unsafe fn poll<F: Fields>(
             if code != 0 {
                 break;
             }
-            *wc = read(cq);
+            *wc = read(cq, flags);
             *fields = (wc.status == sys::IBV_WC_SUCCESS).then(|| F::read(cq, context.clock()));
             (count, started) = (count + 1, !one_at_a_time);
             if one_at_a_time {
@@ -134,8 +141,8 @@ pub(super) unsafe fn poll<F: Fields>(
 }
 
 /// # Safety
-/// `cq` was created with [`STANDARD`], and stands on a completion.
-unsafe fn read(cq: *mut sys::ibv_cq_ex) -> sys::ibv_wc {
+/// `cq` was created with these [`flags`], and stands on a completion.
+unsafe fn read(cq: *mut sys::ibv_cq_ex, flags: u32) -> sys::ibv_wc {
     // SAFETY: the caller's promise. Only a successful completion is asked for more than a failed one defines.
     unsafe {
         let mut wc = sys::ibv_wc { wr_id: (*cq).wr_id, status: (*cq).status, ..Default::default() };
@@ -148,8 +155,10 @@ unsafe fn read(cq: *mut sys::ibv_cq_ex) -> sys::ibv_wc {
         if wc.opcode & sys::IBV_WC_RECV != 0 {
             (wc.byte_len, wc.wc_flags) = (sys::ibv_wc_read_byte_len(cq), sys::ibv_wc_read_wc_flags(cq));
             wc.__bindgen_anon_1.imm_data = sys::ibv_wc_read_imm_data(cq);
-            (wc.src_qp, wc.slid) = (sys::ibv_wc_read_src_qp(cq), sys::ibv_wc_read_slid(cq) as u16);
-            (wc.sl, wc.dlid_path_bits) = (sys::ibv_wc_read_sl(cq), sys::ibv_wc_read_dlid_path_bits(cq));
+            (wc.src_qp, wc.dlid_path_bits) = (sys::ibv_wc_read_src_qp(cq), sys::ibv_wc_read_dlid_path_bits(cq));
+            if flags & LID_AND_LEVEL != 0 {
+                (wc.slid, wc.sl) = (sys::ibv_wc_read_slid(cq) as u16, sys::ibv_wc_read_sl(cq));
+            }
         }
         wc
     }

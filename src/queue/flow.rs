@@ -47,7 +47,7 @@ impl Flow {
 impl Drop for Flow {
     fn drop(&mut self) {
         // SAFETY: the rule is alive, and nothing else refers to it.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_flow(raw) }) {
+        if !self.qp.context().destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_flow(raw) }) {
             std::mem::forget((self.counters.take(), self.qp.clone()));
         }
     }
@@ -69,7 +69,7 @@ struct Counters {
 impl Drop for Counters {
     fn drop(&mut self) {
         // SAFETY: every flow holds its counters, so none is left.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_counters(raw) }) {
+        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_counters(raw) }) {
             std::mem::forget(self.context.clone());
         }
     }

@@ -13,8 +13,9 @@ use super::admit::{Fault, vacancy};
 use super::completion::Op;
 use super::cq_shared::{Fate, Notice};
 use super::ledger::{Ledger, NO_PIN, Pin, Slot, class};
-use super::retire::{BATCH, Polled};
+use super::retire::Polled;
 use super::salvage::Salvage;
+use super::tray::{BATCH, Tray};
 use crate::{Bufs, Completion, sys};
 
 const SUCCESS: u32 = sys::IBV_WC_SUCCESS;
@@ -35,7 +36,7 @@ unsafe impl Sync for Queue {}
 
 impl Queue {
     fn new(depth: u32) -> Arc<Self> {
-        let ledger = Ledger::new(depth, None);
+        let ledger = Ledger::new(depth, None, 0);
         ledger.set_gate(2);
         Arc::new(Self { ledger, entries: Default::default(), memory: Default::default() })
     }
@@ -112,10 +113,10 @@ impl Queue {
 
     /// Hands out `wcs` as a `Cq` does, and returns the tokens of the requests that they end.
     fn retire(&self, wcs: &[sys::ibv_wc]) -> Vec<usize> {
-        let mut polled = Polled::<()>::new();
+        let mut polled = Polled::<()>::new(Tray::new(sys::ibv_poll_cq));
         // SAFETY: the entries fit, and name slots of the ledger, which outlives the batch.
         unsafe {
-            polled.wcs.start().copy_from(wcs.as_ptr(), wcs.len());
+            polled.tray().wcs().copy_from(wcs.as_ptr(), wcs.len());
             polled.refilled(wcs.len());
         }
         let ended = |done: Completion| done.token() as usize + 1 - done.requests() as usize..=done.token() as usize;
@@ -138,7 +139,8 @@ impl Queue {
     /// What the poller does on hearing that the device has stopped.
     fn salvage(&self) -> Vec<usize> {
         let (mut salvage, mut wcs) = (Salvage::default(), [sys::ibv_wc::default(); BATCH]);
-        salvage.take_notices(&mut vec![Notice { fate: Fate::Stopped(self.ledger.clone()), qp_num: 0, _keep: None }]);
+        let notice = Notice { fate: Fate::Stopped, ledger: self.ledger.clone(), qp_num: 0, _keep: None };
+        salvage.take_notices(&mut vec![notice]);
         salvage.found_empty();
         let count = salvage.make_up(&mut wcs);
         self.retire(&wcs[..count])

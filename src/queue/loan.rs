@@ -64,6 +64,10 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    pub(super) fn kind(&self) -> MwType {
+        self.kind
+    }
+
     pub(super) fn note_closed(&self) {
         self.closure.closed.store(true, Ordering::Release);
     }
@@ -225,10 +229,10 @@ impl<T: Connected> SendQueue<T> {
             // SAFETY: as above. The next binding must name this key, and providers update only windows of type 1.
             unsafe { (*raw).rkey = rkey };
             shared.parents.cqs[RECV].tell(|inbox| inbox.windows.insert(rkey, closure));
-            let leases = &mut lock(&shared.state).leases;
-            leases.retain(|lease| lease.strong_count() > 0);
-            leases.push(Arc::downgrade(&lease));
         }
+        let leases = &mut lock(&shared.state).leases;
+        leases.retain(|lease| lease.strong_count() > 0);
+        leases.push(Arc::downgrade(&lease));
         Ok(Loan(lease))
     }
 
@@ -294,15 +298,15 @@ impl<T: Connected> SendQueue<T> {
             slot.tally(run, 1);
             slot.put_lease(lease.clone());
             slot.fill(class::LEASE, op, NO_PIN, Bufs::default(), token);
-            let code = if lease.kind == MwType::One {
+            let (code, call) = if lease.kind == MwType::One {
                 let bind = wr.__bindgen_anon_2.bind_mw;
                 let mut request =
                     sys::ibv_mw_bind { wr_id: wr.wr_id, send_flags: wr.send_flags, bind_info: bind.bind_info };
-                sys::ibv_bind_mw(self.qp, bind.mw, &mut request)
+                (sys::ibv_bind_mw(self.qp, bind.mw, &mut request), "ibv_bind_mw")
             } else {
-                (self.post_send)(self.qp, &mut wr, &raw mut self.bad)
+                ((self.post_send)(self.qp, &mut wr, &raw mut self.bad), "ibv_post_send")
             };
-            Ok(self.conclude(place, code, "ibv_post_send")?)
+            Ok(self.conclude(place, code, call)?)
         }
     }
 }

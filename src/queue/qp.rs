@@ -14,7 +14,8 @@ use crate::{Features, Ownership, Pd, Refused, Result, sys};
 /// A send queue and a receive queue; from [`Pd::qp`]. It derefs to [`QpControl`], which connects and inspects it.
 ///
 /// The buffers of every request that is accepted come back in exactly one completion. That holds also when the queue
-/// pair fails, or is reset or dropped: the request is then reported as flushed.
+/// pair fails, or is reset or dropped: a request that had finished keeps its result, and any other is reported as
+/// flushed. The device has stopped using their memory when the drop or the reset returns.
 #[doc(alias("ibv_qp", "ibv_qp_ex", "ibv_destroy_qp", "rdma_destroy_qp"))]
 #[doc(alias = "ibv_qp_to_qp_ex")]
 pub struct Qp<T: Transport = Reliable> {
@@ -37,7 +38,9 @@ impl<T: Transport> Qp<T> {
     ///
     /// # Safety
     /// `raw` is a queue pair of `pd` that reports to these completion queues, has never had a request posted, and is
-    /// not in a thread domain. From now on only this crate uses and destroys it.
+    /// not in a thread domain. From now on only this crate uses and destroys it. On mlx5, one that takes receives of
+    /// more than one segment was made with `MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`, or its peer sends no message
+    /// that is longer than its receive: the provider would copy the rest to the segments of an earlier one.
     pub unsafe fn from_raw<A: Fields, B: Fields>(
         pd: &Pd,
         raw: NonNull<sys::ibv_qp>,
@@ -111,8 +114,8 @@ impl<T: Transport> Qp<T> {
         Ok(Self { send, recv })
     }
 
-    /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, its
-    /// windows close, and its attachments stay. Its [`endpoint`](QpControl::endpoint) has a new sequence number, so give
+    /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, the
+    /// windows that were lent through it close, and its attachments stay. Its [`endpoint`](QpControl::endpoint) has a new sequence number, so give
     /// that to the peer again.
     ///
     /// It keeps its number, which rdma_cm on the peer's machine remembers while the earlier connection is open and for
@@ -120,13 +123,16 @@ impl<T: Transport> Qp<T> {
     /// [`Rejected`](crate::ErrorKind::Rejected) as stale, unseen by the listener. So with rdma_cm, build a new one.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, where nothing changes;
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP and on Intel's cards, where nothing changes;
     /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if the completion queue has no room for the flushed requests on
     /// top of a full queue pair: poll, and reset again.
     #[doc(alias = "IBV_QPS_RESET")]
     pub fn reset(&mut self) -> Result<()> {
         let shared = self.shared().clone();
         shared.context().require(Features::CONNECT_BY_HAND, "resetting a queue pair; make a new one")?;
+        if shared.context().quirks().cannot_reset {
+            return Err(error!(Unsupported, "{} cannot reset a queue pair: make a new one", shared.context().name()));
+        }
         shared.reset()?;
         *self = Self::new(QpControl::new(shared));
         self.initialise()

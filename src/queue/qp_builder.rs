@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::settings::Settings;
-use super::srq::SrqShared;
+use super::srq_shared::SrqShared;
 use super::{Datagram, RawPacket, Reliable, Srq, Transport, Unreliable, XrcSend};
 use crate::ffi::debug_as;
 use crate::{Access, Mtu, Pd, sys};
@@ -80,7 +80,7 @@ impl QpBuilder<Reliable> {
     }
 
     /// Makes it the sending end of an extended reliable connection (XRC), which has no receive queue. Needs
-    /// [`Features::XRC`](crate::Features::XRC). Not run on a device.
+    /// [`Features::XRC`](crate::Features::XRC). Run on the mlx5 provider over a model, and not on a card.
     pub fn xrc_send(self) -> QpBuilder<XrcSend> {
         self.with_transport()
     }
@@ -122,7 +122,7 @@ impl QpBuilder<Datagram> {
 }
 
 impl<T: Transport> QpBuilder<T> {
-    /// The most bytes to send inline; by default 64, or what the device allows if that is less.
+    /// The most bytes to send inline; by default 64, or less if the device allows no more with these depths.
     #[doc(alias = "max_inline_data")]
     pub fn max_inline(mut self, bytes: usize) -> Self {
         self.settings.max_inline = Some(bytes.try_into().unwrap_or(u32::MAX));
@@ -138,7 +138,8 @@ impl<T: Transport> QpBuilder<T> {
         recv_depth: u32;
         /// The most segments in a send, WRITE or READ; 1 by default.
         max_send_sge: u32;
-        /// The most segments in a receive; 1 by default.
+        /// The most segments in a receive; 1 by default. On mlx5, short messages arrive a little sooner with 1 and no
+        /// [`srq`](Self::srq), since only then are they delivered in the completion queue.
         max_recv_sge: u32;
         /// What the peer may do to regions that allow it; everything by default.
         #[doc(alias = "qp_access_flags")]
@@ -163,7 +164,8 @@ impl<T: Transport> QpBuilder<T> {
         rnr_retries: u8;
         /// The port; 1 by default. A connection through rdma_cm chooses this and the next five by itself.
         port: u8;
-        /// The local GID; by default [`Context::default_gid`](crate::Context::default_gid).
+        /// The local GID. By default one is chosen once for each connection; see
+        /// [`QpControl::endpoint`](crate::QpControl::endpoint).
         #[doc(alias = "sgid_index")]
         gid_index: u8 as Some;
         /// The largest MTU to use; by default the port's. The lower side's is used.

@@ -5,9 +5,10 @@ use std::ops::Deref;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use super::cq_shared::{CqShared, PollCq};
+use super::cq_shared::CqShared;
 use super::recv::PostRecv;
 use super::send::PostSend;
+use super::tray::PollCq;
 use super::{CompletionChannel, QpBuilder, QpControl, Reliable, Transport, cq_builder};
 use crate::error::error;
 use crate::ffi::{check, debug_as};
@@ -28,7 +29,7 @@ unsafe impl Sync for RawCq {}
 
 impl RawCq {
     pub(super) fn new(shared: Arc<CqShared>) -> Self {
-        Self { raw: shared.raw.get(), poll_cq: shared.poll_cq(), shared }
+        Self { raw: shared.raw.get(), poll_cq: shared.tray.provider(), shared }
     }
 
     /// Wraps a queue that C code made.

@@ -51,6 +51,11 @@ impl Builder {
         (into, mut list): (impl Scatter, List),
         token: u64,
     ) -> *mut sys::ibv_recv_wr {
+        let mut bufs = into.into_bufs();
+        if !list.lone {
+            // SAFETY: the list has that many segments.
+            bufs.note_offsets(unsafe { std::slice::from_raw_parts(list.sges, list.count as usize) });
+        }
         if datagram && let Some((headers, offset)) = slot.ledger().header(slot) {
             let region = headers.registration();
             let sge = sys::ibv_sge { addr: region.addr + offset as u64, length: GRH_LEN as u32, lkey: region.lkey };
@@ -58,7 +63,6 @@ impl Builder {
             unsafe { self.sges.start().write(sge) };
             (list.sges, list.count) = (self.sges.start(), list.count + 1);
         }
-        let bufs = into.into_bufs();
         let class = match (datagram, list.lone, bufs.is_empty()) {
             (false, true, _) => class::LONE,
             (false, _, true) => class::SIGNALLED,
@@ -161,7 +165,7 @@ impl<T: Transport> RecvQueue<T> {
     unsafe fn recover(&mut self, code: i32) -> Result<(), PostError> {
         let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
         if !std::mem::replace(&mut self.bad, null_mut()).is_null() {
-            let error = self.control.pd().context().failed(errno, "ibv_post_recv", "post a receive");
+            let error = self.control.shared().refused(Op::Recv, errno, "ibv_post_recv");
             // SAFETY: the slot is filled and not committed.
             return Err(Refused { error, value: unsafe { slot.withdraw() } });
         }

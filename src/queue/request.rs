@@ -130,7 +130,7 @@ impl<O, S> Request<O, S> {
 
     /// For an [`XrcSend`](crate::XrcSend) queue pair: names the peer's shared receive queue by its
     /// [number](crate::Srq::xrc_number). A message goes to that queue, and a remote slice is looked up in that queue's
-    /// domain. Set the other options first. Not run on a device.
+    /// domain. Set the other options first. Run on the mlx5 provider over a model, and not on a card.
     #[inline(always)]
     #[doc(alias("ibv_wr_set_xrc_srqn", "remote_srqn"))]
     pub fn to_srq(mut self, number: u32) -> Request<op::ToSrq<O>, S> {

@@ -1,30 +1,43 @@
 //! Turning the device's entries into completions: the poller's side of the ledger.
 
+use std::ptr::NonNull;
+use std::sync::Arc;
+
 use super::completion::{IS_DATAGRAM, Op, Source, Status};
-use super::ledger::{Slot, State, class};
+use super::ledger::{Ledger, Owner, Slot, State, class};
 use super::rarely;
-use super::scratch::Scratch;
+use super::tray::{BATCH, Tray};
 use super::{Completion, Fields};
 use crate::ffi::debug_as;
 use crate::memory::GRH_LEN;
 use crate::{Bufs, sys};
-
-/// How many entries one poll asks for.
-pub(super) const BATCH: usize = 64;
 
 /// The entries of the last poll, and how far they have been handed out. It lives in the `Cq`, so that an iterator
 /// which is dropped or forgotten loses nothing.
 pub(super) struct Polled<F> {
     at: *mut sys::ibv_wc,
     end: *mut sys::ibv_wc,
-    pub(super) wcs: Scratch<sys::ibv_wc>,
+    /// Points into `_tray`, and spares the fast path an offset.
+    tray: NonNull<Tray>,
+    _tray: Arc<Tray>,
     pub(super) fields: [Option<F>; BATCH],
 }
 
 impl<F: Fields> Polled<F> {
-    pub(super) fn new() -> Self {
-        let wcs = Scratch::new(BATCH);
-        Self { at: wcs.start(), end: wcs.start(), wcs, fields: [None; BATCH] }
+    pub(super) fn new(tray: Arc<Tray>) -> Self {
+        Self { at: tray.wcs(), end: tray.wcs(), tray: NonNull::from(&*tray), _tray: tray, fields: [None; BATCH] }
+    }
+
+    #[inline(always)]
+    pub(super) fn tray(&self) -> &Tray {
+        // SAFETY: `_tray` keeps it alive.
+        unsafe { self.tray.as_ref() }
+    }
+
+    /// The entries that have not been handed out.
+    pub(super) fn unread(&self) -> &[sys::ibv_wc] {
+        // SAFETY: both point into the tray's entries, which only the poller touches.
+        unsafe { std::slice::from_raw_parts(self.at, self.end.offset_from_unsigned(self.at)) }
     }
 
     #[inline(always)]
@@ -38,7 +51,24 @@ impl<F: Fields> Polled<F> {
     #[inline(always)]
     pub(super) unsafe fn refilled(&mut self, count: usize) {
         // SAFETY: `count` entries fit.
-        (self.at, self.end) = (self.wcs.start(), unsafe { self.wcs.start().add(count) });
+        (self.at, self.end) = (self.tray().wcs(), unsafe { self.tray().wcs().add(count) });
+    }
+
+    /// Takes a new batch from the provider, and returns as [`Tray::poll`].
+    ///
+    /// # Safety
+    /// As for [`Tray::poll`], and the entries will be as [`refilled`](Self::refilled) asks.
+    #[inline(always)]
+    pub(super) unsafe fn poll(&mut self, cq: *mut sys::ibv_cq) -> i32 {
+        // SAFETY: the caller's promise, and the provider fills no more entries than there are.
+        unsafe {
+            let tray = self.tray.as_ref();
+            let count = tray.poll(cq);
+            if count > 0 {
+                (self.at, self.end) = (tray.wcs(), tray.wcs().add(count as usize));
+            }
+            count
+        }
     }
 
     /// The rest of the batch; `any` is false only if that is nothing.
@@ -51,7 +81,7 @@ impl<F: Fields> Polled<F> {
     #[inline(always)]
     fn advance(&mut self, at: *mut sys::ibv_wc) -> Option<F> {
         self.at = at.wrapping_add(1);
-        let index = (at.addr() - self.wcs.start().addr()) / size_of::<sys::ibv_wc>();
+        let index = (at.addr() - self.tray().wcs().addr()) / size_of::<sys::ibv_wc>();
         if size_of::<F>() == 0 { None } else { self.fields[index] }
     }
 
@@ -92,7 +122,11 @@ impl<F: Fields> Polled<F> {
             if state.class() == class::LEASE {
                 settle_lease(slot, state, wc);
             }
-            wc.status = slot.ledger().take_unreported().unwrap_or(wc.status);
+            if let Some(status) = slot.ledger().take_unreported() {
+                // The entry's own code is not that of this status.
+                (wc.status, wc.vendor_err) = (status, 0);
+                name_cause(slot.ledger(), wc);
+            }
             slot.absorb_run(state)
         }
     }
@@ -105,12 +139,27 @@ fn is_silent(state: State) -> bool {
 }
 
 #[cold]
-fn note_failure(slot: Slot, state: State, wc: &sys::ibv_wc) {
-    if let Some(owner) = slot.ledger().owner.get() {
-        owner.fail(|| Status(wc.status).error(state.op(), wc.qp_num, wc.vendor_err));
+fn note_failure(slot: Slot, state: State, wc: &mut sys::ibv_wc) {
+    // A shared receive is on the account of the queue pair that took it.
+    let taker = match slot.ledger().owner.get() {
+        Some(Owner::Srq(srq)) => srq.upgrade().and_then(|srq| srq.taker(wc)),
+        _ => None,
+    };
+    let ledger = taker.as_deref().unwrap_or(slot.ledger());
+    if let Some(Owner::Qp(qp)) = ledger.owner.get() {
+        qp.request_failed(state.op(), wc);
     }
     if state.class() == class::MARKER {
-        slot.ledger().note_unreported(wc.status);
+        ledger.note_unreported(wc.status);
+    }
+    name_cause(ledger, wc);
+}
+
+/// Has a flushed entry say why.
+#[cold]
+fn name_cause(ledger: &Ledger, wc: &mut sys::ibv_wc) {
+    if wc.status == sys::IBV_WC_WR_FLUSH_ERR {
+        wc.vendor_err = ledger.cause().pack(wc.vendor_err);
     }
 }
 

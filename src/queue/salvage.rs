@@ -51,8 +51,8 @@ impl Salvage {
 
     fn sweep(&mut self) {
         for notice in std::mem::take(&mut self.drained) {
-            let Some(ledger) = notice.fate.ledger() else { continue };
-            let is_same = |other: &Notice| other.fate.ledger().is_some_and(|other| Arc::ptr_eq(other, ledger));
+            let ledger = &notice.ledger;
+            let is_same = |other: &Notice| Arc::ptr_eq(&other.ledger, ledger);
             let slots = if self.held.iter().any(is_same) { Some(Vec::new()) } else { ledger.stranded() };
             // The batch will find the gate closed when it ends, and leave another notice.
             let Some(slots) = slots else {
@@ -61,8 +61,8 @@ impl Salvage {
             };
             // Unsignalled requests that went out before the failure are never flushed. They only read their memory,
             // and a queue pair in the error state sends nothing. For all others the device has the last word.
-            let awaits_flush = matches!(notice.fate, Fate::Flushing(_))
-                && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
+            let awaits_flush =
+                notice.fate == Fate::Flushing && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
             if awaits_flush {
                 self.fresh.push(notice);
             } else if !slots.is_empty() {

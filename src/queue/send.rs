@@ -122,7 +122,6 @@ impl<T: Transport> SendQueue<T> {
                 (*self.ex).wr_start.unwrap_unchecked()(self.ex);
                 emit::<T>(|| self.ex, &header, list.sges);
                 let code = (*self.ex).wr_complete.unwrap_unchecked()(self.ex);
-                // rxe reports a failed doorbell here, with the request already in the queue. `bad` stays null.
                 return self.conclude(place, code, "ibv_wr_complete");
             }
             describe::<T>(&raw mut self.wr, wr_id, &header, &list);
@@ -229,7 +228,7 @@ impl<T: Transport> SendQueue<T> {
         Ok(())
     }
 
-    /// Unless the provider named the request as refused, it may still run: it stays, and the queue pair is failed.
+    /// Unless the provider is known to have refused the request, it may still run: it stays, and the queue pair is failed.
     ///
     /// # Safety
     /// As for [`conclude`](Self::conclude).
@@ -237,14 +236,17 @@ impl<T: Transport> SendQueue<T> {
     #[inline(never)]
     unsafe fn recover(&mut self, code: i32, call: &str) -> Result<(), PostError> {
         let (errno, slot) = (check(code).err().unwrap_or(0), self.ledger.head());
-        if std::mem::replace(&mut self.bad, null_mut()).is_null() {
+        let is_named = !std::mem::replace(&mut self.bad, null_mut()).is_null();
+        // The other calls have no `bad_wr`. rxe reports a failed doorbell by them, with the request already queued.
+        let is_taken_back = call != "ibv_post_send" && !self.control.pd().context().quirks().keeps_failed_posts;
+        if !(is_named || is_taken_back) {
             // SAFETY: the provider has returned.
             unsafe { self.ledger.commit(slot.next()) };
             self.control.shared().post_failed(errno, call);
             return Ok(());
         }
         self.run = slot.run_before(self.run);
-        let error = self.control.pd().context().failed(errno, call, "post a request");
+        let error = self.control.shared().refused(slot.state().op(), errno, call);
         // SAFETY: the slot is filled and not committed.
         Err(Refused { error, value: unsafe { slot.withdraw() } })
     }

@@ -1,189 +1,18 @@
 //! Shared receive queues.
 
-use std::any::Any;
 use std::ptr::null_mut;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 
 use super::admit::{Fault, Rules, Scene};
-use super::attach::Attachments;
-use super::budget::Reservation;
 use super::completion::Op;
-use super::cq_shared::CqShared;
-use super::ledger::{Ledger, Slot};
-use super::qp_shared::receive_ledger;
+use super::ledger::{Ledger, Owner, Slot};
+use super::scatter_to_cqe::{self, Unscattered};
+use super::srq_shared::{Seat, SrqShared, slots};
 use super::xrc::Membership;
-use super::{Attachable, Attached, Cq, Fields, PostError, Scatter, XrcDomain, recv};
+use super::{Attachable, Attached, PostError, Scatter, recv};
 use crate::error::error;
-use crate::ffi::{Object, check, debug_as, lock};
+use crate::ffi::{check, debug_as, lock};
 use crate::{Bufs, Error, Features, Pd, Refused, Result, SrqId, sys};
-
-/// The settings of a shared receive queue; from [`Pd::srq`].
-#[derive(Clone, Debug)]
-#[must_use]
-#[doc(alias = "ibv_srq_init_attr")]
-pub struct SrqBuilder {
-    pd: Pd,
-    depth: u32,
-    max_sge: u32,
-    datagram: bool,
-}
-
-impl Pd {
-    /// Starts a receive queue of `depth` requests that many queue pairs can share.
-    pub fn srq(&self, depth: u32) -> SrqBuilder {
-        SrqBuilder { pd: self.clone(), depth, max_sge: 1, datagram: false }
-    }
-}
-
-impl SrqBuilder {
-    /// The most segments in a receive; 1 by default.
-    pub fn max_sge(mut self, max_sge: u32) -> Self {
-        self.max_sge = max_sge;
-        self
-    }
-
-    /// Makes it a queue for datagram queue pairs, rather than for connected ones.
-    pub fn datagram(mut self) -> Self {
-        self.datagram = true;
-        self
-    }
-
-    /// Creates the queue.
-    ///
-    /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::SRQ`];
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), with the setting and its limit.
-    #[doc(alias("ibv_create_srq", "ibv_create_srq_ex", "rdma_create_srq", "rdma_create_srq_ex"))]
-    pub fn build(&self) -> Result<Srq> {
-        self.create(None)
-    }
-
-    /// Creates a queue in an XRC domain. It serves every peer of the domain that names its
-    /// [number](Srq::xrc_number), and its receives complete on `cq`. Not run on a device.
-    ///
-    /// If it is dropped with receives posted, it goes on until `cq` is dropped too.
-    ///
-    /// # Errors
-    /// As [`build`](Self::build); [`CqTooSmall`](crate::ErrorKind::CqTooSmall);
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with [`datagram`](Self::datagram), or another context's objects.
-    #[doc(alias("ibv_create_srq_ex", "IBV_SRQT_XRC"))]
-    pub fn build_xrc<F: Fields>(&self, domain: &XrcDomain, cq: &Cq<F>) -> Result<Srq> {
-        self.pd.context().same_as(domain.context(), "the XRC domain")?;
-        self.pd.context().same_as(cq.context(), "the completion queue")?;
-        if self.datagram {
-            return Err(error!(
-                InvalidInput,
-                "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
-            ));
-        }
-        let action = &format!("create an XRC shared receive queue of depth {}", self.depth);
-        let entries = Arc::new(cq.shared.budget.reserve(self.depth, action)?);
-        self.create(Some(Membership { domain: domain.clone(), cq: cq.shared.clone(), _entries: entries }))
-    }
-
-    fn create(&self, xrc: Option<Membership>) -> Result<Srq> {
-        let Self { ref pd, depth, max_sge, datagram } = *self;
-        let (context, header) = (pd.context(), u32::from(datagram));
-        let limits = context.capabilities();
-        context.require(Features::SRQ, "shared receive queues")?;
-        context.within("a shared receive queue's depth", depth, 1, limits.max_srq_depth)?;
-        context.within("SrqBuilder::max_sge", max_sge, 1, limits.max_srq_sge.saturating_sub(header))?;
-        let ledger = receive_ledger(pd, depth - 1, datagram)?;
-        let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: max_sge + header, srq_limit: 0 };
-        let mut attr = sys::ibv_srq_init_attr_ex {
-            attr,
-            comp_mask: sys::IBV_SRQ_INIT_ATTR_PD,
-            pd: pd.as_raw(),
-            ..Default::default()
-        };
-        if let Some(Membership { domain, cq, .. }) = &xrc {
-            attr.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_XRCD | sys::IBV_SRQ_INIT_ATTR_CQ;
-            (attr.srq_type, attr.xrcd, attr.cq) = (sys::IBV_SRQT_XRC, domain.as_raw(), cq.raw.get());
-        }
-        // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, this is `ibv_create_srq`.
-        let raw = Object::created(unsafe { sys::ibv_create_srq_ex(context.as_raw(), &mut attr) })
-            .map_err(|errno| context.failed(errno, "ibv_create_srq", "create a shared receive queue"))?;
-        let attachments = Attachments::new();
-        let builder = recv::Builder::new(Rules::for_receives(pd, &attachments, max_sge));
-        let state = Mutex::new(State { ledgers: Vec::new(), depth, seats: Vec::new() });
-        let shared = Arc::new(SrqShared { raw, datagram, state, attachments, xrc, pd: pd.clone() });
-        let mut srq = Srq { slots: Vec::new(), depth: depth as usize, cursor: 0, builder, shared };
-        srq.add(ledger);
-        Ok(srq)
-    }
-}
-
-pub(super) struct SrqShared {
-    raw: Object<sys::ibv_srq>,
-    datagram: bool,
-    state: Mutex<State>,
-    attachments: Arc<Attachments>,
-    xrc: Option<Membership>,
-    pd: Pd,
-}
-
-struct State {
-    /// Used as plain pools of slots, since receives complete in any order. Growing the queue adds one.
-    ledgers: Vec<Arc<Ledger>>,
-    /// The most that the depth has been.
-    depth: u32,
-    seats: Vec<Weak<Seat>>,
-}
-
-/// The queue's entries in one completion queue. Each queue pair that links the two holds it, and after its end that
-/// completion queue does, until it has been empty.
-struct Seat {
-    reservation: Mutex<Reservation>,
-    _srq: Arc<SrqShared>,
-}
-
-impl SrqShared {
-    pub(super) fn raw(&self) -> *mut sys::ibv_srq {
-        self.raw.get()
-    }
-
-    /// What a queue pair holds whose receives come from here and complete on `cq`.
-    pub(super) fn join(self: &Arc<Self>, pd: &Pd, cq: &CqShared, datagram: bool) -> Result<Arc<dyn Any + Send + Sync>> {
-        if pd.key() != self.pd.key() {
-            return Err(error!(InvalidInput, "the shared receive queue is of another protection domain"));
-        }
-        if self.xrc.is_some() {
-            return Err(error!(
-                InvalidInput,
-                "an Srq in an XRC domain serves that domain, and no queue pair of its own"
-            ));
-        }
-        if datagram != self.datagram {
-            return Err(error!(
-                InvalidInput,
-                "an Srq serves datagram queue pairs if made with SrqBuilder::datagram, and otherwise connected ones"
-            ));
-        }
-        let mut state = lock(&self.state);
-        state.seats.retain(|seat| seat.strong_count() > 0);
-        let on_cq = |seat: &Arc<Seat>| Arc::ptr_eq(lock(&seat.reservation).budget(), &cq.budget);
-        if let Some(seat) = state.seats.iter().filter_map(Weak::upgrade).find(on_cq) {
-            return Ok(seat);
-        }
-        let action = &format!("create a queue pair on a shared receive queue of depth {}", state.depth);
-        let seat =
-            Arc::new(Seat { reservation: Mutex::new(cq.budget.reserve(state.depth, action)?), _srq: self.clone() });
-        state.seats.push(Arc::downgrade(&seat));
-        Ok(seat)
-    }
-}
-
-impl Drop for SrqShared {
-    fn drop(&mut self) {
-        // SAFETY: every queue pair holds this, so none is left.
-        if self.raw.destroy(|raw| unsafe { sys::ibv_destroy_srq(raw) }) {
-            self.attachments.set_ledgers(Vec::new());
-        } else {
-            // The attachments hold the ledgers.
-            std::mem::forget((self.attachments.clone(), self.xrc.take(), self.pd.clone()));
-        }
-    }
-}
 
 /// A shared receive queue's attributes, as the device reports them.
 #[derive(Clone, Copy, Debug)]
@@ -200,7 +29,9 @@ pub struct SrqInfo {
 ///
 /// A receive completes on the completion queue of the queue pair that used it. Those that none has used are not
 /// flushed when a queue pair fails: they stay for the others, and are freed when the queue and all its queue pairs are
-/// gone.
+/// gone. One that a queue pair was filling comes back as flushed, at the latest when that is reset or dropped. On a
+/// card those two wait for the device to report it, for at most a second. rxe does not give back that of an unreliable
+/// (UC) queue pair, which stays until the queue is closed.
 ///
 /// ```
 /// # use rdma_verbs::*;
@@ -232,6 +63,8 @@ pub struct Srq {
     depth: usize,
     cursor: usize,
     builder: recv::Builder,
+    /// The provider has failed a post without saying that it had not taken the request.
+    failure: Option<Error>,
     shared: Arc<SrqShared>,
 }
 
@@ -241,6 +74,16 @@ unsafe impl Send for Srq {}
 unsafe impl Sync for Srq {}
 
 impl Srq {
+    pub(super) fn new(shared: Arc<SrqShared>, ledger: Arc<Ledger>, max_sge: u32) -> Self {
+        let context = shared.pd.context();
+        let scatters = scatter_to_cqe::is_on(context) && Unscattered::of(context).is_none();
+        let builder = recv::Builder::new(Rules::for_receives(&shared.pd, &shared.attachments, max_sge, scatters));
+        let depth = ledger.slots().count();
+        let mut srq = Self { slots: Vec::new(), depth, cursor: 0, builder, failure: None, shared };
+        srq.add(ledger);
+        srq
+    }
+
     pub(super) fn shared(&self) -> &Arc<SrqShared> {
         &self.shared
     }
@@ -255,6 +98,7 @@ impl Srq {
     }
 
     fn add(&mut self, ledger: Arc<Ledger>) {
+        ledger.owner.get_or_init(|| Owner::Srq(Arc::downgrade(&self.shared)));
         self.slots.extend(ledger.slots());
         let mut state = lock(&self.shared.state);
         state.ledgers.push(ledger);
@@ -266,10 +110,15 @@ impl Srq {
     /// Offers memory for the next message to any of the queue pairs.
     ///
     /// # Errors
-    /// As [`RecvQueue::recv`](crate::RecvQueue::recv).
+    /// As [`RecvQueue::recv`](crate::RecvQueue::recv). Should the provider fail a post and not say whether it has taken
+    /// the request, that one counts as posted, and every later one is refused with the provider's error.
     #[inline]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        let usable = self.shared.raw.refuse_forked("post a receive").and(self.failure.clone().map_or(Ok(()), Err));
+        if let Err(error) = usable {
+            return Err(Refused { error, value: into.into_bufs() });
+        }
         // SAFETY: the builder has room for `max_sge` segments.
         let list = unsafe { self.builder.rules.gather(Op::Recv, &into, self.builder.sges()) };
         let free = (self.cursor..self.depth).chain(0..self.cursor).find(|&at| self.slots[at].state().is_free());
@@ -282,16 +131,20 @@ impl Srq {
         // SAFETY: `&mut self` makes this the poster, the slot is free, and the request was checked.
         let posted = check(unsafe {
             let wr = self.builder.enter(slot, self.shared.datagram, (into, list), token);
+            slot.keep_list(&*wr);
             sys::ibv_post_srq_recv(self.as_raw(), wr, &mut bad)
         });
-        posted.map_err(|errno| Refused {
-            error: match errno {
-                libc::ENOMEM => self.explain(Fault::Full),
-                _ => self.pd().context().failed(errno, "ibv_post_srq_recv", "post a receive"),
-            },
-            // SAFETY: the provider refused the request. If it did not say so, the buffers stay.
-            value: if bad.is_null() { Bufs::default() } else { unsafe { slot.withdraw() } },
-        })
+        let Err(errno) = posted else { return Ok(()) };
+        let error = match errno {
+            libc::ENOMEM if !bad.is_null() => self.explain(Fault::Full),
+            _ => self.pd().context().failed(errno, "ibv_post_srq_recv", "post a receive"),
+        };
+        if bad.is_null() {
+            self.failure = Some(error);
+            return Ok(());
+        }
+        // SAFETY: the slot is filled, and the provider has refused the request.
+        Err(Refused { error, value: unsafe { slot.withdraw() } })
     }
 
     #[cold]
@@ -350,7 +203,8 @@ impl Srq {
         context.within("this queue's depth", depth, self.posted().max(1), context.capabilities().max_srq_depth)?;
         let mut state = lock(&shared.state);
         let more = depth.saturating_sub(state.depth);
-        let ledger = (more > 0).then(|| receive_ledger(&shared.pd, more - 1, shared.datagram)).transpose()?;
+        let ledger =
+            (more > 0).then(|| slots(&shared.pd, more, self.builder.rules.max_sge, shared.datagram)).transpose()?;
         let seats: Vec<_> = state.seats.iter().filter_map(Weak::upgrade).collect();
         let action = &format!("grow a shared receive queue to {depth}");
         let grow = |seat: &Arc<Seat>| lock(&seat.reservation).budget().clone().reserve(more, action);
@@ -408,8 +262,8 @@ impl Srq {
         Ok(ledgers.into_iter().filter_map(Arc::into_inner).flat_map(|mut ledger| ledger.take_all()).flatten().collect())
     }
 
-    /// The number by which peers name a queue in an XRC domain, in [`Request::to_srq`](crate::Request::to_srq). Not run
-    /// on a device.
+    /// The number by which peers name a queue in an XRC domain, in [`Request::to_srq`](crate::Request::to_srq). Run on
+    /// the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is from [`SrqBuilder::build_xrc`].

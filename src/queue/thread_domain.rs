@@ -17,7 +17,7 @@ use crate::ffi::{Object, debug_as};
 use crate::{Access, Buf, Mw, Pd, Refused, Result, sys};
 
 /// A doorbell for the queue pairs of one thread, which the provider then posts to without locking; from
-/// [`Pd::thread_domain`], for [`QpBuilder::build_local`]. Not run on a device.
+/// [`Pd::thread_domain`], for [`QpBuilder::build_local`]. Run on the mlx5 provider over a model, and not on a card.
 ///
 /// It stays on the thread that made it:
 ///
@@ -41,10 +41,11 @@ struct Inner {
 
 impl Drop for Inner {
     fn drop(&mut self) {
+        let context = self.pd.context();
         // SAFETY: every queue pair holds this, so none is left.
         let gone = unsafe {
-            self.parent.as_ref().is_none_or(|parent| parent.destroy(|raw| sys::ibv_dealloc_pd(raw)))
-                && self.raw.destroy(|raw| sys::ibv_dealloc_td(raw))
+            self.parent.as_ref().is_none_or(|parent| context.destroy(parent, |raw| sys::ibv_dealloc_pd(raw)))
+                && context.destroy(&self.raw, |raw| sys::ibv_dealloc_td(raw))
         };
         if !gone {
             std::mem::forget(self.pd.clone());
@@ -53,7 +54,8 @@ impl Drop for Inner {
 }
 
 impl Pd {
-    /// Makes a thread domain for queue pairs in this protection domain. Not run on a device.
+    /// Makes a thread domain for queue pairs in this protection domain. Run on the mlx5 provider over a model, and not
+    /// on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on all but mlx5 devices, since a queue pair is failed by
@@ -85,7 +87,7 @@ impl Pd {
 debug_as!([] ThreadDomain, "ThreadDomain", |this| device: this.inner.pd.context().name());
 
 impl<T: Transport> QpBuilder<T> {
-    /// Creates a queue pair in a thread domain. Not run on a device.
+    /// Creates a queue pair in a thread domain. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// As [`build`](Self::build); [`InvalidInput`](crate::ErrorKind::InvalidInput) if the thread domain is of another
@@ -106,8 +108,8 @@ impl<T: Transport> QpBuilder<T> {
     }
 }
 
-/// A [`Qp`] in a [`ThreadDomain`]; from [`QpBuilder::build_local`]. Its completion queues can be anywhere. Not run on
-/// a device.
+/// A [`Qp`] in a [`ThreadDomain`]; from [`QpBuilder::build_local`]. Its completion queues can be anywhere. Run on the
+/// mlx5 provider over a model, and not on a card.
 ///
 /// It cannot be split, and stays on the domain's thread:
 ///

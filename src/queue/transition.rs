@@ -101,5 +101,10 @@ pub(super) fn refusal(context: &Context, errno: i32, changes: &QpAttr) -> Error 
         );
         return Error::explained(ErrorKind::Unreachable, errno, message);
     }
+    // mlx5's driver has no command for this move, and says only that.
+    if errno == libc::EINVAL && changes.mask == IBV_QP_STATE && changes.values.state == QpState::DRAINING {
+        let message = format!("{} does not support QpState::DRAINING", context.name());
+        return Error::explained(ErrorKind::Unsupported, errno, message);
+    }
     context.failed(errno, "ibv_modify_qp", format_args!("set a queue pair's {}", names(changes.mask)))
 }

@@ -48,13 +48,14 @@ pub enum Unreliable {}
 pub enum Datagram {}
 
 /// The sending end of an extended reliable connection. Every request names a shared receive queue of the peer's, with
-/// [`Request::to_srq`](crate::Request::to_srq). Not run on a device.
+/// [`Request::to_srq`](crate::Request::to_srq). Run on the mlx5 provider over a model, and not on a card.
 #[derive(Clone, Copy, Debug)]
 #[doc(alias("XRC", "IBV_QPT_XRC_SEND"))]
 pub enum XrcSend {}
 
 /// The receiving end of an extended reliable connection; see
-/// [`QpBuilder::build_xrc_recv`](crate::QpBuilder::build_xrc_recv). Not run on a device.
+/// [`QpBuilder::build_xrc_recv`](crate::QpBuilder::build_xrc_recv). Run on the mlx5 provider over a model, and not on a
+/// card.
 #[derive(Clone, Copy, Debug)]
 #[doc(alias = "IBV_QPT_XRC_RECV")]
 pub enum XrcRecv {}

@@ -48,7 +48,8 @@ impl QpShared {
 }
 
 impl<T: Transport> QpControl<T> {
-    /// The options that the queue pair has, or before it is connected those that it can offer. Not run on a device.
+    /// The options that the queue pair has, or before it is connected those that it can offer. Run on the mlx5 provider
+    /// over a model, and not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without ECE.
@@ -62,7 +63,7 @@ impl<T: Transport> QpControl<T> {
     }
 
     /// Asks for these options, normally the peer's, before connecting. The device keeps those that it has, and
-    /// [`ece`](Self::ece) then tells which. Not run on a device.
+    /// [`ece`](Self::ece) then tells which. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// As [`ece`](Self::ece); [`InvalidInput`](crate::ErrorKind::InvalidInput) for another maker's options.
@@ -70,7 +71,7 @@ impl<T: Transport> QpControl<T> {
     pub fn set_ece(&self, ece: Ece) -> Result<()> {
         self.shared().set_ece(ece)?;
         // The provider passes them on only with the next change.
-        if self.query()?.state == QpState::INIT {
+        if self.shared().last_state()? == QpState::INIT {
             self.apply(&QpAttr::new().state(QpState::INIT))?;
         }
         Ok(())

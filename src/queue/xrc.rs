@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use super::budget::Reservation;
 use super::cq_shared::CqShared;
-use super::qp_shared::QpShared;
+use super::qp_shared::{Created, QpShared};
 use super::{QpBuilder, QpControl, RawCq, XrcRecv};
 use crate::ffi::{Object, debug_as, lock};
 use crate::{Context, Features, Result, sys};
 
 /// Ties receiving queue pairs to the shared receive queues that their peers can name; from [`Context::xrc_domain`].
-/// Clones share it. Not run on a device.
+/// Clones share it. Run on the mlx5 provider over a model, and not on a card.
 #[derive(Clone)]
 #[doc(alias("ibv_xrcd", "ibv_close_xrcd"))]
 pub struct XrcDomain(Arc<Inner>);
@@ -26,14 +26,14 @@ struct Inner {
 impl Drop for Inner {
     fn drop(&mut self) {
         // SAFETY: every queue in the domain holds it, so none is left.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_close_xrcd(raw) }) {
+        if !self.no_cq.shared.context.destroy(&self.raw, |raw| unsafe { sys::ibv_close_xrcd(raw) }) {
             std::mem::forget(self.no_cq.shared.context.clone());
         }
     }
 }
 
 impl Context {
-    /// Makes an XRC domain for this process alone. Not run on a device.
+    /// Makes an XRC domain for this process alone. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::XRC`].
@@ -42,8 +42,8 @@ impl Context {
         self.open_xrc_domain(-1)
     }
 
-    /// Opens the XRC domain of all processes that name the same `file`, and makes it if this is the first. Not run on a
-    /// device.
+    /// Opens the XRC domain of all processes that name the same `file`, and makes it if this is the first. Run on the
+    /// mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// As [`xrc_domain`](Self::xrc_domain).
@@ -81,7 +81,7 @@ debug_as!([] XrcDomain, "XrcDomain", |this| device: this.context().name());
 impl QpBuilder {
     /// Creates the receiving end of an XRC connection, to [`connect`](QpControl::connect) to a peer's
     /// [`XrcSend`](crate::XrcSend). It has no queues: messages go to the [`Srq`](crate::SrqBuilder::build_xrc) that
-    /// they name. Not run on a device.
+    /// they name. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a setting out of range, or a domain of another context.
@@ -98,7 +98,7 @@ impl QpBuilder {
     }
 
     /// Takes a share in the receiving queue pair `qp_num`, which another process may have made, and leaves its state as
-    /// it is. It lives until the last share is dropped. Not run on a device.
+    /// it is. It lives until the last share is dropped. Run on the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
     /// As [`build_xrc_recv`](Self::build_xrc_recv), and if the domain has no such queue pair.
@@ -131,7 +131,9 @@ impl QpBuilder {
         let (parents, books) = builder.prepare([cq.clone(), cq.clone()], [0; 2])?;
         let raw = create(domain.context())?;
         // SAFETY: the queue pair has no work queues, so it neither needs its parents nor takes a request.
-        Ok(QpControl::new(unsafe { QpShared::new((raw, false), parents, settings, books) }))
+        Ok(QpControl::new(unsafe {
+            QpShared::new(Created { raw, wr_api: false, scatters: [false; 2] }, parents, settings, books)
+        }))
     }
 }
 

@@ -8,10 +8,12 @@ mod support;
 mod card;
 mod completions;
 mod connections;
+mod ending;
 mod memory;
 mod misbehaviour;
 mod newer;
 mod packets;
+mod providers;
 
 use rdma_verbs::{Error, ErrorKind};
 

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use rdma_verbs::{Completion, DeviceEventKind, ErrorKind, Op, Request, Status, Subject, sys};
+use rdma_verbs::{Access, Completion, ErrorKind, MwType, Op, Request, Status, Subject, sys};
 
 use crate::assert_error;
 use crate::card::{BadPost, Card, drain, watched_buf};
-use crate::support::pair::{buf, bytes};
+use crate::support::pair::{buf, bytes, fails};
 
 fn outcomes(all: Vec<Completion>) -> Vec<(u64, Status, usize)> {
     all.into_iter().map(|done| (done.token(), done.code(), done.into_bufs().count())).collect()
@@ -72,33 +72,6 @@ fn a_failure_without_bad_wr_keeps_the_buffer_until_the_device_reports_it() {
 }
 
 #[test]
-fn a_queue_pair_that_cannot_be_destroyed_leaks_what_it_may_touch() {
-    let card = Card::new();
-    let (pd, mut cq) = (card.pd(), card.cq());
-    let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
-    qp.recv(buf, 0).unwrap();
-    qp.recv(qp.attach(&pd.alloc_shared(8, rdma_verbs::Access::empty()).unwrap()).unwrap().span(..).unwrap(), 1)
-        .unwrap();
-    card.refuse("destroy_qp", libc::EBUSY);
-    drop(qp);
-    assert!(drain(&mut cq).is_empty());
-    drop((cq, pd));
-    assert!(!freed.get());
-    card.assert_leaked(&["cq", "mr", "mr", "pd", "qp"]);
-}
-
-#[test]
-fn a_shared_queue_that_cannot_be_destroyed_keeps_its_buffers() {
-    let card = Card::new();
-    let mut srq = card.pd().srq(2).build().unwrap();
-    let (buf, freed) = watched_buf(srq.pd());
-    srq.recv(buf, 0).unwrap();
-    card.refuse("destroy_srq", libc::EBUSY);
-    assert!(srq.close().unwrap().is_empty() && !freed.get());
-    card.assert_leaked(&["mr", "pd", "srq"]);
-}
-
-#[test]
 fn memory_that_cannot_be_deregistered_is_leaked() {
     let card = Card::new();
     let (buf, freed) = watched_buf(&card.pd());
@@ -106,20 +79,36 @@ fn memory_that_cannot_be_deregistered_is_leaked() {
     drop(buf);
     assert!(!freed.get());
     let memory = card.context.alloc_device_memory(4).unwrap();
-    drop((card.pd().register_device_memory(&memory, rdma_verbs::Access::empty()).unwrap(), memory));
+    drop((card.pd().register_device_memory(&memory, Access::empty()).unwrap(), memory));
     card.assert_leaked(&["dm", "mr", "mr", "pd", "pd"]);
 }
 
 #[test]
-fn eio_counts_as_destroyed() {
+fn a_shared_receive_that_may_have_been_taken_is_not_reported_as_refused() {
     let card = Card::new();
     let (pd, mut cq) = (card.pd(), card.cq());
-    let (mut qp, (buf, freed)) = (card.qp(&pd, &cq), watched_buf(&pd));
-    qp.recv(buf, 7).unwrap();
-    ["destroy_qp", "dereg_mr", "destroy_cq", "dealloc_pd"].iter().for_each(|call| card.refuse(call, libc::EIO));
-    drop(qp);
-    assert_eq!(outcomes(drain(&mut cq)), [(7, Status::FLUSHED, 1)]);
-    assert!(freed.get());
+    let mut srq = pd.srq(2).build().unwrap();
+    let _qp = pd.qp().srq(&srq).build(&cq, &cq).unwrap();
+    card.state().bad_post = Some(BadPost { after: 0, code: libc::EIO, sets_bad_wr: false });
+    srq.recv(buf(&pd, b"...."), 7).unwrap();
+    let refused = fails(srq.recv(buf(&pd, b"back"), 8), ErrorKind::DeviceFailed, &["ibv_post_srq_recv", "card0"]);
+    assert_eq!(refused.value.count(), 1);
+    card.play(&cq, [card.posted().filled(b"late")]);
+    assert_eq!(
+        drain(&mut cq).iter().map(|done| (done.token(), bytes(done))).collect::<Vec<_>>(),
+        [(7, b"late".into())]
+    );
+}
+
+#[test]
+fn a_binding_that_fails_names_its_call_and_comes_back() {
+    let card = Card::with(|state| state.attr.orig_attr.device_cap_flags |= sys::IBV_DEVICE_MEM_WINDOW);
+    let (pd, cq) = (card.pd(), card.cq());
+    let mut qp = card.qp(&pd, &cq);
+    card.refuse("bind_mw", libc::EINVAL);
+    let lent = qp.lend(pd.alloc_mw(MwType::One).unwrap(), buf(&pd, b"back"), Access::REMOTE_WRITE, 0);
+    assert_eq!(*fails(lent, ErrorKind::InvalidInput, &["ibv_bind_mw", "card0"]).value.1, *b"back");
+    assert_eq!(qp.in_flight(), 0);
 }
 
 #[test]
@@ -147,23 +136,6 @@ fn an_error_in_extended_polling_is_reported() {
     card.refuse("poll", libc::EINVAL);
     assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
     assert_eq!(card.calls("poll"), ["poll start"]);
-}
-
-#[test]
-fn a_fatal_event_fails_every_queue_pair_and_returns_its_buffers() {
-    let card = Card::new();
-    let (pd, mut cq) = (card.pd(), card.cq());
-    let mut qps = [(); 2].map(|()| card.qp(&pd, &cq));
-    qps[0].recv(buf(&pd, b"x"), 0).unwrap();
-    qps[1].send(buf(&pd, b"x"), 1).unwrap();
-    card.refuse_always("modify_qp", libc::EIO);
-    card.state().events.push_back(sys::IBV_EVENT_DEVICE_FATAL);
-    let event = card.context.events().unwrap().wait(Duration::ZERO).unwrap().unwrap();
-    assert_eq!((event.kind, event.subject), (DeviceEventKind::DEVICE_FATAL, Subject::Device));
-    assert!(qps.iter().all(|qp| qp.failure().unwrap().kind() == ErrorKind::DeviceFailed));
-    let mut all = outcomes(drain(&mut cq));
-    all.sort();
-    assert_eq!(all, [(0, Status::FLUSHED, 1), (1, Status::FLUSHED, 1)]);
 }
 
 #[test]

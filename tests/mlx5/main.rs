@@ -7,10 +7,12 @@ mod support;
 
 mod completions;
 mod deployment;
+mod ending;
 mod endings;
 mod fabrics;
 mod memory;
 mod orders;
+mod posting;
 mod programs;
 mod queue_pairs;
 mod strictness;

@@ -7,6 +7,7 @@ mod support;
 
 mod changes;
 mod container;
+mod fork;
 mod large;
 mod loopback;
 mod network;

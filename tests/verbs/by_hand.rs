@@ -102,7 +102,7 @@ fn a_peer_that_does_not_answer_is_unreachable() {
         let both = a.next();
         fails(both.status(), ErrorKind::Unreachable, &["did not answer", "ack_timeout"]);
         assert_eq!((both.requests(), bytes(&both)), (2, b"firstsecond".to_vec()));
-        assert_eq!(a.qp.failure().unwrap().kind(), ErrorKind::Unreachable);
+        fails(a.qp.failure().map_or(Ok(()), Err), ErrorKind::Unreachable, &["the peer did not answer"]);
     }
 }
 
@@ -131,7 +131,7 @@ fn a_reset_queue_pair_returns_its_buffers_and_connects_anew() {
             back.sort();
             assert_eq!(back, [(1, Status::FLUSHED, 1), (2, Status::FLUSHED, 1)]);
             assert_eq!((a.qp.number(), a.qp.query().unwrap().state), (number, QpState::INIT));
-            fails(a.qp.send(b"x", 0), ErrorKind::NotConnected, &[]);
+            fails(a.qp.send(b"x", 0), ErrorKind::NotConnected, &["not connected yet"]);
         }
     }
 }
@@ -142,7 +142,13 @@ fn a_draining_queue_pair_holds_sends_back_until_it_resumes() {
         let [mut a, mut b] = [(); 2].map(|()| node(&device.open(), |qp| qp));
         by_hand(&a.qp, &b.qp);
         let events = a.pd.context().events().unwrap();
-        a.qp.modify(&QpAttr::new().state(QpState::DRAINING).notify_when_drained()).unwrap();
+        let drained = a.qp.modify(&QpAttr::new().state(QpState::DRAINING).notify_when_drained());
+        if drained.is_err() && device.has(Features::OFFLOAD) {
+            fails(drained, ErrorKind::Unsupported, &[&device.name, "QpState::DRAINING"]);
+            expect_delivery(&mut a, &mut b, b"as before");
+            continue;
+        }
+        drained.unwrap();
         assert_eq!(event(&events, DeviceEventKind::SEND_QUEUE_DRAINED).subject, Subject::Qp(a.qp.number()));
         assert_eq!(a.qp.query().unwrap().state, QpState::DRAINING);
         b.qp.recv(b.buf(&[0; 8]), 0).unwrap();
@@ -160,7 +166,7 @@ fn a_draining_queue_pair_holds_sends_back_until_it_resumes() {
 fn an_unreliable_connection_sends_and_writes() {
     for device in devices_with(Features::UNRELIABLE) {
         let [mut a, mut b] = [(); 2].map(|()| node(&device.open(), |qp| qp.unreliable()));
-        fails(a.qp.send(b"early", 0), ErrorKind::NotConnected, &[]);
+        fails(a.qp.send(b"early", 0), ErrorKind::NotConnected, &["not connected yet"]);
         by_hand(&a.qp, &b.qp);
         expect_delivery(&mut a, &mut b, &pattern(10_000, 4));
         let target = b.sink(5);

@@ -21,15 +21,18 @@ mod state;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock, PoisonError, Weak};
 
 pub(super) use self::state::{State, class};
 use super::Link;
+use super::cause::Cause;
 use super::completion::Op;
 use super::loan::Lease;
+use super::scratch::Scratch;
+use super::srq_shared::SrqShared;
 use super::sync::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, AtomicUsize, Mutex, UnsafeCell};
 use crate::memory::GRH_LEN;
-use crate::{Bufs, Shared};
+use crate::{Bufs, Shared, sys};
 
 /// Names the attachment that a request uses.
 pub(super) type Pin = u32;
@@ -51,7 +54,8 @@ struct Entry {
     pin: AtomicU32,
     /// How many slots just before this one belong to unsignalled requests. Set for `AFTER_RUN` and `LEASE`.
     run: AtomicU32,
-    /// How many requests share this slot. Set for those classes and `UNSIGNALLED`.
+    /// How many requests share this slot. Set for those classes and `UNSIGNALLED`. For a shared receive: the length of
+    /// its kept list.
     count: AtomicU32,
     load: UnsafeCell<Load>,
     next: Slot,
@@ -104,6 +108,12 @@ impl Place {
     }
 }
 
+/// Whose requests a ledger holds.
+pub(super) enum Owner {
+    Qp(Link),
+    Srq(Weak<SrqShared>),
+}
+
 /// The slots of one work queue.
 pub(super) struct Ledger {
     /// The domain's key while requests are admitted, and zero otherwise.
@@ -120,8 +130,11 @@ pub(super) struct Ledger {
     withdrawing: Mutex<()>,
     /// Where the routing headers of datagrams land, one place for each slot.
     headers: Option<Shared>,
-    /// The queue pair to fail when a request fails.
-    pub(super) owner: OnceLock<Link>,
+    /// For a shared receive queue: each slot's segments, and how many it has room for.
+    lists: Option<(Scratch<sys::ibv_sge>, usize)>,
+    /// Why the gate was closed for good, as [bits](Cause::to_bits). It outlasts the queue pair.
+    cause: std::sync::atomic::AtomicU16,
+    pub(super) owner: OnceLock<Owner>,
 }
 
 // SAFETY: see `Slot`.
@@ -131,7 +144,8 @@ unsafe impl Sync for Ledger {}
 
 impl Ledger {
     /// A ring for `depth` requests, with its gate closed. `headers` has [`GRH_LEN`] bytes for `depth + 1` slots.
-    pub(super) fn new(depth: u32, headers: Option<Shared>) -> Arc<Self> {
+    /// Each slot can [keep](Slot::keep_list) a list of `kept_sges` segments.
+    pub(super) fn new(depth: u32, headers: Option<Shared>, kept_sges: u32) -> Arc<Self> {
         Arc::new_cyclic(|ledger| {
             let count = depth as usize + 1;
             let slots = Box::into_raw(Box::<[Entry]>::new_uninit_slice(count + 2)) as *mut [Entry];
@@ -160,6 +174,8 @@ impl Ledger {
                 unreported: AtomicU32::new(0),
                 withdrawing: Mutex::new(()),
                 headers,
+                lists: (kept_sges > 0).then(|| (Scratch::new(count * kept_sges as usize), kept_sges as usize)),
+                cause: Cause::Unknown.to_bits().into(),
                 owner: OnceLock::new(),
             }
         })
@@ -226,6 +242,16 @@ impl Ledger {
     /// Admits requests in the domain with this key; zero admits none.
     pub(super) fn set_gate(&self, key: usize) {
         self.gate.store(if self.depth() == 0 { 0 } else { key }, Release);
+    }
+
+    /// Admits no more requests, and has those that are flushed name `cause`.
+    pub(super) fn close(&self, cause: Cause) {
+        self.cause.store(cause.to_bits(), Relaxed);
+        self.set_gate(0);
+    }
+
+    pub(super) fn cause(&self) -> Cause {
+        Cause::from_bits(self.cause.load(Relaxed))
     }
 
     /// Where the poster stands.

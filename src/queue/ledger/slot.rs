@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::{Arc, PoisonError};
 
 use super::{Entry, Ledger, NO_PIN, Pin, Slot, State, class};
-use crate::Bufs;
 use crate::queue::completion::Op;
 use crate::queue::loan::Lease;
+use crate::{Bufs, sys};
 
 impl Slot {
     /// # Safety
@@ -77,6 +77,32 @@ impl Slot {
             (*load).bufs = ManuallyDrop::new(bufs);
             (&raw mut (*load).bufs).cast()
         })
+    }
+
+    /// Where the slot's list is kept, and how many segments fit there.
+    fn list_place(self) -> Option<(*mut sys::ibv_sge, usize)> {
+        let (lists, room) = self.ledger().lists.as_ref()?;
+        Some((lists.start().wrapping_add(self.ledger().index_of(self) * room), *room))
+    }
+
+    /// Keeps a copy of the request's segments, so that it can be posted again.
+    ///
+    /// # Safety
+    /// The caller is the poster, and has filled the slot for `wr`, which the provider has not had yet.
+    #[inline]
+    pub(in crate::queue) unsafe fn keep_list(self, wr: &sys::ibv_recv_wr) {
+        if let Some((place, room)) = self.list_place() {
+            let count = room.min(wr.num_sge as usize);
+            // SAFETY: the place is the poster's until the request completes, and both have that many segments.
+            unsafe { place.copy_from_nonoverlapping(wr.sg_list, count) };
+            self.entry().count.store(count as u32, Release);
+        }
+    }
+
+    /// The request whose list was [kept](Self::keep_list).
+    pub(in crate::queue) fn kept_request(self) -> Option<sys::ibv_recv_wr> {
+        let ((sg_list, _), num_sge) = (self.list_place()?, self.entry().count.load(Acquire) as i32);
+        Some(sys::ibv_recv_wr { wr_id: self.wr_id(), sg_list, num_sge, ..Default::default() })
     }
 
     /// Makes the slot busy.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 
 use rdma_verbs::sys::{self, ibv_context, ibv_cq, ibv_mr, ibv_pd, ibv_qp, ibv_srq};
 
-use super::{MARK, MELLANOX, State, state, tables};
+use super::{MARK, State, state, tables};
 
 fn library_function(name: &str) -> *mut c_void {
     let function =
@@ -52,16 +52,6 @@ exported! {
         let refusal = s.call("reg_dmabuf_mr", format_args!("offset={offset} len={len} iova={iova} fd={fd} access={access:#x}"));
         tables::region(s, refusal, pd, len, 0)
     };
-    fn ibv_rereg_mr(mr: *mut ibv_mr, what: i32, pd: *mut ibv_pd, addr: *mut c_void, len: usize, access: i32) -> i32, on (*mr).context, |s| {
-        if s.call("rereg_mr", format_args!("what={what} access={access:#x}")) != 0 {
-            return sys::IBV_REREG_MR_ERR_CMD;
-        }
-        if what as u32 & sys::IBV_REREG_MR_CHANGE_PD != 0 {
-            ((*mr).pd, s.live.get_mut(&mr.addr()).unwrap().1) = (pd, vec![pd.addr()]);
-        }
-        ((*mr).lkey, (*mr).rkey) = (s.number(), s.number());
-        0
-    };
     fn ibv_dereg_mr(mr: *mut ibv_mr) -> i32, on (*mr).context, |s| s.destroy("dereg_mr", mr);
 
     fn ibv_create_cq(context: *mut ibv_context, cqe: i32, user: *mut c_void, channel: *mut c_void, vector: i32) -> *mut ibv_cq, on context, |s| {
@@ -76,35 +66,40 @@ exported! {
 
     fn ibv_create_qp(pd: *mut ibv_pd, attr: *mut sys::ibv_qp_init_attr) -> *mut ibv_qp, on (*pd).context, |s| {
         let sys::ibv_qp_init_attr { send_cq, recv_cq, srq, cap, qp_type, .. } = *attr;
-        let attr = sys::ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, pd, ..Default::default() };
-        tables::queue_pair(s, (*pd).context, &attr)
+        let mut ex = sys::ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, pd, ..Default::default() };
+        let qp = tables::queue_pair(s, (*pd).context, &mut ex);
+        (*attr).cap = ex.cap;
+        qp
     };
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: *mut sys::ibv_qp_attr, mask: i32) -> i32, on (*qp).context, |s| {
         let refusal = s.call("modify_qp", format_args!("state={} mask={mask:#x}", (*attr).qp_state));
         if refusal == 0 && mask as u32 & sys::IBV_QP_STATE != 0 {
-            ((*qp).state, s.ece) = ((*attr).qp_state, s.next_ece.take().unwrap_or(s.ece));
+            (*qp).state = (*attr).qp_state;
+            match (*qp).state {
+                sys::IBV_QPS_RESET => s.clean_up_after(&*qp),
+                sys::IBV_QPS_ERR if !(*qp).srq.is_null() && !s.withholds_last_request => {
+                    s.last_requests.push_back((qp.addr(), s.last_receive.take()));
+                }
+                _ => {}
+            }
         }
         refusal
     };
-    fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut sys::ibv_qp_attr, mask: i32, init: *mut c_void) -> i32, on (*qp).context, |_| {
-        ((*attr).qp_state, (*attr).max_rd_atomic) = ((*qp).state, 16);
-        0
+    fn ibv_query_qp(qp: *mut ibv_qp, attr: *mut sys::ibv_qp_attr, mask: i32, init: *mut sys::ibv_qp_init_attr) -> i32, on (*qp).context, |s| {
+        ((*attr).qp_state, (*attr).max_rd_atomic) = (s.qp_state.unwrap_or((*qp).state), 16);
+        (*init).cap = s.capacities.get(&qp.addr()).copied().unwrap_or_default();
+        if s.queryable.is_some_and(|allowed| mask as u32 & !allowed != 0) { libc::EOPNOTSUPP } else { 0 }
     };
-    fn ibv_destroy_qp(qp: *mut ibv_qp) -> i32, on (*qp).context, |s| s.destroy("destroy_qp", qp);
+    fn ibv_destroy_qp(qp: *mut ibv_qp) -> i32, on (*qp).context, |s| {
+        let errno = s.destroy("destroy_qp", qp);
+        if errno == 0 {
+            s.clean_up_after(&*qp);
+        }
+        errno
+    };
     fn ibv_query_qp_data_in_order(qp: *mut ibv_qp, opcode: u32, flags: u32) -> i32, on (*qp).context, |s| {
         s.call("data_in_order", format_args!("opcode={opcode} flags={flags}"));
         (opcode == sys::IBV_WR_RDMA_WRITE).into()
-    };
-    fn ibv_set_ece(qp: *mut ibv_qp, ece: *mut sys::ibv_ece) -> i32, on (*qp).context, |s| {
-        if ((*ece).vendor_id, (*ece).comp_mask) != (MELLANOX, 0) {
-            return libc::EINVAL;
-        }
-        (s.ece, s.next_ece) = (0, Some((*ece).options));
-        0
-    };
-    fn ibv_query_ece(qp: *mut ibv_qp, ece: *mut sys::ibv_ece) -> i32, on (*qp).context, |s| {
-        ((*ece).vendor_id, (*ece).options) = (MELLANOX, s.ece);
-        0
     };
 
     fn _ibv_query_gid_table(context: *mut ibv_context, table: *mut sys::ibv_gid_entry, room: usize, flags: u32, size: usize) -> isize, on context, |_| {
@@ -113,6 +108,12 @@ exported! {
         1
     };
     fn ibv_get_async_event(context: *mut ibv_context, event: *mut sys::ibv_async_event) -> i32, on context, |s| {
+        if let Some((qp, entry)) = s.last_requests.pop_front() {
+            let qp = qp as *mut ibv_qp;
+            s.entries.entry((*qp).recv_cq.addr()).or_default().extend(entry);
+            ((*event).event_type, (*event).element.qp) = (sys::IBV_EVENT_QP_LAST_WQE_REACHED, qp);
+            return 0;
+        }
         let Some(kind) = s.events.pop_front() else {
             *libc::__errno_location() = libc::EAGAIN;
             return -1;

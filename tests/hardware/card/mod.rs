@@ -30,6 +30,10 @@ pub struct Posted {
     pub wr: sys::ibv_send_wr,
     /// Each segment's address, length and key.
     pub sges: Vec<(u64, u32, u32)>,
+    /// What a provider finds in the list's first place, even if the list is empty.
+    pub first: Option<(u64, u32, u32)>,
+    /// Zero for a shared receive.
+    pub qp_num: u32,
 }
 
 /// An entry to play back, with what an extended queue can read of it.
@@ -42,10 +46,28 @@ pub struct Entry {
     pub tag: u32,
 }
 
+impl Entry {
+    /// The same entry, from this queue pair.
+    pub fn of(mut self, qp_num: u32) -> Self {
+        self.wc.qp_num = qp_num;
+        self
+    }
+}
+
+/// The status that stands for an entry which the provider cannot read.
+const UNREADABLE: u32 = u32::MAX;
+
 impl Posted {
     pub fn entry(&self, status: u32, opcode: u32, byte_len: u32) -> Entry {
         Entry {
-            wc: sys::ibv_wc { wr_id: self.wr.wr_id, status, opcode, byte_len, ..Default::default() },
+            wc: sys::ibv_wc {
+                wr_id: self.wr.wr_id,
+                status,
+                opcode,
+                byte_len,
+                qp_num: self.qp_num,
+                ..Default::default()
+            },
             ..Default::default()
         }
     }
@@ -76,6 +98,16 @@ pub struct BadPost {
     pub sets_bad_wr: bool,
 }
 
+/// What destroying or resetting a queue pair does to its entries in a completion queue.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Leftovers {
+    /// As on mlx4, mlx5, hns and bnxt_re.
+    #[default]
+    Deleted,
+    /// As on EFA, which also flushes only now: polling fails once for each.
+    Unreadable,
+}
+
 #[derive(Default)]
 pub struct State {
     pub attr: sys::ibv_device_attr_ex,
@@ -86,6 +118,20 @@ pub struct State {
     pub bad_post: Option<BadPost>,
     pub posted: VecDeque<Posted>,
     pub events: VecDeque<u32>,
+    /// The protocol, if it is not InfiniBand's.
+    pub transport: Option<sys::ibv_transport_type>,
+    pub leftovers: Leftovers,
+    /// The state that a query reports, whatever was set.
+    pub qp_state: Option<u32>,
+    /// The attributes that a query may ask for.
+    pub queryable: Option<u32>,
+    /// Changes the capacities that a queue pair of this type was asked for, or returns an error number.
+    pub grant: Option<fn(u32, &mut sys::ibv_qp_cap) -> i32>,
+    /// What a queue pair on a shared queue completes between its move to the error state and the event that follows.
+    pub last_receive: Option<Entry>,
+    pub withholds_last_request: bool,
+    /// The queue pairs whose event is waiting, each with the entry that comes just before it.
+    last_requests: VecDeque<(usize, Option<Entry>)>,
     /// The bytes of the last flow's attributes and parts.
     pub flow: Vec<u8>,
     pub device_memory: Vec<u8>,
@@ -95,13 +141,12 @@ pub struct State {
     standing_refusals: HashMap<&'static str, i32>,
     /// Each object's kind and parents.
     live: HashMap<usize, (&'static str, Vec<usize>)>,
+    /// What each queue pair was granted.
+    capacities: HashMap<usize, sys::ibv_qp_cap>,
     violations: Vec<String>,
     entries: HashMap<usize, VecDeque<Entry>>,
     /// The entry that an extended queue stands on, between `start_poll` and `end_poll`.
     current: Option<Entry>,
-    /// As on mlx5, options take effect with the next change of state.
-    ece: u32,
-    next_ece: Option<u32>,
     last_number: u32,
 }
 
@@ -133,9 +178,28 @@ impl State {
         object
     }
 
+    /// The queue pair has been destroyed or reset.
+    fn clean_up_after(&mut self, qp: &sys::ibv_qp) {
+        self.last_requests.retain(|&(about, _)| about != std::ptr::from_ref(qp).addr());
+        self.entries.values_mut().for_each(|entries| match self.leftovers {
+            Leftovers::Deleted => entries.retain(|entry| entry.wc.qp_num != qp.qp_num),
+            Leftovers::Unreadable => {
+                entries
+                    .iter_mut()
+                    .filter(|entry| entry.wc.qp_num == qp.qp_num)
+                    .for_each(|entry| entry.wc.status = UNREADABLE);
+            }
+        });
+        if self.leftovers == Leftovers::Unreadable {
+            let outstanding = self.posted.iter().filter(|posted| posted.qp_num == qp.qp_num);
+            let flushes: Vec<_> = outstanding.map(|posted| posted.entry(UNREADABLE, 0, 0)).collect();
+            self.entries.entry(qp.recv_cq.addr()).or_default().extend(flushes);
+        }
+    }
+
     fn destroy<T>(&mut self, name: &'static str, object: *mut T) -> i32 {
         let errno = self.call(name, "");
-        if errno == 0 || errno == libc::EIO {
+        if errno == 0 {
             if let Some((child, _)) = self.live.values().find(|(_, parents)| parents.contains(&object.addr())) {
                 self.violations.push(format!("{name} under a live {child}"));
             }
@@ -151,6 +215,8 @@ impl State {
 struct Provider {
     verbs: sys::verbs_context,
     device: sys::ibv_device,
+    /// Where libibverbs has a device's provider, which libmlx5 looks at to know its own.
+    no_provider: usize,
     state: Mutex<State>,
     async_fd: OwnedFd,
 }
@@ -176,17 +242,28 @@ impl Card {
         let mut state =
             State { attr: tables::attributes(), link_layer: sys::IBV_LINK_LAYER_ETHERNET as u8, ..State::default() };
         change(&mut state);
-        let mut device = sys::ibv_device { transport_type: sys::IBV_TRANSPORT_IB, ..Default::default() };
+        let transport_type = state.transport.unwrap_or(sys::IBV_TRANSPORT_IB);
+        let mut device = sys::ibv_device { transport_type, ..Default::default() };
         device.name.iter_mut().zip(b"card0").for_each(|(to, &byte)| *to = byte as _);
         let async_fd = rustix::event::eventfd(0, rustix::event::EventfdFlags::CLOEXEC).unwrap();
-        let provider =
-            Box::into_raw(Box::new(Provider { verbs: tables::verbs(), device, state: Mutex::new(state), async_fd }));
+        let provider = Box::into_raw(Box::new(Provider {
+            verbs: tables::verbs(),
+            device,
+            no_provider: 0,
+            state: Mutex::new(state),
+            async_fd,
+        }));
         let context = unsafe {
             let raw = &raw mut (*provider).verbs.context;
             ((*raw).device, (*raw).async_fd) = (&raw mut (*provider).device, (*provider).async_fd.as_raw_fd());
             Context::from_raw(NonNull::new(raw).unwrap(), Ownership::Borrowed).unwrap()
         };
         Self { context, leaks: Vec::new() }
+    }
+
+    /// A card with every feature, and this maker's number.
+    pub fn of(vendor_id: u32) -> Self {
+        Self::with(|state| state.attr.orig_attr.vendor_id = vendor_id)
     }
 
     pub fn state(&self) -> MutexGuard<'static, State> {
@@ -228,6 +305,8 @@ impl Card {
     }
 
     pub fn play<F: Fields>(&self, cq: &Cq<F>, entries: impl IntoIterator<Item = Entry>) {
+        // Before the lock, which making them may take.
+        let entries: Vec<_> = entries.into_iter().collect();
         self.state().entries.entry(cq.as_raw().addr()).or_default().extend(entries);
     }
 

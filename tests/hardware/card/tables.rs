@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use rdma_verbs::sys::{self, ibv_context, ibv_cq, ibv_cq_ex, ibv_dm, ibv_mr, ibv_pd, ibv_qp, ibv_srq};
 
-use super::{MARK, MELLANOX, Posted, State, state};
+use super::{MARK, MELLANOX, Posted, State, UNREADABLE, state};
 
 pub fn attributes() -> sys::ibv_device_attr_ex {
     let mut ex = sys::ibv_device_attr_ex::default();
@@ -14,10 +14,9 @@ pub fn attributes() -> sys::ibv_device_attr_ex {
     (attr.max_qp_wr, attr.max_cqe, attr.max_srq, attr.max_srq_wr) = (1024, 4096, 16, 1024);
     (attr.max_sge, attr.max_sge_rd, attr.max_srq_sge) = (8, 8, 8);
     (attr.max_qp_rd_atom, attr.max_qp_init_rd_atom, attr.atomic_cap) = (16, 16, sys::IBV_ATOMIC_HCA);
-    attr.device_cap_flags = sys::IBV_DEVICE_XRC | sys::IBV_DEVICE_MANAGED_FLOW_STEERING | sys::IBV_DEVICE_SRQ_RESIZE;
-    ex.odp_caps.general_caps = (sys::IBV_ODP_SUPPORT | sys::IBV_ODP_SUPPORT_IMPLICIT).into();
+    attr.device_cap_flags = sys::IBV_DEVICE_MANAGED_FLOW_STEERING | sys::IBV_DEVICE_SRQ_RESIZE;
     (ex.completion_timestamp_mask, ex.hca_core_clock) = ((1 << 48) - 1, 156_250);
-    (ex.max_dm_size, ex.cq_mod_caps.max_cq_count) = (4096, 4095);
+    ex.max_dm_size = 4096;
     (ex.packet_pacing_caps.qp_rate_limit_min, ex.packet_pacing_caps.qp_rate_limit_max) = (10, 100_000_000);
     ex
 }
@@ -83,10 +82,14 @@ pub unsafe fn region(s: &mut State, refusal: i32, pd: *mut ibv_pd, length: usize
 }
 
 fn memory(verbs: &mut sys::verbs_context) {
-    verbs.advise_mr = op!((pd: *mut ibv_pd, advice: u32, flags: u32, sges: *mut sys::ibv_sge, count: u32) -> i32, on (*pd).context, |s| {
-        s.call("advise_mr", format_args!("advice={advice} flags={flags} {:?}", segments(sges, count as i32)))
+    let ops = &mut verbs.context.ops;
+    ops.alloc_mw = op!((pd: *mut ibv_pd, type_: u32) -> *mut sys::ibv_mw, on (*pd).context, |s| {
+        s.create(0, "mw", &[pd.addr()], sys::ibv_mw { context: (*pd).context, pd, type_, ..Default::default() })
     });
-    verbs.alloc_null_mr = op!((pd: *mut ibv_pd) -> *mut ibv_mr, on (*pd).context, |s| region(s, 0, pd, usize::MAX, 0));
+    ops.bind_mw = op!((qp: *mut ibv_qp, _mw: *mut sys::ibv_mw, _bind: *mut sys::ibv_mw_bind) -> i32, on (*qp).context, |s| {
+        s.call("bind_mw", "")
+    });
+    ops.dealloc_mw = op!((mw: *mut sys::ibv_mw) -> i32, on (*mw).context, |s| s.destroy("dealloc_mw", mw));
     verbs.alloc_dm = op!((context: *mut ibv_context, attr: *mut sys::ibv_alloc_dm_attr) -> *mut ibv_dm, on context, |s| {
         let mut dm = ibv_dm { context, ..Default::default() };
         dm.memcpy_to_dm = op!((dm: *mut ibv_dm, at: u64, from: *const c_void, len: usize) -> i32, on (*dm).context, |s| {
@@ -124,13 +127,12 @@ fn completions(verbs: &mut sys::verbs_context) {
             return -2;
         }
         let entries = s.entries.entry(cq.addr()).or_default();
-        let count = entries.len().min(room as usize);
+        let count = entries.iter().take(room as usize).take_while(|entry| entry.wc.status != UNREADABLE).count();
+        if count == 0 && entries.pop_front().is_some() {
+            return -libc::EINVAL;
+        }
         entries.drain(..count).enumerate().for_each(|(at, entry)| wcs.add(at).write(entry.wc));
         count as i32
-    });
-    verbs.modify_cq = op!((cq: *mut ibv_cq, attr: *mut sys::ibv_modify_cq_attr) -> i32, on (*cq).context, |s| {
-        let sys::ibv_modify_cq_attr { attr_mask, moderate } = *attr;
-        s.call("modify_cq", format_args!("mask={attr_mask} count={} period={}", moderate.cq_count, moderate.cq_period))
     });
     verbs.create_cq_ex = op!((context: *mut ibv_context, attr: *mut sys::ibv_cq_init_attr_ex) -> *mut ibv_cq_ex, on context, |s| {
         let refusal = s.call("create_cq_ex", format_args!("flags={:#x}", (*attr).wc_flags));
@@ -186,7 +188,7 @@ unsafe fn segments(sges: *mut sys::ibv_sge, count: i32) -> Vec<(u64, u32, u32)> 
 
 /// Takes a list of requests, as far as `bad_post` lets it.
 macro_rules! post {
-    ($s:ident, $list:ident, $bad:ident, |$wr:ident| $copy:expr) => {{
+    ($s:ident, $qp_num:expr, $list:ident, $bad:ident, |$wr:ident| $copy:expr) => {{
         let (fault, mut at, mut taken) = ($s.bad_post.take(), $list, 0);
         while let Some($wr) = at.as_ref() {
             let fault = fault.filter(|fault| fault.after == taken);
@@ -194,7 +196,9 @@ macro_rules! post {
                 *$bad = at;
                 return fault.code;
             }
-            $s.posted.push_back(Posted { wr: $copy, sges: segments($wr.sg_list, $wr.num_sge) });
+            let (sges, first) =
+                (segments($wr.sg_list, $wr.num_sge), segments($wr.sg_list, (!$wr.sg_list.is_null()).into()).pop());
+            $s.posted.push_back(Posted { wr: $copy, sges, first, qp_num: $qp_num });
             if let Some(fault) = fault {
                 return fault.code;
             }
@@ -204,27 +208,32 @@ macro_rules! post {
     }};
 }
 
-pub fn queue_pair(s: &mut State, context: *mut ibv_context, attr: &sys::ibv_qp_init_attr_ex) -> *mut ibv_qp {
-    let sys::ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, pd, xrcd, create_flags, .. } = *attr;
-    let domain = s.live.get(&(pd.addr() | xrcd.addr())).map_or("nothing", |(kind, _)| kind);
+pub fn queue_pair(s: &mut State, context: *mut ibv_context, attr: &mut sys::ibv_qp_init_attr_ex) -> *mut ibv_qp {
+    let sys::ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, qp_type, pd, create_flags, .. } = *attr;
+    let domain = s.live.get(&pd.addr()).map_or("nothing", |(kind, _)| kind);
     let flags = if attr.comp_mask & sys::IBV_QP_INIT_ATTR_CREATE_FLAGS == 0 { 0 } else { create_flags };
     let refusal =
         s.call("create_qp", format_args!("type={qp_type} in={domain} receives={} flags={flags:#x}", cap.max_recv_wr));
+    if let Some(errno) = s.grant.map(|grant| grant(qp_type, &mut attr.cap)).filter(|&errno| errno != 0) {
+        unsafe { *libc::__errno_location() = errno };
+        return null_mut();
+    }
     let qp = ibv_qp { context, pd, send_cq, recv_cq, srq, qp_type, qp_num: s.number(), ..Default::default() };
-    s.create(refusal, "qp", &[pd.addr(), xrcd.addr(), send_cq.addr(), recv_cq.addr(), srq.addr()], qp)
+    let qp = s.create(refusal, "qp", &[pd.addr(), send_cq.addr(), recv_cq.addr(), srq.addr()], qp);
+    s.capacities.insert(qp.addr(), attr.cap);
+    qp
 }
 
 fn queues(verbs: &mut sys::verbs_context) {
     type Send = *mut sys::ibv_send_wr;
     type Recv = *mut sys::ibv_recv_wr;
     let ops = &mut verbs.context.ops;
-    ops.post_send =
-        op!((qp: *mut ibv_qp, list: Send, bad: *mut Send) -> i32, on (*qp).context, |s| post!(s, list, bad, |wr| *wr));
+    ops.post_send = op!((qp: *mut ibv_qp, list: Send, bad: *mut Send) -> i32, on (*qp).context, |s| post!(s, (*qp).qp_num, list, bad, |wr| *wr));
     ops.post_recv = op!((qp: *mut ibv_qp, list: Recv, bad: *mut Recv) -> i32, on (*qp).context, |s| {
-        post!(s, list, bad, |wr| sys::ibv_send_wr { wr_id: wr.wr_id, ..Default::default() })
+        post!(s, (*qp).qp_num, list, bad, |wr| sys::ibv_send_wr { wr_id: wr.wr_id, ..Default::default() })
     });
     ops.post_srq_recv = op!((srq: *mut ibv_srq, list: Recv, bad: *mut Recv) -> i32, on (*srq).context, |s| {
-        post!(s, list, bad, |wr| sys::ibv_send_wr { wr_id: wr.wr_id, ..Default::default() })
+        post!(s, 0, list, bad, |wr| sys::ibv_send_wr { wr_id: wr.wr_id, ..Default::default() })
     });
     verbs.create_qp_ex = op!((context: *mut ibv_context, attr: *mut sys::ibv_qp_init_attr_ex) -> *mut ibv_qp, on context, |s| {
         // It has no `ibv_wr_*`, which rxe has.
@@ -232,32 +241,11 @@ fn queues(verbs: &mut sys::verbs_context) {
             *libc::__errno_location() = libc::EOPNOTSUPP;
             return null_mut();
         }
-        queue_pair(s, context, &*attr)
+        queue_pair(s, context, &mut *attr)
     });
     verbs.modify_qp_rate_limit = op!((qp: *mut ibv_qp, attr: *mut sys::ibv_qp_rate_limit_attr) -> i32, on (*qp).context, |s| {
         let sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, .. } = *attr;
         s.call("rate_limit", format_args!("rate={rate_limit} burst={max_burst_sz} packet={typical_pkt_sz}"))
-    });
-    verbs.open_xrcd = op!((context: *mut ibv_context, attr: *mut sys::ibv_xrcd_init_attr) -> *mut sys::ibv_xrcd, on context, |s| {
-        let sys::ibv_xrcd_init_attr { comp_mask, fd, oflags } = *attr;
-        let refusal = s.call("open_xrcd", format_args!("mask={comp_mask} fd={fd} create={}", oflags == libc::O_CREAT));
-        s.create(refusal, "xrcd", &[], sys::ibv_xrcd { context })
-    });
-    verbs.close_xrcd = op!((xrcd: *mut sys::ibv_xrcd) -> i32, on (*xrcd).context, |s| s.destroy("close_xrcd", xrcd));
-    verbs.open_qp = op!((context: *mut ibv_context, attr: *mut sys::ibv_qp_open_attr) -> *mut ibv_qp, on context, |s| {
-        let sys::ibv_qp_open_attr { comp_mask, qp_num, xrcd, qp_type, .. } = *attr;
-        let refusal = s.call("open_qp", format_args!("mask={comp_mask:#x} number={qp_num} type={qp_type}"));
-        s.create(refusal, "qp", &[xrcd.addr()], ibv_qp { context, qp_num, qp_type, ..Default::default() })
-    });
-    verbs.create_srq_ex = op!((context: *mut ibv_context, attr: *mut sys::ibv_srq_init_attr_ex) -> *mut ibv_srq, on context, |s| {
-        let sys::ibv_srq_init_attr_ex { attr, comp_mask, srq_type, pd, xrcd, cq, .. } = *attr;
-        let refusal = s.call("create_srq_ex", format_args!("mask={comp_mask:#x} type={srq_type} depth={}", attr.max_wr));
-        let srq = ibv_srq { context, pd, handle: s.number(), ..Default::default() };
-        s.create(refusal, "srq", &[pd.addr(), xrcd.addr(), cq.addr()], srq)
-    });
-    verbs.get_srq_num = op!((srq: *mut ibv_srq, number: *mut u32) -> i32, on (*srq).context, |_| {
-        *number = (*srq).handle;
-        0
     });
 }
 

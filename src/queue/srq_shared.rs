@@ -1,0 +1,148 @@
+//! The part of a shared receive queue that its queue pairs hold.
+
+use std::collections::BTreeMap;
+use std::ptr::null_mut;
+use std::sync::{Arc, Mutex, Weak};
+
+use super::attach::Attachments;
+use super::budget::Reservation;
+use super::cause::Cause;
+use super::cq_shared::CqShared;
+use super::ledger::{Ledger, Slot};
+use super::qp_shared::receive_ledger;
+use super::xrc::Membership;
+use crate::error::error;
+use crate::ffi::{Object, lock};
+use crate::memory::tick;
+use crate::{Pd, Result, sys};
+
+/// A ledger of `count` slots, which is at least one.
+pub(super) fn slots(pd: &Pd, count: u32, max_sge: u32, datagram: bool) -> Result<Arc<Ledger>> {
+    receive_ledger(pd, count - 1, datagram, max_sge + u32::from(datagram))
+}
+
+pub(super) struct SrqShared {
+    pub(super) raw: Object<sys::ibv_srq>,
+    pub(super) datagram: bool,
+    pub(super) state: Mutex<State>,
+    pub(super) attachments: Arc<Attachments>,
+    pub(super) xrc: Option<Membership>,
+    pub(super) pd: Pd,
+}
+
+pub(super) struct State {
+    /// Used as plain pools of slots, since receives complete in any order. Growing the queue adds one.
+    pub(super) ledgers: Vec<Arc<Ledger>>,
+    /// The most that the depth has been.
+    pub(super) depth: u32,
+    pub(super) seats: Vec<Weak<Seat>>,
+    /// The empty receive ledger of each queue pair, by its number and a [`tick`]. Such a ledger lives until the last
+    /// entry from its queue pair has been handed out, so an entry belongs to the oldest with that number.
+    takers: BTreeMap<(u32, u64), Weak<Ledger>>,
+    /// How many takers there were after those that are gone were last removed.
+    takers_left: usize,
+}
+
+/// The queue's entries in one completion queue. Each queue pair that links the two holds it, and after its end that
+/// completion queue does, until it has been empty.
+pub(super) struct Seat {
+    pub(super) reservation: Mutex<Reservation>,
+    srq: Arc<SrqShared>,
+}
+
+impl Seat {
+    /// Notes a queue pair that is new or has been reset, so that the failure of a receive can be traced to it.
+    pub(super) fn enrol(&self, qp_num: u32, ledger: &Arc<Ledger>) {
+        let mut state = lock(&self.srq.state);
+        if state.takers.len() > 2 * state.takers_left {
+            state.takers.retain(|_, ledger| ledger.strong_count() > 0);
+            state.takers_left = state.takers.len();
+        }
+        state.takers.insert((qp_num, tick()), Arc::downgrade(ledger));
+    }
+}
+
+impl SrqShared {
+    pub(super) fn new(
+        raw: Object<sys::ibv_srq>,
+        pd: &Pd,
+        (depth, datagram): (u32, bool),
+        xrc: Option<Membership>,
+    ) -> Arc<Self> {
+        let state = State { ledgers: Vec::new(), depth, seats: Vec::new(), takers: BTreeMap::new(), takers_left: 0 };
+        Arc::new(Self { raw, datagram, state: Mutex::new(state), attachments: Attachments::new(), xrc, pd: pd.clone() })
+    }
+
+    /// The receive ledger of the queue pair whose receive has failed with `wc`. A receive that was
+    /// [dislodged](super::dislodge) is marked as flushed.
+    pub(super) fn taker(&self, wc: &mut sys::ibv_wc) -> Option<Arc<Ledger>> {
+        let numbered = (wc.qp_num, 0)..=(wc.qp_num, u64::MAX);
+        let ledger = lock(&self.state).takers.range(numbered).find_map(|(_, ledger)| ledger.upgrade())?;
+        let may_be_dislodged = self.pd.context().quirks().holds_shared_receive && ledger.cause() != Cause::Unknown;
+        if may_be_dislodged && wc.status == sys::IBV_WC_REM_INV_REQ_ERR {
+            wc.status = sys::IBV_WC_WR_FLUSH_ERR;
+        }
+        Some(ledger)
+    }
+
+    /// Gives the device a receive once more. If that fails, the buffers stay until the queue is closed.
+    ///
+    /// # Safety
+    /// `slot` is a busy slot of this queue, whose completion has been read and will not be handed out.
+    pub(super) unsafe fn post_again(&self, slot: Slot) {
+        if let Some(mut wr) = slot.kept_request().filter(|_| self.xrc.is_none()) {
+            // SAFETY: the slot still holds what the request names, and providers lock the queue while posting.
+            unsafe { sys::ibv_post_srq_recv(self.raw(), &mut wr, &mut null_mut()) };
+        }
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::ibv_srq {
+        self.raw.get()
+    }
+
+    /// What a queue pair holds whose receives come from here and complete on `cq`.
+    pub(super) fn join(self: &Arc<Self>, pd: &Pd, cq: &CqShared, datagram: bool) -> Result<Arc<Seat>> {
+        if pd.key() != self.pd.key() {
+            return Err(error!(InvalidInput, "the shared receive queue is of another protection domain"));
+        }
+        if self.xrc.is_some() {
+            return Err(error!(
+                InvalidInput,
+                "an Srq in an XRC domain serves that domain, and no queue pair of its own"
+            ));
+        }
+        if datagram != self.datagram {
+            return Err(error!(
+                InvalidInput,
+                "an Srq serves datagram queue pairs if made with SrqBuilder::datagram, and otherwise connected ones"
+            ));
+        }
+        let mut state = lock(&self.state);
+        state.seats.retain(|seat| seat.strong_count() > 0);
+        let on_cq = |seat: &Arc<Seat>| Arc::ptr_eq(lock(&seat.reservation).budget(), &cq.budget);
+        if let Some(seat) = state.seats.iter().filter_map(Weak::upgrade).find(on_cq) {
+            return Ok(seat);
+        }
+        let action = &format!("create a queue pair on a shared receive queue of depth {}", state.depth);
+        let seat =
+            Arc::new(Seat { reservation: Mutex::new(cq.budget.reserve(state.depth, action)?), srq: self.clone() });
+        state.seats.push(Arc::downgrade(&seat));
+        Ok(seat)
+    }
+}
+
+impl Drop for SrqShared {
+    fn drop(&mut self) {
+        let context = self.pd.context();
+        if !self.raw.is_inherited() {
+            context.hub().unwatch(self.raw().addr());
+        }
+        // SAFETY: every queue pair holds this, so none is left.
+        if context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_srq(raw) }) {
+            self.attachments.set_ledgers(Vec::new());
+        } else {
+            // The attachments hold the ledgers.
+            std::mem::forget((self.attachments.clone(), self.xrc.take(), self.pd.clone()));
+        }
+    }
+}
