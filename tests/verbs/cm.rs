@@ -120,7 +120,7 @@ fn accepting_a_peer_that_gave_up_ends_in_a_disconnection() {
         drop((client.id, client.qp));
         match server.id.accept(&server.qp, &[], PATIENCE) {
             Ok(()) => server.id.wait_disconnected(PATIENCE).unwrap(),
-            failed => drop(fails(failed, ErrorKind::Disconnected, &[])),
+            failed => drop(fails(failed, ErrorKind::Disconnected, &["gave up before"])),
         }
         assert_eq!(server.next().token(), 4);
     }
@@ -135,7 +135,7 @@ fn either_side_can_disconnect_and_both_hear_of_it() {
             first.id.disconnect().unwrap();
             second.id.wait_disconnected(PATIENCE).unwrap();
             first.id.wait_disconnected(PATIENCE).unwrap();
-            assert_eq!(second.qp.failure().unwrap().kind(), ErrorKind::Disconnected);
+            fails(second.qp.failure().map_or(Ok(()), Err), ErrorKind::Disconnected, &["the peer at", "disconnected"]);
             second.id.disconnect().unwrap();
         }
     }
@@ -149,7 +149,7 @@ fn a_reset_queue_pair_is_stale_to_a_peer_that_still_has_its_connection() {
         client.qp.reset().unwrap();
         let words = [&format!("queue pair {}", client.qp.number())[..], "stale connection", "new queue pair"];
         fails(again.id.connect(&client.qp, &[], PATIENCE), ErrorKind::Rejected, &words);
-        fails(listener.next_request(Duration::ZERO), ErrorKind::TimedOut, &[]);
+        fails(listener.next_request(Duration::ZERO), ErrorKind::TimedOut, &["nobody connected"]);
 
         drop((client.id, server));
         let mut server = node(&device.open(), |qp| qp);

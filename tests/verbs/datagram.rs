@@ -125,7 +125,7 @@ fn the_udp_port_space_finds_a_service_or_says_why_not() {
                 assert!(request.private_data().starts_with(b"who"));
                 request.accept(&server.qp, b"me", PATIENCE).unwrap();
             });
-            assert!(fails(ask(), ErrorKind::Rejected, &[]).private_data().starts_with(b"no"));
+            assert!(fails(ask(), ErrorKind::Rejected, &["rejected the connection"]).private_data().starts_with(b"no"));
             ask().unwrap()
         });
         assert!(answer.private_data.starts_with(b"me"));

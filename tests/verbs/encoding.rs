@@ -23,8 +23,8 @@ fn a_remote_slice_is_cut_in_64_bits_and_within_its_bounds() {
     assert_eq!(whole.slice(1..=1).unwrap(), RemoteSlice::new(0x1001, 1, 5).unwrap());
     assert!(whole.slice(6 << 30..).unwrap().is_empty());
     fails(whole.slice(..=6 << 30), ErrorKind::OutOfBounds, &["0..6442450945", "6442450944 bytes"]);
-    fails(whole.slice(..=usize::MAX), ErrorKind::OutOfBounds, &[]);
-    fails(whole.slice(7 << 30..), ErrorKind::OutOfBounds, &[]);
+    fails(whole.slice(..=usize::MAX), ErrorKind::OutOfBounds, &["does not lie within"]);
+    fails(whole.slice(7 << 30..), ErrorKind::OutOfBounds, &["does not lie within"]);
 }
 
 #[test]

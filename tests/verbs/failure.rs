@@ -132,7 +132,7 @@ fn a_message_longer_than_the_receive_fails_it_and_touches_nothing_beyond() {
         fails(done.status(), ErrorKind::RequestFailed, &["longer than the receive"]);
         assert_eq!((done.token(), bytes(&done), &*neighbour), (9, vec![], &[7; 56][..]));
         expect_flushed_receives(&mut server.cq, 2);
-        assert_eq!(server.qp.failure().unwrap().kind(), ErrorKind::RequestFailed);
+        fails(server.qp.failure().map_or(Ok(()), Err), ErrorKind::RequestFailed, &["longer than the receive"]);
     }
 }
 
@@ -178,11 +178,17 @@ fn the_side_whose_rights_were_broken_gets_its_receives_back() {
         server.id.wait_disconnected(PATIENCE).unwrap();
         for token in 0..3 {
             let done = server.next();
-            assert_eq!((done.token(), done.status().is_err(), done.into_bufs().count()), (token, true, 1));
+            // rxe blames the receive that was next.
+            let is_blamed = token == 0 && done.code() == Status::REMOTE_ACCESS;
+            assert!(is_blamed || done.code() == Status::FLUSHED, "{done:?}");
+            assert_eq!((done.token(), done.into_bufs().count()), (token, 1));
         }
         assert_eq!(contents(&region), b"a secret");
     }
 }
+
+/// How a READ ends that the peer refuses, or answers by ending the connection.
+const DENIED: [Status; 2] = [Status::REMOTE_ACCESS, Status::FLUSHED];
 
 /// Tries a WRITE or a READ of 8 bytes that the server must not allow.
 #[track_caller]
@@ -195,7 +201,7 @@ fn expect_denied(mut client: End, op: Op, remote: RemoteSlice) {
     let done = client.next();
     // An iWARP WRITE has succeeded once it has left.
     if client.pd.context().capabilities().protocol == Protocol::IWARP {
-        assert!(op == Op::Write || done.status().is_err());
+        assert!(op == Op::Write || DENIED.contains(&done.code()), "{done:?}");
         client.id.wait_disconnected(PATIENCE).unwrap();
     } else {
         fails(done.status(), ErrorKind::RemoteAccess, &[&op.to_string(), "key", "right"]);
@@ -240,7 +246,9 @@ fn invalidating_a_region_ends_the_peers_access_and_leaves_its_bytes() {
         let invalidate = Request::send(b"done").invalidate(region.remote().rkey());
         client.qp.batch(|batch| batch.push(invalidate).and_then(|()| batch.push(read))).unwrap();
         // siw closes the region, and rxe, which closes only windows, the connection.
-        assert!(ended(&mut client.cq, 2).iter().any(|done| done.token() == 1 && done.status().is_err()));
+        let read = ended(&mut client.cq, 2).into_iter().find(|done| done.token() == 1).unwrap();
+        // A peer that has failed may also just stop answering.
+        assert!(DENIED.contains(&read.code()) || read.code() == Status::RETRIES_EXCEEDED, "{read:?}");
         assert_eq!((contents(&region), contents(&sink)), (b"a secret".to_vec(), vec![0; 8]));
     }
 }

@@ -51,7 +51,11 @@ fn a_send_before_connecting_is_refused_and_never_sent() {
         (0..2).for_each(|token| server.qp.recv(server.buf(&[0; 8]), token).unwrap());
         let refused = fails(client.qp.send(client.buf(b"early"), 1), ErrorKind::NotConnected, &["not connected"]);
         assert_eq!(refused.value.count(), 1);
-        fails(client.qp.batch(|batch| batch.push(Request::send(b"early"))), ErrorKind::NotConnected, &[]);
+        fails(
+            client.qp.batch(|batch| batch.push(Request::send(b"early"))),
+            ErrorKind::NotConnected,
+            &["not connected yet"],
+        );
         let _ids = device.link(&client.qp, &server.qp);
         client.qp.send(b"in time", 2).unwrap();
         assert_eq!((client.done().token(), bytes(&server.done())), (2, b"in time".to_vec()));

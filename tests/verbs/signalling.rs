@@ -237,7 +237,7 @@ fn a_batch_that_is_cut_short_signals_its_last_request() {
             |at: u64| Request::write(b"x", target.remote().slice(at as usize..).unwrap()).token(at).signalled(false);
         client.qp.post(write(0)).unwrap();
         let posted = client.qp.batch(|batch| (1..20).try_for_each(|at| batch.push(write(at))));
-        fails(posted, ErrorKind::QueueFull, &[]);
+        fails(posted, ErrorKind::QueueFull, &["send queue is full"]);
         assert_eq!(client.qp.in_flight(), 16);
         let ended = [(); 2].map(|()| client.cq.wait_one(PATIENCE).unwrap()).map(|done| (done.token(), done.requests()));
         assert_eq!((ended, client.qp.in_flight()), ([(8, 9), (15, 7)], 0));

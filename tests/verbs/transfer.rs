@@ -65,11 +65,11 @@ fn a_disconnect_returns_every_buffer() {
         for token in 1..8 {
             let flushed = server.next();
             assert_eq!((flushed.op(), flushed.token()), (Op::Recv, token));
-            assert_eq!(flushed.status().unwrap_err().kind(), ErrorKind::QpFailed);
+            fails(flushed.status(), ErrorKind::QpFailed, &["a receive", "the connection had ended"]);
             assert_eq!(flushed.into_bufs().count(), 1);
         }
-        let refused = server.qp.recv(server.buf(&[0]), 0).unwrap_err();
-        assert_eq!((refused.kind(), refused.value.count()), (ErrorKind::QpFailed, 1));
+        let refused = fails(server.qp.recv(server.buf(&[0]), 0), ErrorKind::QpFailed, &["disconnected"]);
+        assert_eq!(refused.value.count(), 1);
     }
 }
 

@@ -29,7 +29,7 @@ fn lent(device: &TestDevice, kind: MwType, access: Access) -> (End, End, Loan) {
 #[track_caller]
 fn expect_closed(borrower: &mut End, remote: RemoteSlice) {
     borrower.qp.write(b"x", remote, 0).unwrap();
-    fails(borrower.next().status(), ErrorKind::RemoteAccess, &[]);
+    fails(borrower.next().status(), ErrorKind::RemoteAccess, &["remote access error", "key"]);
 }
 
 #[test]
@@ -141,7 +141,8 @@ fn a_refused_loan_returns_the_window_and_the_buffer() {
         let (window, _) = fails(empty, ErrorKind::InvalidInput, &["empty"]).value;
         let foreign = end.qp.lend(window, borrower.buf(b"x"), access, 0);
         let (window, _) = fails(foreign, ErrorKind::InvalidInput, &["one domain"]).value;
-        let (window, buf) = fails(end.qp.lend(window, end.buf(b"x"), access, 0), ErrorKind::NotConnected, &[]).value;
+        let (window, buf) =
+            fails(end.qp.lend(window, end.buf(b"x"), access, 0), ErrorKind::NotConnected, &["not connected yet"]).value;
         assert_eq!((window.kind(), &*buf), (kind, &b"x"[..]));
     }
 }
