@@ -161,7 +161,7 @@ impl<T: Transport> QpBuilder<T> {
             self.prepare(cqs, if with_ledgers { [cap.max_send_wr, cap.max_recv_wr] } else { [0; 2] })?;
         // With `sq_sig_all`, mlx5 delivers the results of short READs in the completion queue too.
         let scatters = [matches!(kind, sys::IBV_QPT_RC | sys::IBV_QPT_UC) && scatter_to_cqe::is_on(context); 2];
-        let created = Created { raw: Object::adopt(raw, ownership), wr_api: false, scatters };
+        let created = Created { scatters, ..Created::plain(Object::adopt(raw, ownership)) };
         // SAFETY: the caller's promise.
         let shared = unsafe { QpShared::new(created, parents, settings, books) };
         // The drivers of iWARP cards report a READ depth of 0 whatever it is.

@@ -165,7 +165,7 @@ impl Drop for QpShared {
         }
         let numbers = lock_numbers(context);
         // SAFETY: both halves and every other user hold this, so none is left.
-        if !context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_qp(raw) }) {
+        if !context.destroy(&self.raw, |raw| unsafe { (self.destroy)(raw) }) {
             let reservations = state.reservations.each_mut().map(|all| all.split_off(u32::MAX));
             return std::mem::forget((ledgers, reservations, self.attachments.clone(), self.parents.clone()));
         }

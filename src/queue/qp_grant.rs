@@ -215,7 +215,7 @@ impl<T: Transport> Order<'_, T> {
                 }
             })?;
             let scatters = [false, scatters && unscattered.is_none()];
-            Ok::<_, i32>((Created { raw, wr_api, scatters }, attr.cap))
+            Ok::<_, i32>((Created { wr_api, scatters, ..Created::plain(raw) }, attr.cap))
         };
         // With `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair rather than be refused.
         let with_wr_api = (quirks.wr_api && !T::XRC && T::TYPE != sys::IBV_QPT_RAW_PACKET).then(|| {

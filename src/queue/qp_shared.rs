@@ -35,12 +35,23 @@ pub(super) struct Created {
     pub(super) wr_api: bool,
     /// For each queue: the provider copies what arrives with the processor. See `scatter_to_cqe.rs`.
     pub(super) scatters: [bool; 2],
+    pub(super) destroy: DestroyQp,
+}
+
+pub(super) type DestroyQp = unsafe extern "C" fn(*mut sys::ibv_qp) -> i32;
+
+impl Created {
+    /// One without `ibv_wr_*` or scatter-to-CQE.
+    pub(super) fn plain(raw: Object<sys::ibv_qp>) -> Self {
+        Self { raw, wr_api: false, scatters: [false; 2], destroy: sys::ibv_destroy_qp }
+    }
 }
 
 pub(crate) struct QpShared {
     pub(super) raw: Object<sys::ibv_qp>,
     wr_api: bool,
     scatters: [bool; 2],
+    pub(super) destroy: DestroyQp,
     pub(crate) number: u32,
     /// The `IBV_QPT_*` value.
     pub(crate) kind: u32,
@@ -120,7 +131,7 @@ impl QpShared {
     /// # Safety
     /// `raw` is a live queue pair of `parents` with no request outstanding, created with at least `settings`.
     pub(super) unsafe fn new(
-        Created { raw, wr_api, scatters }: Created,
+        Created { raw, wr_api, scatters, destroy }: Created,
         parents: Parents,
         settings: Settings,
         (ledgers, reservations): Books,
@@ -142,6 +153,7 @@ impl QpShared {
             raw,
             wr_api,
             scatters,
+            destroy,
             number,
             kind,
             settings,

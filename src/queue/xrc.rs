@@ -1,13 +1,15 @@
 //! Extended reliable connections: one connection reaches every shared receive queue in the peer's XRC domain.
 
 use std::any::Any;
+use std::ffi::c_void;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
 use super::budget::Reservation;
 use super::cq_shared::CqShared;
-use super::qp_shared::{Created, QpShared};
+use super::qp_shared::{Created, DestroyQp, QpShared};
 use super::{QpBuilder, QpControl, RawCq, XrcRecv};
+use crate::error::error;
 use crate::ffi::{Object, debug_as, lock};
 use crate::{Context, Features, Result, sys};
 
@@ -92,6 +94,7 @@ impl QpBuilder {
         let control = self.xrc_recv(domain, |context| {
             // SAFETY: the context and the domain are alive.
             Object::created(unsafe { sys::ibv_create_qp_ex(context.as_raw(), &mut attr) })
+                .map(Created::plain)
                 .map_err(|errno| context.failed(errno, "ibv_create_qp_ex", "create a receiving XRC queue pair"))
         })?;
         control.initialise().map(|()| control)
@@ -99,6 +102,8 @@ impl QpBuilder {
 
     /// Takes a share in the receiving queue pair `qp_num`, which another process may have made, and leaves its state as
     /// it is. It lives until the last share is dropped. Run on the mlx5 provider over a model, and not on a card.
+    ///
+    /// On mlx5 each share leaks under a kilobyte of memory, since the provider crashes if it is asked to free that.
     ///
     /// # Errors
     /// As [`build_xrc_recv`](Self::build_xrc_recv), and if the domain has no such queue pair.
@@ -112,29 +117,48 @@ impl QpBuilder {
             ..Default::default()
         };
         self.xrc_recv(domain, |context| {
+            let destroy = closer(context)?;
             // SAFETY: the context and the domain are alive.
-            Object::created(unsafe { sys::ibv_open_qp(context.as_raw(), &mut attr) }).map_err(|errno| {
+            let raw = Object::created(unsafe { sys::ibv_open_qp(context.as_raw(), &mut attr) }).map_err(|errno| {
                 context.failed(errno, "ibv_open_qp", format_args!("find queue pair {qp_num} in an XRC domain"))
-            })
+            })?;
+            Ok(Created { destroy, ..Created::plain(raw) })
         })
     }
 
     fn xrc_recv(
         &self,
         domain: &XrcDomain,
-        create: impl FnOnce(&Context) -> Result<Object<sys::ibv_qp>>,
+        create: impl FnOnce(&Context) -> Result<Created>,
     ) -> Result<QpControl<XrcRecv>> {
         self.pd.context().same_as(domain.context(), "the XRC domain")?;
         let mut builder = self.clone().with_transport::<XrcRecv>();
         builder.pd = self.pd.holding(domain.clone());
         let (settings, cq) = (builder.checked()?, &domain.0.no_cq.shared);
         let (parents, books) = builder.prepare([cq.clone(), cq.clone()], [0; 2])?;
-        let raw = create(domain.context())?;
+        let created = create(domain.context())?;
         // SAFETY: the queue pair has no work queues, so it neither needs its parents nor takes a request.
-        Ok(QpControl::new(unsafe {
-            QpShared::new(Created { raw, wr_api: false, scatters: [false; 2] }, parents, settings, books)
-        }))
+        Ok(QpControl::new(unsafe { QpShared::new(created, parents, settings, books) }))
     }
+}
+
+/// What gives up a queue pair from `ibv_open_qp`.
+///
+/// mlx5's `ibv_destroy_qp` frees a doorbell record that such a queue pair never had, and so writes to a wild address,
+/// in rdma-core 44 as in 65. So there only the kernel is told, and the provider's structure is leaked.
+/// `a_shared_domain_is_named_by_a_file_and_its_queue_pairs_by_number` shows it.
+fn closer(context: &Context) -> Result<DestroyQp> {
+    if !context.quirks().mlx5 {
+        return Ok(sys::ibv_destroy_qp);
+    }
+    // SAFETY: the library is linked, so it stays loaded, and it gives providers this function with that type.
+    let command = unsafe {
+        let library = libc::dlopen(c"libibverbs.so.1".as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        std::mem::transmute::<*mut c_void, Option<DestroyQp>>(libc::dlsym(library, c"ibv_cmd_destroy_qp".as_ptr()))
+    };
+    command.ok_or_else(|| {
+        error!(Unsupported, "cannot open a queue pair on {}: its provider crashes as it closes one", context.name())
+    })
 }
 
 /// What must outlive a shared receive queue in an XRC domain.
