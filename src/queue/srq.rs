@@ -266,7 +266,8 @@ impl Srq {
     /// the mlx5 provider over a model, and not on a card.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is from [`SrqBuilder::build_xrc`].
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is from
+    /// [`SrqBuilder::build_xrc`](crate::SrqBuilder::build_xrc).
     #[doc(alias = "ibv_get_srq_num")]
     pub fn xrc_number(&self) -> Result<u32> {
         if self.shared.xrc.is_none() {
