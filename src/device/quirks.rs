@@ -67,7 +67,7 @@ pub(crate) struct Quirks {
     pub(crate) reads_after_deregistration: bool,
     /// rxe marks an invalidation with the kernel's bit, which in verbs is `IBV_WC_IP_CSUM_OK`.
     pub(crate) misplaced_invalidate_flag: bool,
-    /// siw reports each of the two READ depths as the other; `read_depths_of_16_and_128_agree_on_16` shows it.
+    /// siw reports each of the two READ depths as the other; `different_read_depths_agree_on_the_lower` shows it.
     pub(crate) swapped_read_depths: bool,
     /// rxe sets the state RESET and only then waits for its tasks, one of which may meet an error and undo that. By a
     /// second reset they have stopped. The random walk shows it, on Linux 6.12.

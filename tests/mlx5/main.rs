@@ -6,9 +6,9 @@
 mod support;
 
 mod completions;
+mod connections;
 mod deployment;
 mod ending;
-mod endings;
 mod fabrics;
 mod memory;
 mod orders;

@@ -13,8 +13,7 @@ fn fields(value: &Value, path: &str) -> Vec<String> {
 
 #[test]
 fn each_measures_against_the_other_and_reports_in_the_same_form() {
-    let (todays, releases): (fn() -> Command, fn() -> Command) =
-        (|| support::binary("rverbs"), || support::released("rverbs"));
+    let [todays, releases]: [fn() -> Command; 2] = [|| support::binary("rverbs"), || support::released("rverbs")];
     for device in support::devices() {
         let servers = [releases, todays].map(|program| Server::start_with(program(), device.ip, ""));
         let by_hand = if has(&device, Features::CONNECT_BY_HAND) { "--tcp" } else { "" };
