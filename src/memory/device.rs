@@ -38,7 +38,8 @@ impl Drop for Inner {
 /// is dropped.
 ///
 /// Two uses are refused, because mlx5 would copy the bytes with the processor: sending a raw packet from it, and
-/// receiving into it on a connection or an [`Srq`](crate::Srq), unless the environment has `MLX5_SCATTER_TO_CQE=0`.
+/// receiving into it on a connection whose [`max_recv_sge`](crate::QpBuilder::max_recv_sge) is 1, unless the
+/// environment has `MLX5_SCATTER_TO_CQE=0`.
 #[derive(Clone)]
 pub struct DeviceRegion(Arc<Inner>);
 

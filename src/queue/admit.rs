@@ -284,7 +284,8 @@ impl Scene<'_> {
             Fault::NotOnHost if op == Op::Recv => error!(
                 Unsupported,
                 "cannot post a receive into a DeviceRegion: the provider of {device} copies short messages with the \
-                 processor (run with MLX5_SCATTER_TO_CQE=0, or fill the region by WRITE or READ)"
+                 processor (raise QpBuilder::max_recv_sge to 2, run with MLX5_SCATTER_TO_CQE=0, or fill the region by \
+                 WRITE or READ)"
             ),
             Fault::NotOnHost if !matches!(op, Op::Send | Op::Write) => error!(
                 Unsupported,

@@ -155,6 +155,27 @@ fn dmabuf(len: u64) -> File {
 }
 
 #[test]
+fn a_dmabuf_takes_short_messages_only_where_the_card_writes_them() {
+    for device in devices() {
+        for segments in [1, 2] {
+            let ([mut a, mut b], file) = (across(&device, |qp| qp.max_recv_sge(segments)), dmabuf(64));
+            let region = a.qp.attach(&a.pd.register_dmabuf(&file, 0, 64, Access::empty()).unwrap()).unwrap();
+            let posted = a.qp.recv(region.span(..).unwrap(), 0);
+            if segments == 1 {
+                fails(posted, ErrorKind::Unsupported, &["a receive into a DeviceRegion", "max_recv_sge"]);
+                continue;
+            }
+            posted.unwrap();
+            b.qp.send(b"short", 0).unwrap();
+            a.succeeds();
+            let mut landed = [0; 5];
+            file.read_exact_at(&mut landed, 0).unwrap();
+            assert_eq!(&landed, b"short");
+        }
+    }
+}
+
+#[test]
 fn a_dmabuf_is_addressed_past_its_offset_and_outlives_its_requests() {
     model::alone(|| {
         for device in devices() {
