@@ -22,7 +22,7 @@ type Entry = (sys::ibv_wc, Option<Box<dyn Any + Send + Sync>>);
 /// What is between the device and the poller. It is part of the inbox, whose lock keeps other readers away.
 #[derive(Default)]
 pub(super) struct Intake {
-    /// [`Intake::drain_as`] for the queue's fields. A raw queue has none.
+    /// [`Intake::drain_as`] for the queue's fields. A raw or [sealed](Self::seal) queue has none.
     drain: Option<fn(&mut Self, &CqShared)>,
     /// The `IBV_WC_*` flags of an extended queue.
     extended: Option<u32>,
@@ -97,6 +97,11 @@ impl Intake {
             self.broken = Some(error!(DeviceFailed, "cannot poll a completion queue: {name} has failed (code {code})"));
             cq.tray.set_detour();
         }
+    }
+
+    /// Has the device's queue never be drained again. Its poller is gone.
+    pub(super) fn seal(&mut self) {
+        self.drain = None;
     }
 
     /// Moves every entry of the device's queue to the backlog.

@@ -53,7 +53,8 @@ impl SrqBuilder {
     /// Creates a queue in an XRC domain. It serves every peer of the domain that names its [number](Srq::xrc_number),
     /// and its receives complete on `cq`. Run on the mlx5 provider over a model, and not on a card.
     ///
-    /// If it is dropped with receives posted, it goes on until `cq` is dropped too.
+    /// If it is dropped with receives posted, it goes on until `cq` is dropped too. Once such a queue has ended, a
+    /// receive of another `Srq` that completes on `cq` stays unused until that `Srq` is closed.
     ///
     /// # Errors
     /// As [`build`](Self::build); [`CqTooSmall`](crate::ErrorKind::CqTooSmall);

@@ -136,6 +136,10 @@ impl Drop for SrqShared {
         let context = self.pd.context();
         if !self.raw.is_inherited() {
             context.hub().unwatch(self.raw().addr());
+            let has_receives = lock(&self.state).ledgers.iter().any(|ledger| ledger.busy() > 0);
+            if let Some(xrc) = self.xrc.as_ref().filter(|_| has_receives) {
+                xrc.seal_cq();
+            }
         }
         // SAFETY: every queue pair holds this, so none is left.
         if context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_srq(raw) }) {

@@ -175,6 +175,13 @@ impl Membership {
         !lock(&self.cq.inbox).closed
     }
 
+    /// To be called before a queue that has receives is destroyed, which is only once nobody polls. Its entries may
+    /// stay behind, so the queue pairs that end later must not read the completion queue either.
+    pub(super) fn seal_cq(&self) {
+        self.cq.drain();
+        lock(&self.cq.inbox).intake.seal();
+    }
+
     /// Keeps `srq` alive as long as its completion queue is polled.
     ///
     /// A message can come at any moment, through another process's queue pair too, so the completion queue is never

@@ -138,3 +138,29 @@ fn what_does_not_go_with_xrc_is_refused() {
         fails(xrc.resize(16), ErrorKind::Unsupported, &["resizing"]);
     }
 }
+
+/// The provider leaves the queue's entry behind, and gives the queue's index to the next queue pair.
+#[test]
+fn the_entry_of_a_closed_queue_is_not_taken_for_one_of_a_later_queue_pair() {
+    for device in devices() {
+        let (target, mut sender) = Target::new(&device, Context::xrc_domain);
+        let (mut srq, pd) = (target.srq(), target.pd.clone());
+        let mut bystander = pd.qp().build(&target.cq, &target.cq).unwrap();
+        let mut cq = pd.context().cq(32).build().unwrap();
+        bystander.recv(buf(&pd, b"unused"), 0).unwrap();
+        srq.recv(buf(&pd, &[0; 8]), 0).unwrap();
+        sender.qp.post(Request::send(b"unpolled").to_srq(srq.xrc_number().unwrap())).unwrap();
+        sender.succeeds();
+        drop(target.cq);
+        assert_eq!(srq.close().unwrap().count(), 1);
+
+        let mut later = pd.qp().build(&cq, &cq).unwrap();
+        let mut peer = node(&model::neighbour(&device).open(), |qp| qp);
+        by_hand(&later, &peer.qp);
+        (1..3).for_each(|token| later.recv(buf(&pd, &[0; 100]), token).unwrap());
+        drop(bystander);
+        peer.qp.send(peer.buf(&pattern(100, 1)), 0).unwrap();
+        let done = next(&mut cq);
+        assert_eq!((done.token(), bytes(&done)), (1, pattern(100, 1)));
+    }
+}
