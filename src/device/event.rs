@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Context, Watcher};
+use super::Context;
+use super::hub::{Hub, Untold};
 use crate::ffi::{c_enum, check, debug_as, string};
 use crate::wait::{self, Bell, Deadline};
 use crate::{Result, sys};
@@ -118,6 +119,9 @@ pub struct DeviceEvent {
     pub subject: Subject,
 }
 
+/// [`Hub::tell`] or [`Hub::put_off`].
+type PassOn = fn(&Hub, Untold);
+
 impl Context {
     /// The device's events. All handles from one `Context` read the same queue, so each event goes to one of them.
     ///
@@ -141,21 +145,35 @@ impl Context {
 
     /// Acts on all waiting events, and keeps them for the program. No lock may be held.
     pub(crate) fn read_events(&self) {
+        self.read_events_for(Hub::tell);
+    }
+
+    /// Keeps all waiting events for the program, and gives their watchers to `pass_on`.
+    fn read_events_for(&self, pass_on: PassOn) {
         if self.object().is_forked() || self.hub().prepare(self.async_fd()).is_err() {
             return;
         }
-        // An error means that the device has failed, which the watchers have been told.
-        while let Ok(Some(_)) = self.fetch_event(true) {}
+        // An error means that the device has failed, which has been passed on.
+        while let Ok(Some(_)) = self.fetch_event(true, pass_on) {}
     }
 
     /// Reads events until `done` holds or the device has failed. Returns false if `limit` has passed first.
     pub(crate) fn read_events_until(&self, limit: Duration, done: impl Fn() -> bool) -> bool {
+        self.await_events(limit, Hub::tell, done)
+    }
+
+    /// Whether the device reports its failure within `limit`. Locks may be held, as the watchers are told later.
+    pub(super) fn fails_within(&self, limit: Duration) -> bool {
+        self.hub().has_failed() || self.await_events(limit, Hub::put_off, || false)
+    }
+
+    fn await_events(&self, limit: Duration, pass_on: PassOn, done: impl Fn() -> bool) -> bool {
         // Another thread may take the event, and would wake nobody.
         const NAP: Duration = Duration::from_millis(1);
         let deadline = Deadline::after(Some(limit));
         loop {
             let is_late = deadline.has_passed();
-            self.read_events();
+            self.read_events_for(pass_on);
             if done() || self.hub().has_failed() {
                 return true;
             }
@@ -165,12 +183,10 @@ impl Context {
         }
     }
 
-    /// Reads one event from the kernel and acts on it. If `keep`, the program gets it later.
-    fn fetch_event(&self, keep: bool) -> Result<Option<DeviceEvent>> {
+    /// Reads one event from the kernel, and gives its watchers to `pass_on`. If `keep`, the program gets it later.
+    fn fetch_event(&self, keep: bool, pass_on: PassOn) -> Result<Option<DeviceEvent>> {
         let (hub, mut raw) = (self.hub(), sys::ibv_async_event::default());
-        let tell = |watchers: Vec<Weak<dyn Watcher>>, kind| {
-            watchers.iter().filter_map(Weak::upgrade).for_each(|watcher| watcher.failed(kind));
-        };
+        pass_on(hub, Untold::new());
         // SAFETY: the context is open and `raw` is writable.
         match check(unsafe { sys::ibv_get_async_event(self.as_raw(), &mut raw) }) {
             Ok(()) => {}
@@ -178,7 +194,7 @@ impl Context {
             Err(errno) => {
                 // The kernel has closed the queue of a removed device, whose last event somebody else has read.
                 if errno == libc::EIO && !hub.has_failed() {
-                    tell(hub.note(DeviceEventKind::DEVICE_FATAL, 0), DeviceEventKind::DEVICE_FATAL);
+                    pass_on(hub, hub.note(DeviceEventKind::DEVICE_FATAL, 0));
                 }
                 return Err(self.failed(errno, "ibv_get_async_event", "read an event"));
             }
@@ -193,7 +209,7 @@ impl Context {
         // SAFETY: acknowledged once, and not used afterwards.
         unsafe { sys::ibv_ack_async_event(&mut raw) };
         // Only now: dropping the last reference to a watcher destroys it, which waits for the acknowledgement.
-        tell(watchers, kind);
+        pass_on(hub, watchers);
         Ok(Some(event))
     }
 }
@@ -214,8 +230,11 @@ impl DeviceEvents {
     pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<DeviceEvent>> {
         self.context.object().refuse_forked("read a device's events")?;
         wait::until(self.as_fd(), Deadline::after(timeout.into()), || match self.context.hub().take_kept() {
-            None => self.context.fetch_event(false),
-            kept => Ok(kept),
+            None => self.context.fetch_event(false, Hub::tell),
+            kept => {
+                self.context.hub().tell(Untold::new());
+                Ok(kept)
+            }
         })
     }
 }

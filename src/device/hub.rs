@@ -18,11 +18,16 @@ pub(crate) trait Watcher: Send + Sync {
     fn failed(&self, event: DeviceEventKind);
 }
 
+/// Watchers, each with the event that it is still to be told of.
+pub(super) type Untold = Vec<(Weak<dyn Watcher>, DeviceEventKind)>;
+
 /// The one reader of a context's events. It knows each object by the address of the C object.
 #[derive(Default)]
 pub(crate) struct Hub {
     queue: Mutex<Queue>,
     watched: Mutex<HashMap<usize, Watched>>,
+    /// Left by a thread that read events while it held a lock.
+    untold: Mutex<Untold>,
     failed: AtomicBool,
     withholds_last_request: AtomicBool,
 }
@@ -91,22 +96,35 @@ impl Hub {
     }
 
     /// Records an event, and returns those to tell of it.
-    pub(super) fn note(&self, kind: DeviceEventKind, address: usize) -> Vec<Weak<dyn Watcher>> {
+    pub(super) fn note(&self, kind: DeviceEventKind, address: usize) -> Untold {
         use DeviceEventKind as Kind;
         let mut watched = lock(&self.watched);
         match (kind, watched.get_mut(&address)) {
             (Kind::DEVICE_FATAL, _) => {
                 self.failed.store(true, Ordering::Release);
-                watched.values().map(|one| one.watcher.clone()).collect()
+                watched.values().map(|one| (one.watcher.clone(), kind)).collect()
             }
             (Kind::CQ_ERROR | Kind::QP_FATAL | Kind::QP_REQUEST_ERROR | Kind::QP_ACCESS_ERROR, Some(one)) => {
-                vec![one.watcher.clone()]
+                vec![(one.watcher.clone(), kind)]
             }
             (Kind::LAST_REQUEST_REACHED, Some(one)) => {
                 one.reached_last_request = true;
                 Vec::new()
             }
             _ => Vec::new(),
+        }
+    }
+
+    /// Leaves watchers for the next thread that reads events with no lock held.
+    pub(super) fn put_off(&self, untold: Untold) {
+        lock(&self.untold).extend(untold);
+    }
+
+    /// Tells these watchers, after those that were put off. No lock may be held.
+    pub(super) fn tell(&self, untold: Untold) {
+        let earlier = std::mem::take(&mut *lock(&self.untold));
+        for (watcher, kind) in earlier.into_iter().chain(untold) {
+            watcher.upgrade().inspect(|watcher| watcher.failed(kind));
         }
     }
 

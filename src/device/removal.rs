@@ -21,11 +21,14 @@ impl Context {
         probe.map(|channel| channel.destroy(|raw| unsafe { sys::ibv_destroy_comp_channel(raw) })) == Err(libc::EIO)
     }
 
-    /// [`Object::destroy`], for an object of this device. The kernel destroys those of a removed device by itself.
+    /// [`Object::destroy`], for an object of this device.
+    ///
+    /// The kernel destroys those of a removed device by itself, some time after it has begun to refuse commands. They
+    /// work until then, so this waits for the event that follows.
     pub(crate) fn destroy<T>(&self, object: &Object<T>, destroy: impl FnOnce(*mut T) -> i32) -> bool {
         object.destroy(|raw| match check(destroy(raw)) {
             Ok(()) => 0,
-            Err(libc::EIO) if self.is_removed() => 0,
+            Err(libc::EIO) if self.is_removed() && self.fails_within(TEARDOWN) => 0,
             Err(errno) => errno.max(1),
         })
     }
@@ -35,7 +38,9 @@ impl Context {
     /// The kernel refuses commands before it has stopped the queue pairs, and reports the device as failed afterwards.
     #[cold]
     pub(crate) fn notice_removal(&self) {
-        if !self.hub().has_failed() && self.is_removed() {
+        if self.hub().has_failed() {
+            self.read_events();
+        } else if self.is_removed() {
             self.read_events_until(TEARDOWN, || false);
         }
     }

@@ -179,3 +179,27 @@ fn the_side_whose_rights_were_broken_learns_that_from_the_event() {
     let event = event(&near.pd.context().events().unwrap(), DeviceEventKind::QP_ACCESS_ERROR);
     assert_eq!(event.subject, Subject::Qp(near.qp.number()));
 }
+
+/// The kernel refuses every command as a removal begins, and only then takes each process's objects apart.
+#[test]
+fn a_lent_buffer_stays_away_until_a_removal_has_closed_its_window() {
+    model::alone(|| {
+        let [mut near, mut far] = across();
+        let window = near.pd.alloc_mw(MwType::Two).unwrap();
+        let loan = near.qp.lend(window, near.buf(b"lent"), Access::REMOTE_WRITE, 0).unwrap();
+        near.succeeds();
+        near.qp.recv(near.buf(b"unused"), 7).unwrap();
+        for command in ["dealloc_mw", "create_comp_channel"] {
+            model::order(&format!("fail mlx5_0 {command} EIO always"));
+        }
+        let loan = fails(loan.reclaim(), ErrorKind::Busy, &["keeps its window open"]).value;
+        far.qp.write(b"late", loan.remote(), 0).unwrap();
+        far.succeeds();
+
+        model::order("remove mlx5_0");
+        assert_eq!(*loan.reclaim().unwrap().0, *b"late");
+        let done = near.next();
+        assert_eq!(done.token(), 7);
+        fails(done.status(), ErrorKind::QpFailed, &["a receive", "catastrophic error"]);
+    });
+}
