@@ -114,6 +114,7 @@ impl<T: Transport> QpBuilder<T> {
     pub(super) fn prepare(&self, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<(Parents, qp_shared::Books)> {
         for cq in &cqs {
             self.pd.context().same_as(&cq.context, "the completion queue")?;
+            cq.raw.refuse_forked("create a queue pair on a completion queue")?;
         }
         let [send, recv] = depths;
         let action = &format!("create a queue pair with send_depth = {send} and recv_depth = {recv}");

@@ -181,6 +181,7 @@ impl Srq {
     }
 
     fn modify(&self, mut attr: sys::ibv_srq_attr, mask: u32, verb: &str) -> Result<()> {
+        self.shared.raw.refuse_forked(format_args!("{verb} a shared receive queue"))?;
         // SAFETY: the queue is alive.
         check(unsafe { sys::ibv_modify_srq(self.as_raw(), &mut attr, mask as i32) }).map_err(|errno| {
             self.pd().context().failed(errno, "ibv_modify_srq", format_args!("{verb} a shared receive queue"))

@@ -63,6 +63,7 @@ impl SrqBuilder {
     pub fn build_xrc<F: Fields>(&self, domain: &XrcDomain, cq: &Cq<F>) -> Result<Srq> {
         self.pd.context().same_as(domain.context(), "the XRC domain")?;
         self.pd.context().same_as(cq.context(), "the completion queue")?;
+        cq.shared.raw.refuse_forked("create an XRC queue on a completion queue")?;
         if self.datagram {
             return Err(error!(
                 InvalidInput,

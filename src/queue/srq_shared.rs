@@ -102,6 +102,7 @@ impl SrqShared {
 
     /// What a queue pair holds whose receives come from here and complete on `cq`.
     pub(super) fn join(self: &Arc<Self>, pd: &Pd, cq: &CqShared, datagram: bool) -> Result<Arc<Seat>> {
+        self.raw.refuse_forked("create a queue pair on a shared receive queue")?;
         if pd.key() != self.pd.key() {
             return Err(error!(InvalidInput, "the shared receive queue is of another protection domain"));
         }

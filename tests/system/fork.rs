@@ -27,6 +27,8 @@ fn a_forked_child_can_neither_poll_nor_post() {
                 fails(server.qp.recv((), 0), kind, words);
                 fails(srq.recv((), 0), kind, words);
                 fails(events.wait(Duration::ZERO), kind, words);
+                fails(server.pd.qp().build(&server.cq, &server.cq), kind, words);
+                fails(srq.set_limit(1), kind, words);
                 drop(server.qp);
                 fails(server.cq.poll(), kind, words);
                 fails(server.cq.wait(Duration::ZERO), kind, words);
