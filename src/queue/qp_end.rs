@@ -130,7 +130,11 @@ impl QpShared {
     /// provider's deleting its entries.
     fn stop_for_good(&self, ledgers: &[Arc<Ledger>; 2], sides: [bool; 2]) {
         // The flushes must not overflow a queue that others use.
-        let has_room = |side: usize| self.parents.cqs[side].budget.has_room_for_flushes(ledgers[side].busy());
+        let cqs = &self.parents.cqs;
+        let has_room = |side: usize| {
+            let reporting = ledgers.iter().zip(cqs).filter(|(_, cq)| Arc::ptr_eq(cq, &cqs[side]));
+            cqs[side].budget.has_room_for_flushes(reporting.map(|(ledger, _)| ledger.busy()).sum())
+        };
         if sides.contains(&true) && !self.context().quirks().keeps_completions && has_room(SEND) && has_room(RECV) {
             self.stop(Cause::Dropped);
         } else if lock(&self.state).failure.is_none() {

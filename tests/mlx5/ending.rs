@@ -203,3 +203,32 @@ fn a_lent_buffer_stays_away_until_a_removal_has_closed_its_window() {
         fails(done.status(), ErrorKind::QpFailed, &["a receive", "catastrophic error"]);
     });
 }
+
+/// The flushes race with the drop's draining the queue, so it takes several rounds.
+#[test]
+fn the_flushes_of_both_queues_together_do_not_overflow_an_overcommitted_queue() {
+    model::alone(|| {
+        let [near, far] = across();
+        let mut cq = near.pd.context().cq(31).overcommit().build().unwrap();
+        let mut bufs = near.pd.alloc(45 * 8).unwrap().into_bufs(8).unwrap();
+        for _ in 0..10 {
+            let [mut qp, mut other] = [(); 2].map(|()| near.pd.qp().build(&cq, &cq).unwrap());
+            let peer = far.pd.qp().build(&far.cq, &far.cq).unwrap();
+            by_hand(&qp, &peer);
+            model::order(&format!("hold mlx5_0 {}", qp.number()));
+            for token in 0..15 {
+                other.recv(bufs.pop().unwrap(), token).unwrap();
+                qp.recv(bufs.pop().unwrap(), token).unwrap();
+                qp.send(bufs.pop().unwrap(), token).unwrap();
+            }
+            other.fail();
+            // The card has to have seen every request.
+            std::thread::sleep(Duration::from_millis(10));
+            drop(qp);
+            let all = ended(&mut cq, 45);
+            assert!(all.iter().all(|done| done.code() == Status::FLUSHED));
+            assert!(cq.poll().unwrap().is_empty());
+            bufs = all.into_iter().flat_map(Completion::into_bufs).collect();
+        }
+    });
+}
