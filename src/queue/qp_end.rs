@@ -3,6 +3,7 @@
 //! Both take the same steps: stop the device, wait for the last entry that only the device can make, drain the
 //! completion queues, make the C call, drain them again, and leave the ledgers to the pollers.
 
+use std::mem::ManuallyDrop;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::Duration;
 
@@ -154,6 +155,9 @@ impl Drop for QpShared {
         // destroy a queue pair that has a window of type 2. One of type 1 belongs to the domain, and stays open.
         let _leases = self.revoke_leases(&[MwType::Two], Cause::Dropped);
         let (context, ledgers) = (self.context(), lock(&self.state).ledgers.clone());
+        // Leaked unless the end is reached. Reading events and draining can drop another queue, and so a `Memory` that
+        // panics.
+        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.parents.clone()));
         let sides = || [SEND, RECV].map(|side| self.may_report(&lock(&self.state), side));
         self.stop_for_good(&ledgers, sides());
         self.await_last_receive();
@@ -171,7 +175,7 @@ impl Drop for QpShared {
         // SAFETY: both halves and every other user hold this, so none is left.
         if !context.destroy(&self.raw, |raw| unsafe { (self.destroy)(raw) }) {
             let reservations = state.reservations.each_mut().map(|all| all.split_off(u32::MAX));
-            return std::mem::forget((ledgers, reservations, self.attachments.clone(), self.parents.clone()));
+            return std::mem::forget(reservations);
         }
         // The provider of a removed device has deleted nothing, so this is before any region is let go.
         self.drain(sides);
@@ -179,6 +183,7 @@ impl Drop for QpShared {
         let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].busy()));
         drop(state);
         self.hand_over(ledgers, reservations, sides);
+        drop(ManuallyDrop::into_inner(in_use));
         self.attachments.set_ledgers(Vec::new());
     }
 }
