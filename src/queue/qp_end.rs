@@ -30,15 +30,17 @@ pub(super) fn lock_numbers(context: &crate::Context) -> Option<MutexGuard<'stati
 }
 
 impl QpShared {
-    /// Closes the windows of these types that were lent through the queue pair.
+    /// Closes the windows of these types that were lent through the queue pair, unless that cannot be stopped.
     ///
     /// Dropping the result can run the program's code.
     fn revoke_leases(&self, kinds: &[MwType], cause: Cause) -> Vec<Arc<Lease>> {
-        let leases: Vec<_> = std::mem::take(&mut lock(&self.state).leases).iter().filter_map(Weak::upgrade).collect();
+        let leases: Vec<_> = lock(&self.state).leases.iter().filter_map(Weak::upgrade).collect();
         for lease in leases.iter().filter(|lease| kinds.contains(&lease.kind())) {
             // A binding that is still queued must not run once its window's key is free for another.
             self.stop(cause);
-            lease.revoke();
+            if lock(&self.state).is_stopped() {
+                lease.revoke();
+            }
         }
         leases
     }
@@ -70,7 +72,7 @@ impl QpShared {
     fn await_last_receive(&self) {
         let (context, state) = (self.context(), lock(&self.state));
         let may_hold_one = self.parents.srq.is_some() && state.has_received;
-        let stopped = state.failure.as_ref().is_some_and(|failure| failure.stopped);
+        let stopped = state.is_stopped();
         drop(state);
         if may_hold_one && stopped && !context.quirks().keeps_completions {
             let hub = context.hub();
@@ -103,11 +105,14 @@ impl QpShared {
         self.dislodge_receive(&state, Cause::Reset);
         self.set_reset().map_err(|errno| context.failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
         state.begin_anew(fresh);
+        let leases = std::mem::take(&mut state.leases);
         context.hub().forget_last_request(self.raw().addr());
         drop(state);
         self.drain(sides);
         self.hand_over(old, reservations, sides);
         self.adopt_ledgers();
+        // They are still open if the device refused the error state.
+        leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
         Ok(())
     }
 

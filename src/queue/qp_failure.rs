@@ -62,7 +62,7 @@ impl QpShared {
         if epoch.is_some_and(|epoch| epoch != state.epoch) {
             return;
         }
-        let stopped = state.failure.as_ref().is_some_and(|failure| failure.stopped);
+        let stopped = state.is_stopped();
         if state.failure.as_ref().is_none_or(|first| first.cause == Cause::Unknown && cause.explains_a_flush()) {
             state.failure = Some(Failure { cause, error: error(), stopped });
             state.ledgers.iter().for_each(|ledger| ledger.close(cause));

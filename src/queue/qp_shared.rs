@@ -95,6 +95,11 @@ pub(super) struct State {
 }
 
 impl State {
+    /// Whether the queue pair has failed, and the device is known to run none of its requests.
+    pub(super) fn is_stopped(&self) -> bool {
+        self.failure.as_ref().is_some_and(|failure| failure.stopped)
+    }
+
     /// The queue pair has been reset.
     pub(super) fn begin_anew(&mut self, ledgers: [Arc<Ledger>; 2]) {
         (self.epoch, self.ledgers, self.failure) = (self.epoch + 1, ledgers, None);

@@ -232,3 +232,26 @@ fn the_flushes_of_both_queues_together_do_not_overflow_an_overcommitted_queue() 
         }
     });
 }
+
+/// The next window would get the key, and the queued binding would open that one on the buffer.
+#[test]
+fn a_window_keeps_its_key_until_the_queue_pair_that_is_to_bind_it_has_stopped() {
+    model::alone(|| {
+        let [mut near, _far] = across();
+        let windows = || model::count("mlx5_0", Some(std::process::id()))["mw"];
+        model::order("hold mlx5_0 all");
+        near.qp.send(b"held", 0).unwrap();
+        let window = near.pd.alloc_mw(MwType::Two).unwrap();
+        let loan = near.qp.lend(window, near.buf(b"lent"), Access::REMOTE_WRITE, 1).unwrap();
+        // Two moves to the error state, and then that to RESET.
+        model::order("fail mlx5_0 modify_qp EIO 3");
+        fails(near.qp.reset(), ErrorKind::DeviceFailed, &["reset a queue pair"]);
+        assert_eq!(windows(), 1);
+
+        model::order("fail mlx5_0 modify_qp EIO 2");
+        near.qp.reset().unwrap();
+        assert_eq!(windows(), 0);
+        assert!(ended(&mut near.cq, 2).iter().all(|done| done.code() == Status::FLUSHED));
+        assert_eq!(*loan.reclaim().unwrap().0, *b"lent");
+    });
+}
