@@ -123,6 +123,9 @@ fn a_thousand_clients_leak_nothing() {
                 _ => assert!(Peer::knock(&server, b"stranger").is_err()),
             }
         }
+        // A stranger hears of its rejection before the server has closed the request's descriptor. The next visitor
+        // is taken only after that.
+        assert!(Peer::tcp(&server).ask(&json!("nonsense"))["failed"].is_string());
         (holdings(&mut server), status_kib_of(server.process.id(), "RssAnon"))
     };
     let (before, memory_before) = visit(0..100);
