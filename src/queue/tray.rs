@@ -35,6 +35,8 @@ pub(super) struct Tray {
 
 // SAFETY: only the poller touches the entries, and the rest is atomic or constant.
 unsafe impl Sync for Tray {}
+// The provider alone writes the entries, so a panic cannot leave them half changed.
+impl std::panic::RefUnwindSafe for Tray {}
 
 impl Tray {
     /// A tray with its detour set.
