@@ -336,7 +336,8 @@ impl Drop for CmId {
         let mut entries = self.channel.entries();
         let mut entry = entries.remove(&self.as_raw().addr()).unwrap_or_default();
         // SAFETY: the identifier is alive and locked.
-        unsafe { Raw::new(self.as_raw()) }.guard_verbs(false);
+        let id = unsafe { Raw::new(self.as_raw()) };
+        id.guard_verbs(false);
         if entry.stage == Stage::Requested {
             // Otherwise siw leaves the peer to time out.
             // SAFETY: the identifier is alive and locked.
@@ -344,6 +345,8 @@ impl Drop for CmId {
         }
         if self.raw.is_owned() {
             entry.stop_waiting();
+            // `rdma_destroy_id` would leak librdmacm's record of each group.
+            entry.groups.drain(..).for_each(|group| _ = group.leave(id));
         }
         entry.end(|| error!(Disconnected, "its CmId was dropped, which ends the connection"));
         entry.groups.drain(..).for_each(super::multicast::Group::detach);

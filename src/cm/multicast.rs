@@ -104,6 +104,13 @@ impl Group {
             let _ = qp.detach_multicast(gid, lid);
         }
     }
+
+    pub(super) fn leave(self, id: Raw) -> Result<(), i32> {
+        let mut address = self.address.to_c();
+        self.detach();
+        // SAFETY: the identifier is alive and locked, so no event of the group is unacknowledged.
+        check(unsafe { sys::rdma_leave_multicast(id.get(), address.as_ptr()) })
+    }
 }
 
 impl Raw {
@@ -251,11 +258,8 @@ impl CmId {
             let Some(at) = entry.groups.iter().position(|joined| joined.is(group)) else {
                 return Err(error!(InvalidInput, "cannot leave {group}: this CmId has not joined it"));
             };
-            let mut address = entry.groups[at].address.to_c();
-            entry.groups.swap_remove(at).detach();
-            // SAFETY: the identifier is alive and locked, so no event of the group is unacknowledged.
-            check(unsafe { sys::rdma_leave_multicast(id.get(), address.as_ptr()) })
-                .map_err(|errno| Error::os(errno, "rdma_leave_multicast", format_args!("leave {group}")))
+            let left = entry.groups.swap_remove(at).leave(id);
+            left.map_err(|errno| Error::os(errno, "rdma_leave_multicast", format_args!("leave {group}")))
         })
     }
 }
