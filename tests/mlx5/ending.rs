@@ -48,7 +48,7 @@ fn descriptors() -> usize {
 /// The provider copies the message as it is polled, and the region is unmapped with the queue pair.
 #[test]
 fn a_short_message_is_not_copied_into_a_region_that_went_with_a_removed_device() {
-    model::alone(|| {
+    model::alone_leaking(model::PROVIDER, || {
         let [mut near, mut far] = across();
         let sink = near.sink(1 << 20);
         near.qp.recv(sink.span(500_000..).unwrap(), 7).unwrap();
@@ -62,8 +62,8 @@ fn a_short_message_is_not_copied_into_a_region_that_went_with_a_removed_device()
 }
 
 #[test]
-fn a_sleeper_gets_its_buffers_back_from_a_removed_device_and_nothing_is_leaked() {
-    model::alone(|| {
+fn a_sleeper_gets_its_buffers_back_from_a_removed_device_and_no_descriptor_is_leaked() {
+    model::alone_leaking(model::PROVIDER, || {
         drop(across());
         let before = descriptors();
         let [mut near, far] = across();
@@ -82,7 +82,7 @@ fn a_sleeper_gets_its_buffers_back_from_a_removed_device_and_nothing_is_leaked()
 
 #[test]
 fn stopping_a_queue_pair_of_a_removed_device_returns_its_buffers() {
-    model::alone(|| {
+    model::alone_leaking(model::PROVIDER, || {
         let [mut near, _far] = across();
         near.qp.recv(near.buf(b"unused"), 7).unwrap();
         model::order("remove mlx5_0");
@@ -128,7 +128,7 @@ fn a_move_to_the_error_state_that_has_failed_returns_nothing_and_is_tried_again(
 
 #[test]
 fn queues_that_cannot_be_destroyed_leak_what_they_may_touch() {
-    model::alone(|| {
+    model::alone_leaking(model::ANYTHING, || {
         let End { mut qp, mut cq, pd, .. } = node(&devices()[0].open(), |qp| qp);
         let mut srq = pd.srq(2).build().unwrap();
         let [(first, first_freed), (second, second_freed)] = [(); 2].map(|()| watched_buf(&pd));
@@ -149,7 +149,7 @@ fn queues_that_cannot_be_destroyed_leak_what_they_may_touch() {
 
 #[test]
 fn a_queue_pair_that_a_firmware_error_leaves_running_keeps_its_memory() {
-    model::alone(|| {
+    model::alone_leaking(model::ANYTHING, || {
         let [mut near, mut far] = across();
         let (buf, freed) = watched_buf(&near.pd);
         near.qp.recv(buf, 7).unwrap();
@@ -183,7 +183,7 @@ fn the_side_whose_rights_were_broken_learns_that_from_the_event() {
 /// The kernel refuses every command as a removal begins, and only then takes each process's objects apart.
 #[test]
 fn a_lent_buffer_stays_away_until_a_removal_has_closed_its_window() {
-    model::alone(|| {
+    model::alone_leaking(model::PROVIDER, || {
         let [mut near, mut far] = across();
         let window = near.pd.alloc_mw(MwType::Two).unwrap();
         let loan = near.qp.lend(window, near.buf(b"lent"), Access::REMOTE_WRITE, 0).unwrap();

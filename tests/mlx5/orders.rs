@@ -91,7 +91,7 @@ fn a_held_write_does_not_land_once_its_target_has_failed() {
 
 #[test]
 fn a_removed_device_fails_its_queue_pairs_and_can_be_added_again() {
-    model::alone(|| {
+    model::alone_leaking(model::PROVIDER, || {
         for device in devices() {
             let ([mut a, _b], name) = (across(&device, |qp| qp), &device.name);
             let (context, listener) = (a.pd.context().clone(), CmId::listening(device.fresh_address()).unwrap());

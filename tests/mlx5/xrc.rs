@@ -105,22 +105,24 @@ fn closing_after_the_completion_queue_returns_the_buffers() {
 
 #[test]
 fn a_shared_domain_is_named_by_a_file_and_its_queue_pairs_by_number() {
-    for device in devices() {
-        let file = tempfile::tempfile().unwrap();
-        let (creator, mut sender) = Target::new(&device, |context| context.shared_xrc_domain(&file));
-        let Node { pd, mut cq, .. } = node(&device.open(), |qp| qp);
-        let (domain, number) = (pd.context().shared_xrc_domain(&file).unwrap(), creator.receiver.number());
-        let opened = pd.qp().open_xrc_recv(&domain, number).unwrap();
-        assert_eq!(opened.number(), number);
-        let elsewhere = pd.qp().open_xrc_recv(&pd.context().xrc_domain().unwrap(), number);
-        fails(elsewhere, ErrorKind::InvalidInput, &[&format!("queue pair {number}"), &device.name]);
+    model::alone_leaking(model::PROVIDER, || {
+        for device in devices() {
+            let file = tempfile::tempfile().unwrap();
+            let (creator, mut sender) = Target::new(&device, |context| context.shared_xrc_domain(&file));
+            let Node { pd, mut cq, .. } = node(&device.open(), |qp| qp);
+            let (domain, number) = (pd.context().shared_xrc_domain(&file).unwrap(), creator.receiver.number());
+            let opened = pd.qp().open_xrc_recv(&domain, number).unwrap();
+            assert_eq!(opened.number(), number);
+            let elsewhere = pd.qp().open_xrc_recv(&pd.context().xrc_domain().unwrap(), number);
+            fails(elsewhere, ErrorKind::InvalidInput, &[&format!("queue pair {number}"), &device.name]);
 
-        drop(creator);
-        let mut srq = pd.srq(8).build_xrc(&domain, &cq).unwrap();
-        srq.recv(buf(&pd, &[0; 8]), 0).unwrap();
-        sender.qp.post(Request::send(b"shared").to_srq(srq.xrc_number().unwrap())).unwrap();
-        assert_eq!(bytes(&next(&mut cq)), b"shared");
-    }
+            drop(creator);
+            let mut srq = pd.srq(8).build_xrc(&domain, &cq).unwrap();
+            srq.recv(buf(&pd, &[0; 8]), 0).unwrap();
+            sender.qp.post(Request::send(b"shared").to_srq(srq.xrc_number().unwrap())).unwrap();
+            assert_eq!(bytes(&next(&mut cq)), b"shared");
+        }
+    });
 }
 
 #[test]

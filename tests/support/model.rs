@@ -75,10 +75,23 @@ pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
 
 /// Runs the calling test again on a model of its own, where it does `work`. So its orders disturb no other test.
 pub fn alone(work: impl FnOnce()) {
+    alone_leaking(&[], work);
+}
+
+/// rdma-core frees its record of an object only when the kernel has destroyed that at its bidding.
+pub const PROVIDER: &[&str] = &["libmlx5", "libibverbs"];
+/// For a test that what the device may still touch is never freed.
+pub const ANYTHING: &[&str] = &["*"];
+
+/// As [`alone`], and `scripts/memcheck` accepts a leak of what was allocated in these libraries.
+pub fn alone_leaking(libraries: &[&str], work: impl FnOnce()) {
     if env::var_os(ALONE).is_some() {
         return work();
     }
+    let mut accepted = tempfile::NamedTempFile::new().unwrap();
+    libraries.iter().for_each(|library| writeln!(accepted, "leak:{library}").unwrap());
     let mut command = command(env::current_exe().unwrap());
+    command.env("LSAN_OPTIONS", format!("suppressions={}", accepted.path().display()));
     command.args([std::thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
     let output = run(command.env(ALONE, "1"), 4 * PATIENCE).success().stdout;
     assert!(output.contains("1 passed"), "{output}");
