@@ -17,11 +17,16 @@ use crate::{Result, sys};
 const PATIENCE: Duration = Duration::from_secs(2);
 
 impl QpShared {
+    /// Whether it is one of rxe's that may be in the middle of a shared receive.
+    pub(super) fn may_hold_receive(&self, state: &State) -> bool {
+        let holds = self.context().quirks().holds_shared_receive && self.kind == sys::IBV_QPT_RC;
+        holds && self.parents.srq.is_some() && state.has_received
+    }
+
     /// The queue pair is about to be reset or destroyed, as `cause` says. If this fails, the receive stays until its
     /// queue is closed.
     pub(super) fn dislodge_receive(&self, state: &State, cause: Cause) {
-        let holds = self.context().quirks().holds_shared_receive && self.kind == sys::IBV_QPT_RC;
-        if holds && self.parents.srq.is_some() && state.has_received {
+        if self.may_hold_receive(state) {
             // A known cause is what tells the poller that the refusal is the crate's doing.
             if state.ledgers[RECV].cause() == Cause::Unknown {
                 state.ledgers[RECV].close(cause);

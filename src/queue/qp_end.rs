@@ -141,7 +141,9 @@ impl QpShared {
             let reporting = ledgers.iter().zip(cqs).filter(|(_, cq)| Arc::ptr_eq(cq, &cqs[side]));
             cqs[side].budget.has_room_for_flushes(reporting.map(|(ledger, _)| ledger.busy()).sum())
         };
-        if sides.contains(&true) && !self.context().quirks().keeps_completions && has_room(SEND) && has_room(RECV) {
+        // The rxe of Linux 6.1 flushes a half-filled shared receive, and forgets it if it is not stopped first.
+        let may_lose_one = !self.context().quirks().keeps_completions || self.may_hold_receive(&lock(&self.state));
+        if sides.contains(&true) && may_lose_one && has_room(SEND) && has_room(RECV) {
             self.stop(Cause::Dropped);
         } else if lock(&self.state).failure.is_none() {
             ledgers.iter().for_each(|ledger| ledger.close(Cause::Dropped));
