@@ -9,7 +9,7 @@ use rdma_verbs::{Connection, ErrorKind, RemoteSlice};
 
 use crate::common::*;
 use crate::support::devices;
-use crate::support::resources::{pinned_kib, status_kib};
+use crate::support::resources::pinned_kib;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocations {
@@ -161,9 +161,24 @@ fn short_messages_that_are_put_aside_take_little_more_than_their_bytes() {
     }
 }
 
+/// What is resident of the heap, the regions and the device's queues. The program's code is left out: it is paged in as
+/// it first runs, and belongs to no connection.
+fn writable_kib() -> u64 {
+    let (maps, mut is_writable, mut sum) = (std::fs::read_to_string("/proc/self/smaps").unwrap(), false, 0);
+    for line in maps.lines() {
+        let mut words = line.split_whitespace();
+        match (words.next().unwrap(), words.next()) {
+            ("Rss:", Some(kib)) if is_writable => sum += kib.parse::<u64>().unwrap(),
+            (range, Some(rights)) if !range.ends_with(':') => is_writable = rights.contains('w'),
+            _ => {}
+        }
+    }
+    sum
+}
+
 /// Resident memory, and what is registered.
 fn memory_kib() -> [u64; 2] {
-    [status_kib("VmRSS"), pinned_kib()]
+    [writable_kib(), pinned_kib()]
 }
 
 #[test]
