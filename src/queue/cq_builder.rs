@@ -60,6 +60,9 @@ impl CqBuilder {
     ///
     /// Polling costs more, and an overflow fails the queue: no buffer is freed early, but those whose completion was
     /// lost come back only when their queue pair is dropped.
+    ///
+    /// A queue pair whose flushes might overflow the queue is dropped without being stopped first. A message that
+    /// arrives just then can be lost, and a shared receive that it was filling stays until its `Srq` is closed.
     pub fn overcommit(mut self) -> Self {
         self.overcommit = true;
         self

@@ -4,6 +4,9 @@
 //! queue pair keeps it even through a reset, and completes it when it next refuses a request. So the crate connects the
 //! queue pair to one of its own, which sends it a request to refuse.
 //! `receives_of_connections_that_end_in_mid_message_come_back` shows it.
+//!
+//! An unreliable queue pair refuses only a WRITE that it has the right to take. With that right, a late packet of its
+//! old peer could land after the queue pair has stopped. So its receive stays until the shared queue is closed.
 
 use std::mem::MaybeUninit;
 use std::time::Duration;
