@@ -12,10 +12,7 @@ use crate::support::{devices, model};
 
 /// A connected queue pair on `mlx5_0`, and its peer on the next card.
 fn across() -> [Node; 2] {
-    let device = &devices()[0];
-    let ends = [device, &model::neighbour(device)].map(|device| node(&device.open(), |qp| qp));
-    by_hand(&ends[0].qp, &ends[1].qp);
-    ends
+    crate::across(&devices()[0], |qp| qp)
 }
 
 /// Memory that says when it is freed.
