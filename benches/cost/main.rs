@@ -3,6 +3,7 @@
 //! Each `cost_*` function handles [`DEPTH`] requests and runs [`ROUNDS`] times. Completions are ready before they are
 //! polled, so no spinning is counted.
 
+mod connection;
 mod fan_in;
 mod raw;
 mod safe;
@@ -25,13 +26,16 @@ fn main() -> Result<()> {
         return Ok(());
     };
     let ip: IpAddr = ip.parse().map_err(|_| Error::new(ErrorKind::InvalidInput, "not an IP address"))?;
+    if mode == "connection" {
+        return connection::run(ip);
+    }
     let listener = CmId::listening((ip, 0))?;
     let pd = listener.context()?.alloc_pd()?;
     match mode.as_str() {
         "safe" => safe::run(&listener, &pd),
         "raw" => raw::run(&listener, &pd),
         "fan_in" => fan_in::run(&listener, &pd),
-        _ => Err(Error::new(ErrorKind::InvalidInput, "the modes are safe, raw and fan_in")),
+        _ => Err(Error::new(ErrorKind::InvalidInput, "the modes are safe, raw, connection and fan_in")),
     }
 }
 
