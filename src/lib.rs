@@ -76,9 +76,40 @@
 //! Sizes and offsets in bytes are `usize`. A call whose time passes fails with [`ErrorKind::TimedOut`], except that the
 //! `wait` of a queue or channel, which serves event loops too, gives nothing.
 
+// Each of these uses only those before it.
+pub mod sys;
+
+mod error;
+
+mod util;
+
+mod provider;
+
+pub mod device;
+
+pub mod memory;
+
+pub mod completion;
+
+mod ledger;
+
+pub mod request;
+
+mod datapath;
+
+pub mod cq;
+
+pub mod qp;
+
+pub mod cm;
+
+mod raw;
+
 #[cfg(feature = "rdma-sys")]
 pub mod rdma_sys;
-pub mod sys;
+
+pub mod net;
+
 #[cfg(feature = "tokio")]
 pub mod tokio;
 
@@ -90,22 +121,13 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/connections.md")]
 mod connections {}
-mod error;
-mod exit;
-mod ffi;
-mod inherit;
-mod wait;
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+mod guide {}
 
-mod cm;
-mod device;
-mod memory;
-mod net;
-mod queue;
-
-pub use cm::*;
-pub use device::*;
+pub use datapath::Completions;
 pub use error::{Error, ErrorKind, Refused, Result};
-pub use ffi::Ownership;
-pub use memory::*;
-pub use net::{Connection, ConnectionOptions, Listener, Message, ReadHalf, Stream, WriteHalf};
-pub use queue::*;
+pub use raw::{RawCq, RawQp};
+pub use util::Ownership;
+#[doc(no_inline)]
+pub use {cm::*, completion::*, cq::*, device::*, memory::*, net::*, qp::ext::*, qp::*, request::*};

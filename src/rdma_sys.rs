@@ -21,10 +21,15 @@ use std::ptr::NonNull;
 
 use ::rdma_sys as theirs;
 
-use crate::{
-    Ah, Buf, CmId, CompletionChannel, Context, Cq, Device, EventChannel, Fields, Frozen, Mr, Mw, Pd, QpControl, RawCq,
-    Shared, Srq, Transport, sys,
-};
+use crate::cm::{CmId, EventChannel};
+use crate::completion::Fields;
+use crate::cq::{CompletionChannel, Cq};
+use crate::device::{Context, Device};
+use crate::memory::{Buf, Frozen, Mr, Mw, Pd, Shared};
+use crate::qp::{Ah, QpControl, Srq};
+use crate::raw::RawCq;
+use crate::request::Transport;
+use crate::sys;
 
 /// A handle whose C object `rdma-sys` has a type for.
 pub trait AsRdmaSys {

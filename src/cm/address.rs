@@ -4,9 +4,10 @@ use std::ffi::CString;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
 use std::ptr::null_mut;
 
-use crate::error::error;
-use crate::ffi::{c_enum, errno, string};
-use crate::{Error, ErrorKind, Gid, Result, sys};
+use crate::device::Gid;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::sys;
+use crate::util::{c_enum, errno, string};
 
 c_enum! {
     /// What an identifier is for. Each has port numbers of its own, except that iWARP shares TCP's.

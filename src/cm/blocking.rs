@@ -3,13 +3,16 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::address::{first_that_works, is_held_by_tcp};
+use super::address::{PortSpace, first_that_works, is_held_by_tcp};
 use super::channel::Stage;
+use super::event::{CmEventKind, Established};
 use super::handshake::timed_out;
-use super::{CmEventKind, CmId, Established, PortSpace};
-use crate::error::error;
-use crate::wait::Deadline;
-use crate::{Protocol, QpControl, Result, Transport};
+use super::id::CmId;
+use crate::device::Protocol;
+use crate::error::{Result, error};
+use crate::qp::QpControl;
+use crate::request::Transport;
+use crate::util::wait::Deadline;
 
 /// How many requests may wait for a [`CmId::listening`]; the kernel's own limit.
 const BACKLOG: u32 = 1024;

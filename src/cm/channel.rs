@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use super::event::{self, CmEvent, CmKey};
 use super::multicast::Group;
-use crate::device::{device_nodes, no_rdma_cm, spare_descriptors};
-use crate::ffi::{Object, check, debug_as, errno, lock};
-use crate::queue::Link;
-use crate::wait::{self, Deadline};
-use crate::{Context, Device, Error, Ownership, Result, sys};
+use crate::device::{Context, Device, device_nodes, no_rdma_cm, spare_descriptors};
+use crate::error::{Error, Result};
+use crate::qp::WeakQp;
+use crate::sys;
+use crate::util::wait::{self, Deadline};
+use crate::util::{Object, Ownership, check, debug_as, errno, lock};
 
 /// How far an identifier has come.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -44,7 +45,7 @@ pub(super) struct Entry {
     pub(super) tos: Option<u8>,
     /// The kernel has refused a path with a lower MTU.
     pub(super) mtu_is_fixed: bool,
-    pub(super) qp: Option<Link>,
+    pub(super) qp: Option<WeakQp>,
     /// The most READs that a requesting peer takes from this side, and wants to make.
     pub(super) read_depths: (u8, u8),
     pub(super) groups: Vec<Group>,

@@ -10,19 +10,19 @@ use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use super::EventChannel;
-use super::channel::{Entry, Stage};
+use super::channel::{Entry, EventChannel, Stage};
 use super::id::Raw;
-use crate::ffi::{Object, check};
-use crate::queue::QpShared;
-use crate::{Ownership, Protocol, sys};
+use crate::device::Protocol;
+use crate::qp::QpShared;
+use crate::sys;
+use crate::util::{Object, Ownership, check};
 
 /// # Safety
 /// The identifier is alive and used by nothing else, and the private data outlives the call.
 pub(super) unsafe fn connect(id: *mut sys::rdma_cm_id, parameters: &mut sys::rdma_conn_param) -> Result<(), i32> {
     // After a signal siw starts its TCP connection over, from a port that the first attempt may still hold.
     // SAFETY: the caller's promise.
-    crate::wait::uninterrupted(|| check(unsafe { sys::rdma_connect(id, parameters) }))
+    crate::util::wait::uninterrupted(|| check(unsafe { sys::rdma_connect(id, parameters) }))
 }
 
 /// The arguments of the call, and what must outlive it.

@@ -3,14 +3,15 @@
 use std::ptr::NonNull;
 
 use super::address::{is_localhost, no_loopback};
-use super::channel::{Entries, Entry, Stage};
-use super::id::Raw;
+use super::channel::{Entries, Entry, EventChannel, Stage};
+use super::id::{CmId, Raw};
 use super::resolve::unresolved;
-use super::{CmId, EventChannel, handshake, multicast};
+use super::{handshake, multicast};
 use crate::device::unusable_towards;
-use crate::error::error;
-use crate::ffi::{Object, string};
-use crate::{AhAttr, Error, ErrorKind, Ownership, Result, sys};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::qp::AhAttr;
+use crate::sys;
+use crate::util::{Object, Ownership, string};
 
 /// The InfiniBand reasons for a rejection: no such service, and the program's own choice.
 const NOBODY_LISTENS: i32 = 8;

@@ -5,13 +5,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::channel::{Entry, Stage};
-use super::id::Raw;
+use super::dial;
+use super::id::{CmId, Raw};
 use super::resolve::unresolved;
-use super::{CmId, dial};
-use crate::error::error;
-use crate::ffi::check;
-use crate::queue::{QpShared, settings};
-use crate::{Error, ErrorKind, Features, QpControl, Result, Transport, sys};
+use crate::device::Features;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::qp::{QpControl, QpShared, settings};
+use crate::request::Transport;
+use crate::sys;
+use crate::util::check;
 
 /// What fits in the messages that look up a datagram service: the request, and either answer.
 const MAX_DATAGRAM_REQUEST_DATA: usize = 180;

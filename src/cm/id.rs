@@ -4,14 +4,13 @@ use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 
-use super::address::{self, CAddr};
-use super::channel::{Entries, Entry, Stage};
-use super::{CmKey, EventChannel, PortSpace};
-use crate::device::{spare_descriptors, unusable_towards};
-use crate::error::error;
-use crate::ffi::{Object, check, debug_as};
-use crate::memory::tick;
-use crate::{Context, Error, ErrorKind, Gid, Ownership, Result, sys};
+use super::address::{self, CAddr, PortSpace};
+use super::channel::{Entries, Entry, EventChannel, Stage};
+use super::event::CmKey;
+use crate::device::{Context, Gid, spare_descriptors, unusable_towards};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::sys;
+use crate::util::{Object, Ownership, check, debug_as, tick};
 
 /// rdma_cm's counterpart of a socket: it listens, or connects one queue pair.
 ///

@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 
 use super::channel::{Entry, Stage};
 use super::id::Raw;
-use crate::ffi::{check, lock};
-use crate::{Error, ErrorKind, Gid, LinkLayer, Mtu, Result, sys};
+use crate::device::{Gid, LinkLayer, Mtu};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys;
+use crate::util::{check, lock};
 
 /// The private data of the rejection, before the number.
 const REASON: &str = "the server's port has the lower MTU ";

@@ -4,15 +4,16 @@ use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use super::address::CAddr;
+use super::address::{CAddr, PortSpace};
 use super::channel::Entry;
-use super::id::Raw;
-use super::{CmEventKind, CmId, DatagramPeer, PortSpace};
-use crate::error::error;
-use crate::ffi::check;
-use crate::memory::tick;
-use crate::queue::{Link, QpShared};
-use crate::{Datagram, Error, ErrorKind, Features, Gid, LinkLayer, QpControl, Result, sys};
+use super::event::{CmEventKind, DatagramPeer};
+use super::id::{CmId, Raw};
+use crate::device::{Features, Gid, LinkLayer};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::qp::{QpControl, QpShared, WeakQp};
+use crate::request::Datagram;
+use crate::sys;
+use crate::util::{check, tick};
 
 /// The name of a group. An [`IpAddr`] and a [`Gid`] convert into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,7 +90,7 @@ pub(super) struct Group {
     address: MulticastGroup,
     link: LinkLayer,
     /// The queue pair that receives, if any.
-    qp: Option<Link>,
+    qp: Option<WeakQp>,
     attached: Option<(Gid, u16)>,
 }
 
@@ -159,7 +160,7 @@ pub(super) fn finish(entry: &mut Entry, cookie: usize, answer: Result<DatagramPe
     let address = group.address;
     let joined = answer.map_err(|errno| Error::os(errno, "rdma_join_multicast", format_args!("join {address}")));
     let attached = joined.and_then(|peer| {
-        if let (Some(qp), Some(gid)) = (group.qp.as_ref().and_then(Link::upgrade), peer.path.gid) {
+        if let (Some(qp), Some(gid)) = (group.qp.as_ref().and_then(WeakQp::upgrade), peer.path.gid) {
             qp.attach_multicast(gid, peer.path.lid)?;
             group.attached = Some((gid, peer.path.lid));
         }

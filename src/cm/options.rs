@@ -1,12 +1,11 @@
 //! An identifier's options. Timeouts and retries are the queue pair's: see `QpBuilder`.
 
-use super::CmId;
 use super::channel::Entry;
-use super::id::Raw;
-use crate::error::error;
-use crate::ffi::check;
-use crate::queue::QpShared;
-use crate::{Ece, Error, Result, sys};
+use super::id::{CmId, Raw};
+use crate::error::{Error, Result, error};
+use crate::qp::{Ece, QpShared};
+use crate::sys;
+use crate::util::check;
 
 impl CmId {
     /// Sets the type of service: on RoCE v2 and iWARP the IP header's DSCP and ECN. Call it before resolving or

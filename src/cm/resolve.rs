@@ -7,12 +7,13 @@ use std::time::Duration;
 
 use super::address::{CAddr, no_loopback};
 use super::channel::{Entry, Stage};
+use super::event::CmEventKind;
 use super::handshake::expect;
-use super::id::Raw;
-use super::{CmEventKind, CmId};
+use super::id::{CmId, Raw};
 use crate::device::{spare_descriptors, unusable_towards};
-use crate::ffi::{Object, check};
-use crate::{Error, ErrorKind, Ownership, Result, sys};
+use crate::error::{Error, ErrorKind, Result};
+use crate::sys;
+use crate::util::{Object, Ownership, check};
 
 /// What an identifier's `verbs` points to while its address is being resolved.
 ///

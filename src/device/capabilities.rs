@@ -2,10 +2,10 @@
 
 use std::ops::RangeInclusive;
 
-use super::Protocol;
-use super::quirks::Provider;
-use crate::ffi::string;
+use super::list::Protocol;
+use crate::provider::Provider;
 use crate::sys;
+use crate::util::string;
 
 bitflags::bitflags! {
     /// The features that a device may have or lack.

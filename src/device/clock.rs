@@ -3,9 +3,11 @@
 use std::ops::Sub;
 use std::time::Duration;
 
-use super::{Context, Features};
-use crate::ffi::check;
-use crate::{Result, sys};
+use super::capabilities::Features;
+use super::context::Context;
+use crate::error::Result;
+use crate::sys;
+use crate::util::check;
 
 /// How a device counts time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,13 +4,16 @@ use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
+use super::capabilities::{Capabilities, Features};
+use super::clock::Clock;
+use super::diagnosis;
 use super::hub::Hub;
+use super::list::{Device, Protocol};
 use super::plug::Plug;
-use super::quirks::Quirks;
-use super::{Capabilities, Clock, Device, Features, Protocol, diagnosis};
-use crate::error::error;
-use crate::ffi::{Object, check, debug_as, lock, string};
-use crate::{Error, ErrorKind, Ownership, Result, sys};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::provider::Quirks;
+use crate::sys;
+use crate::util::{Object, Ownership, check, debug_as, lock, string};
 
 /// An open device, from which everything else is made. Clones share it, and it closes with its last user.
 #[derive(Clone)]

@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Context;
+use super::context::Context;
 use super::hub::{Hub, Untold};
-use crate::ffi::{c_enum, check, debug_as, string};
-use crate::wait::{self, Bell, Deadline};
-use crate::{Result, sys};
+use crate::error::Result;
+use crate::sys;
+use crate::util::wait::{self, Bell, Deadline};
+use crate::util::{c_enum, check, debug_as, string};
 
 c_enum! {
     /// What a device reports.

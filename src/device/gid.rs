@@ -3,12 +3,12 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::Context;
+use super::context::Context;
 use super::interfaces::{self, Address};
 use super::sysfs::gid_interface;
-use crate::error::error;
-use crate::ffi::c_enum;
-use crate::{Result, sys};
+use crate::error::{Result, error};
+use crate::sys;
+use crate::util::c_enum;
 
 /// A port's 128-bit address. On RoCE it is an IP address, with IPv4 mapped into IPv6.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]

@@ -5,10 +5,10 @@ use std::os::fd::BorrowedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::{DeviceEvent, DeviceEventKind};
-use crate::Result;
-use crate::ffi::lock;
-use crate::wait::{self, Bell};
+use super::event::{DeviceEvent, DeviceEventKind};
+use crate::error::Result;
+use crate::util::lock;
+use crate::util::wait::{self, Bell};
 
 /// How many events are kept for the program when the crate had to read them first. Older ones are dropped.
 const BACKLOG: usize = 1024;

@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use crate::Gid;
+use super::gid::Gid;
 use crate::cm::socket_address;
-use crate::ffi::string;
+use crate::util::string;
 
 /// An address of an interface.
 pub(super) struct Address {

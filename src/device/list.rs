@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use super::{Context, diagnosis};
-use crate::ffi::{Object, c_enum, debug_as, string};
-use crate::{Error, Result, sys};
+use super::context::Context;
+use super::diagnosis;
+use crate::error::{Error, Result};
+use crate::sys;
+use crate::util::{Object, c_enum, debug_as, string};
 
 c_enum! {
     /// The protocol that a device speaks. Program against [`Capabilities`](crate::Capabilities), not against this.

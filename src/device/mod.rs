@@ -11,7 +11,6 @@ mod interfaces;
 mod list;
 mod plug;
 mod port;
-mod quirks;
 mod removal;
 mod sysfs;
 

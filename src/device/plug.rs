@@ -6,8 +6,8 @@
 
 use std::ptr::null_mut;
 
-use crate::ffi::Object;
 use crate::sys;
+use crate::util::Object;
 
 /// An idle completion queue that lies across that offset.
 pub(super) struct Plug(Object<sys::ibv_cq>);

@@ -1,9 +1,9 @@
 //! Ports.
 
-use super::Context;
-use crate::error::error;
-use crate::ffi::{Object, c_enum, check};
-use crate::{Result, sys};
+use super::context::Context;
+use crate::error::{Result, error};
+use crate::sys;
+use crate::util::{Object, c_enum, check};
 
 c_enum! {
     /// Whether a port can carry traffic.

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::Context;
-use crate::ffi::{Object, check};
+use super::context::Context;
 use crate::sys;
+use crate::util::{Object, check};
 
 /// How long the kernel is given to take a removed device's objects apart, after it has begun to refuse commands.
 const TEARDOWN: Duration = Duration::from_secs(1);

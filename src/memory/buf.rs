@@ -5,11 +5,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::mr::Mr;
+use super::pd::Pd;
 use super::region::{Region, Registration};
-use super::{Mr, Pd};
-use crate::error::error;
-use crate::ffi::debug_as;
-use crate::{Error, Refused, Result, sys};
+use crate::error::{Error, Refused, Result, error};
+use crate::sys;
+use crate::util::debug_as;
 
 /// The size of the routing header that precedes every received datagram.
 pub(crate) const GRH_LEN: usize = 40;

@@ -1,9 +1,13 @@
 //! Making regions.
 
+use super::mr::Mr;
 use super::pages::Pages;
-use super::region::{Backing, Region};
-use super::{Access, Memory, Mr, Pd, Shared};
-use crate::{Features, Refused, Result, sys};
+use super::pd::Pd;
+use super::region::{Access, Backing, Memory, Region};
+use super::shared::Shared;
+use crate::device::Features;
+use crate::error::{Refused, Result};
+use crate::sys;
 
 /// Makes regions with settings other than the usual; from [`Pd::mr`].
 #[derive(Clone, Debug)]

@@ -4,12 +4,15 @@ use std::any::Any;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
+use super::builder::MrBuilder;
+use super::dm::DeviceMemory;
 use super::pages::Pages;
-use super::region::Registration;
-use super::{Access, DeviceMemory, Memory, MrBuilder, Pd, RemoteSlice};
-use crate::error::error;
-use crate::ffi::{Object, debug_as};
-use crate::{Error, ErrorKind, Result, sys};
+use super::pd::Pd;
+use super::region::{Access, Memory, Registration};
+use super::remote::RemoteSlice;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::sys;
+use crate::util::{Object, debug_as};
 
 /// A registration, and what must outlive it.
 struct Inner {

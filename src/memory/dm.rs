@@ -3,9 +3,10 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use crate::error::error;
-use crate::ffi::{Object, check, debug_as};
-use crate::{Context, Error, Features, Result, sys};
+use crate::device::{Context, Features};
+use crate::error::{Error, Result, error};
+use crate::sys;
+use crate::util::{Object, check, debug_as};
 
 /// Providers copy whole words of this size, through pointers that they take to be aligned.
 const WORD: usize = size_of::<u32>();
@@ -124,7 +125,7 @@ impl DeviceMemory {
         return match unsafe { sys::ibv_dm_export_dmabuf_fd(self.as_raw()) } {
             // SAFETY: the descriptor is new, and the caller's to close.
             fd @ 0.. => Ok(unsafe { std::os::fd::FromRawFd::from_raw_fd(fd) }),
-            _ => Err(self.context().failed(crate::ffi::errno(), "ibv_dm_export_dmabuf_fd", "export device memory")),
+            _ => Err(self.context().failed(crate::util::errno(), "ibv_dm_export_dmabuf_fd", "export device memory")),
         };
         #[cfg(not(rdma_core_has = "ibv_dm_export_dmabuf_fd"))]
         Err(error!(

@@ -1,8 +1,8 @@
 //! Keeping registered memory in place across `fork`.
 
-use crate::error::error;
-use crate::ffi::{c_enum, check};
-use crate::{Error, ErrorKind, Result, sys};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::sys;
+use crate::util::{c_enum, check};
 
 c_enum! {
     /// Whether a process that forks keeps the pages that the device knows.

@@ -3,11 +3,13 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::region::{Backing, Region, Registration};
-use super::{Access, Mr, Pd, RemoteSlice};
-use crate::error::error;
-use crate::ffi::debug_as;
-use crate::{Refused, Result, sys};
+use super::mr::Mr;
+use super::pd::Pd;
+use super::region::{Access, Backing, Region, Registration};
+use super::remote::RemoteSlice;
+use crate::error::{Refused, Result, error};
+use crate::sys;
+use crate::util::debug_as;
 
 /// Registered bytes that never change, so any number of threads, outgoing requests and reading peers can use them at
 /// once; from [`Mr::freeze`]. Clones share it.

@@ -30,6 +30,5 @@ pub use remote::RemoteSlice;
 pub use shared::Shared;
 
 pub(crate) use buf::GRH_LEN;
-pub(crate) use mw::tick;
 pub(crate) use region::Registration;
 pub(crate) use remote::bounds;

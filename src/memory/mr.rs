@@ -4,11 +4,12 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::region::{Backing, Region, Registration};
-use super::{Buf, Memory, Pd};
-use crate::error::error;
-use crate::ffi::{Object, debug_as};
-use crate::{Ownership, Refused, Result, sys};
+use super::buf::Buf;
+use super::pd::Pd;
+use super::region::{Backing, Memory, Region, Registration};
+use crate::error::{Refused, Result, error};
+use crate::sys;
+use crate::util::{Object, Ownership, debug_as};
 
 /// Registered memory that no peer can reach; from [`Pd::alloc`] or [`Pd::register`].
 ///

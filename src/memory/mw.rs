@@ -1,19 +1,14 @@
 //! Memory windows.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-
-use super::Pd;
-use crate::ffi::{Object, debug_as};
-use crate::{Features, Result, sys};
+use super::pd::Pd;
+use crate::device::Features;
+use crate::error::Result;
+use crate::sys;
+use crate::util::tick;
+use crate::util::{Object, debug_as};
 
 /// A key has 8 bits that change with each binding, so it comes round again after 256.
 const HALF_OF_THE_KEYS: u8 = 128;
-
-/// A reading of a counter that orders events across threads: later calls give larger numbers.
-pub(crate) fn tick() -> u64 {
-    static CLOCK: AtomicU64 = AtomicU64::new(1);
-    CLOCK.fetch_add(1, Ordering::AcqRel)
-}
 
 /// The two kinds of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

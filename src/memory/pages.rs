@@ -4,9 +4,8 @@ use std::ptr::NonNull;
 
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::Memory;
-use crate::error::error;
-use crate::{Error, ErrorKind, Result};
+use super::region::Memory;
+use crate::error::{Error, ErrorKind, Result, error};
 
 /// Whole zeroed pages that hold nothing else.
 pub(super) struct Pages {

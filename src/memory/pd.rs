@@ -6,8 +6,10 @@ use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use crate::ffi::{Object, debug_as, lock};
-use crate::{Context, Features, Ownership, Result, sys};
+use crate::device::{Context, Features};
+use crate::error::Result;
+use crate::sys;
+use crate::util::{Object, Ownership, debug_as, lock};
 
 /// The access flags of [`Pd::implicit`].
 pub(super) const IMPLICIT: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ON_DEMAND;

@@ -2,10 +2,16 @@
 
 use std::ops::RangeBounds;
 
-use super::{Buf, Frozen, Mr, Registration, Shared, bounds};
-use crate::error::error;
-use crate::ffi::check;
-use crate::{Features, Result, sys};
+use super::buf::Buf;
+use super::frozen::Frozen;
+use super::mr::Mr;
+use super::region::Registration;
+use super::remote::bounds;
+use super::shared::Shared;
+use crate::device::Features;
+use crate::error::{Result, error};
+use crate::sys;
+use crate::util::check;
 
 /// A segment's length has 32 bits.
 const STEP: u64 = 1 << 30;

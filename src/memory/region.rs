@@ -7,11 +7,12 @@ use std::ptr::NonNull;
 use rustix::process::{Resource, getrlimit};
 
 use super::pages::Pages;
-use super::pd::IMPLICIT;
-use super::{Pd, RemoteSlice};
-use crate::error::error;
-use crate::ffi::Object;
-use crate::{Error, ErrorKind, Features, Result, sys};
+use super::pd::{IMPLICIT, Pd};
+use super::remote::RemoteSlice;
+use crate::device::Features;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::sys;
+use crate::util::Object;
 
 bitflags::bitflags! {
     /// What peers may do to memory.

@@ -2,8 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use crate::error::error;
-use crate::{Error, Result};
+use crate::error::{Error, Result, error};
 
 const VERSION: u8 = 1;
 

@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::pages::Pages;
-use super::region::{Backing, Region, Registration};
-use super::{Access, Pd, RemoteSlice};
-use crate::error::error;
-use crate::ffi::debug_as;
-use crate::{Error, Result, sys};
+use super::pd::Pd;
+use super::region::{Access, Backing, Region, Registration};
+use super::remote::RemoteSlice;
+use crate::error::{Error, Result, error};
+use crate::sys;
+use crate::util::debug_as;
 
 const WORD: usize = size_of::<u64>();
 

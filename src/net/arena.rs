@@ -4,7 +4,10 @@ use std::collections::VecDeque;
 
 use super::queue::Queue;
 use super::wire::ALIGN;
-use crate::{Access, Attached, Qp, Result, Shared, Span};
+use crate::error::Result;
+use crate::memory::{Access, Shared};
+use crate::qp::Qp;
+use crate::request::{Attached, Span};
 
 /// For a block that stays taken until it is [released](Arena::release).
 pub const HELD: u64 = u64::MAX;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::failure;
 use super::message::{Heap, Pool};
 use super::places::Place;
-use crate::Result;
+use crate::error::Result;
 
 /// A message, or the start of one, that has left its slots.
 pub(super) enum Body {

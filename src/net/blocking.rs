@@ -8,7 +8,8 @@ use super::link::{Link, Operation, Side};
 use super::signals::Bell;
 use super::waiters::Ticket;
 use super::{failure, lock};
-use crate::{Error, Features, Result};
+use crate::device::Features;
+use crate::error::{Error, Result};
 
 /// How often a spinning thread looks at the descriptors, and how long one sleeps that could not get a bell.
 const GLANCE: Duration = Duration::from_millis(10);

@@ -5,7 +5,7 @@ use super::failure;
 use super::flow::Phase;
 use super::link::{Operation, Side};
 use super::wire::Frame;
-use crate::Result;
+use crate::error::Result;
 
 /// How far this side has come towards the end.
 #[derive(Default)]

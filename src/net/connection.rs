@@ -10,14 +10,19 @@ use std::time::{Duration, Instant};
 use super::close::{Close, Flush, Shutdown};
 use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
 use super::link::{Link, Side};
+use super::message::Message;
+use super::options::ConnectionOptions;
 use super::receive::{Recv, RecvInto, prepare_recv};
 use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
 use super::send::{Send, SendVectored};
 use super::send_from::SendFrom;
-use super::{ConnectionOptions, Message, Stream};
+use super::stream::Stream;
+use crate::cm::CmId;
+use crate::error::Result;
+use crate::memory::{Pd, RemoteSlice, Shared};
+use crate::request::Attachable;
 #[cfg(doc)]
 use crate::{Access, ErrorKind::*, Features, Frozen, Listener};
-use crate::{Attachable, CmId, Pd, RemoteSlice, Result, Shared};
 
 /// A reliable connection for messages and one-sided operations, the same on InfiniBand, RoCE and iWARP.
 ///

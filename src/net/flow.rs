@@ -3,7 +3,8 @@
 use super::failure;
 use super::invitations::{INVITATIONS, Invitations};
 use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Hello, Part};
-use crate::{RemoteSlice, Result};
+use crate::error::Result;
+use crate::memory::RemoteSlice;
 
 /// Receives beyond the slots, for the frames that need no credit: seven `Credit`s, since each returns a batch, of which
 /// there are three in the slots and four in the window; one each of `Answer`, `Shutdown` and `Close`; and the open

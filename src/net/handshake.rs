@@ -6,12 +6,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use super::engine::{Engine, Resources};
+use super::engine::Engine;
+use super::engine::Resources;
 use super::link::{Link, Operation, Side};
+use super::options::ConnectionOptions;
 use super::signals::{Bell, Set};
 use super::wire::{Hello, Refusal};
-use super::{ConnectionOptions, failure, lock, system};
-use crate::{CmEventKind, CmId, Error, ErrorKind, Pd, Result};
+use super::{failure, lock, system};
+use crate::cm::{CmEventKind, CmId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Pd;
 
 /// How many handshakes a listener has under way. With that many, a new one takes the place of the oldest.
 /// It is the kernel's backlog, so that no burst of honest clients pushes its own members out.

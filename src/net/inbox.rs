@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use super::aside::{Aside, Body};
 use super::engine::Engine;
-use super::message::Pool;
+use super::message::{Message, Pool};
 use super::places::{Place, Prepared};
 use super::wire::{Frame, HEADER_LEN, Part};
-use super::{Message, failure, sizes};
-use crate::{Buf, RemoteSlice, Result, Shared};
+use super::{failure, sizes};
+use crate::error::Result;
+use crate::memory::{Buf, RemoteSlice, Shared};
 
 pub(super) struct Inbox {
     window: Option<Shared>,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use crate::RemoteSlice;
+use crate::memory::RemoteSlice;
 
 /// How many invitations can be open at once.
 pub const INVITATIONS: usize = 4;

@@ -14,8 +14,8 @@ use super::close::Flush;
 use super::link::Link;
 use super::lock;
 use super::signals::{Set, sleep};
-use crate::ErrorKind;
-use crate::exit::at_exit;
+use crate::error::ErrorKind;
+use crate::util::at_exit;
 
 /// How long a drop waits for the peer's device before it takes the peer for silent.
 const GRACE: Duration = Duration::from_millis(200);

@@ -14,7 +14,8 @@ use super::engine::Engine;
 use super::signals::{Raised, Signals};
 use super::waiters::{Ticket, Waiters};
 use super::{failure, lock};
-use crate::{Error, ErrorKind, Pd, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Pd;
 
 /// The direction that an operation belongs to, for its timeout and for an event loop's wake-ups.
 #[derive(Clone, Copy, Debug)]

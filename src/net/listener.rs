@@ -7,10 +7,13 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
+use super::connection::Connection;
+use super::failure;
 use super::handshake::{Acceptor, unknown_name};
+use super::options::ConnectionOptions;
 use super::signals::sleep;
-use super::{Connection, ConnectionOptions, failure};
-use crate::{Error, ErrorKind, Pd, Result};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::Pd;
 
 /// Accepts [`Connection`]s. For bytes, turn each [`into_stream`](Connection::into_stream).
 ///

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
 use super::{failure, lock};
-use crate::Result;
+use crate::error::Result;
 
 /// The longest message that lies in its [`Message`].
 const SHORT: usize = 64;

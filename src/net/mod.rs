@@ -43,7 +43,7 @@ pub use stream::{ReadHalf, Stream, WriteHalf};
 use std::ops::{Bound, Range, RangeBounds};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use crate::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 
 /// Makes an [`Error`] of a kind from a format string.
 macro_rules! failure {

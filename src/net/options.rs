@@ -5,7 +5,9 @@ use std::time::Duration;
 
 use super::wire::WINDOWS;
 use super::{failure, lock};
-use crate::{Context, Features, Pd, Result};
+use crate::device::{Context, Features};
+use crate::error::Result;
+use crate::memory::Pd;
 
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 /// Longer than a wake-up takes, or two sides that have slept once would go on waking each other.

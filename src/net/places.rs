@@ -6,7 +6,8 @@ use std::ops::{Range, RangeBounds};
 use super::engine::Engine;
 use super::wire::Frame;
 use super::{failure, within};
-use crate::{Access, RemoteSlice, Result, Shared};
+use crate::error::Result;
+use crate::memory::{Access, RemoteSlice, Shared};
 
 /// The most places that can be prepared.
 const MOST: usize = 64;

@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use crate::Result;
+use crate::error::Result;
 
 /// A source that is copied on its way out.
 pub trait Plain {

@@ -1,7 +1,11 @@
 //! A send queue whose requests are numbered, so that one count says how far it has come.
 
 use super::wire::{BEACON_LEN, Hello};
-use crate::{Attached, Carries, Features, Gather, Qp, Reliable, RemoteSlice, Request, Result, Scatter, Shared, op};
+use crate::device::Features;
+use crate::error::Result;
+use crate::memory::{RemoteSlice, Shared};
+use crate::qp::Qp;
+use crate::request::{Attached, Carries, Gather, Reliable, Request, Scatter, op};
 
 /// Marks, in a token, a request whose completion shows that the peer is there.
 const SIGN_OF_LIFE: u64 = 1 << 63;

@@ -3,11 +3,12 @@
 use std::io::IoSliceMut;
 use std::ops::RangeBounds;
 
-use super::Message;
 use super::engine::Engine;
 use super::link::{Operation, Side};
+use super::message::Message;
 use super::places::Place;
-use crate::{Result, Shared};
+use crate::error::Result;
+use crate::memory::Shared;
 
 /// Takes the next message. All of its progress is the engine's, so nothing is lost if it is dropped.
 pub struct Recv;

@@ -8,10 +8,10 @@ use super::arena::{Arena, HELD};
 use super::engine::{Engine, SEGMENTS};
 use super::link::{Operation, Side};
 use super::{failure, ready, within};
-use crate::{
-    Access, Attachable, Attached, DeviceRegion, Features, Frozen, NullRegion, RemoteSlice, Request, Result, Shared,
-    Span,
-};
+use crate::device::Features;
+use crate::error::Result;
+use crate::memory::{Access, DeviceRegion, Frozen, NullRegion, RemoteSlice, Shared};
+use crate::request::{Attachable, Attached, Request, Span};
 
 /// The most bytes in one request, so that a long transfer gives signs of life and lets others in.
 pub(super) const LONGEST: usize = 1 << 20;

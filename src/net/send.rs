@@ -9,7 +9,8 @@ use super::link::{Operation, Side};
 use super::plain::{Plain, Tail};
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
 use super::{failure, ready};
-use crate::{Error, Request, Result};
+use crate::error::{Error, Result};
+use crate::request::Request;
 
 pub(super) struct Outbox {
     /// Plain slices are copied here for the device to read.

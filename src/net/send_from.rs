@@ -10,7 +10,9 @@ use super::ready;
 use super::remote::{LONGEST, Registered};
 use super::send::Progress;
 use super::wire::{CONTROL_LEN, Frame, HEADER_LEN};
-use crate::{Attachable, Frozen, RemoteSlice, Request, Result};
+use crate::error::Result;
+use crate::memory::{Frozen, RemoteSlice};
+use crate::request::{Attachable, Request};
 
 /// A registered message longer than this goes to a place of the receiver's, which saves a copy. Without an
 /// invitation that takes an offer, and so a round trip.

@@ -9,7 +9,9 @@ use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 
 use super::system;
-use crate::{CompletionChannel, EventChannel, Result};
+use crate::cm::EventChannel;
+use crate::cq::CompletionChannel;
+use crate::error::Result;
 
 /// A descriptor that is readable from when it is rung until it is silenced.
 #[derive(Debug)]

@@ -7,10 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Connection;
+use super::connection::Connection;
 use super::receive::RecvBytes;
 use super::send::SendBytes;
-use crate::Result;
+use crate::error::Result;
 
 /// A reliable stream of bytes, to use as a `TcpStream` is; from [`connect`](Self::connect) or
 /// [`Connection::into_stream`]. Failure, dropping and event loops are as for a [`Connection`].

@@ -1,7 +1,8 @@
 //! The protocol's bytes, as `docs/protocol.md` specifies them. All numbers are big-endian.
 
 use super::failure;
-use crate::{Error, RemoteSlice, Result};
+use crate::error::{Error, Result};
+use crate::memory::RemoteSlice;
 
 const MAGIC: [u8; 4] = *b"RDMV";
 const VERSION: u8 = 1;

@@ -10,16 +10,20 @@ use std::time::{Duration, Instant};
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::driver::{Driver, Owner};
+use super::events::EventChannel;
+use super::stream::Stream;
 use super::timer::timeout;
-use super::{EventChannel, Stream};
+use crate::cm::{CmEventKind, CmId, PortSpace};
+use crate::error::Result;
+use crate::memory::{Pd, RemoteSlice, Shared};
 use crate::net::close::{Close, Flush, Shutdown};
 use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
 use crate::net::receive::{Recv, RecvInto, prepare_recv};
 use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
 use crate::net::send::{Send, SendVectored};
 use crate::net::send_from::SendFrom;
-use crate::net::within;
-use crate::{Attachable, CmEventKind, CmId, ConnectionOptions, Message, Pd, PortSpace, RemoteSlice, Result, Shared};
+use crate::net::{ConnectionOptions, Message, within};
+use crate::request::Attachable;
 
 /// A [`Connection`](crate::Connection) whose calls are awaited. Each means what it does there, with the same errors.
 ///

@@ -12,8 +12,9 @@ use tokio::task::coop::{poll_proceed, unconstrained};
 
 use super::sorted::{Place, Sorted};
 use super::watched::{poll_edge, register};
+use crate::completion::{Completion, Fields};
+use crate::error::Result;
 use crate::net::{failure, lock};
-use crate::{Completion, Fields, Result};
 
 /// A [completion queue](crate::Cq) that any number of tasks can await. Make its queue pairs first, or later through
 /// [`with`](Self::with).

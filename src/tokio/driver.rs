@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::watched::Watched;
-use crate::Result;
+use crate::error::Result;
 use crate::net::close::Flush;
 use crate::net::link::{Link, Operation};
 use crate::net::waiters::Ticket;

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::watched::Watched;
-use crate::{CmEvent, DeviceEvent, Result};
+use crate::cm::CmEvent;
+use crate::device::DeviceEvent;
+use crate::error::Result;
 
 macro_rules! awaitable {
     ($(#[$doc:meta])* $name:ident gives $event:ty) => {

@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use super::Connection;
+use super::connection::Connection;
 use super::driver::Driver;
 use super::watched::Watched;
+use crate::error::{Error, Result};
+use crate::memory::Pd;
+use crate::net::ConnectionOptions;
 use crate::net::handshake::{Acceptor, unknown_name};
-use crate::{ConnectionOptions, Error, Pd, Result};
 
 /// Accepts [`Connection`]s, as the [blocking one](crate::Listener) does.
 pub struct Listener {

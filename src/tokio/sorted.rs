@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::task::Waker;
 
-use crate::{Completion, Fields};
+use crate::completion::{Completion, Fields};
 
 /// One future: the token that it claims, or none if it takes what is unclaimed, and its number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -9,9 +9,9 @@ use std::task::{Context, Poll, ready};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::ToSocketAddrs;
 
-use super::Connection;
+use super::connection::Connection;
 use super::driver::Driver;
-use crate::Result;
+use crate::error::Result;
 use crate::net::close::Shutdown;
 use crate::net::receive::RecvBytes;
 use crate::net::send::SendBytes;

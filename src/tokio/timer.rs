@@ -5,7 +5,7 @@ use std::task::{Poll, ready};
 use std::time::Duration;
 
 use super::watched::{poll_edge, register};
-use crate::Result;
+use crate::error::Result;
 use crate::net::signals::Timer;
 
 /// What `future` gives, or `None` if `limit` passes first.

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::Result;
+use crate::error::Result;
 use crate::net::waiters::{Ticket, Waiters};
 use crate::net::{failure, system};
 

@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::net::SocketAddr;
 
 use super::{Check, Finding, cgroup, checks, diagnose};
-use crate::device::{interfaces, spare_descriptors, sysfs};
-use crate::{Error, ErrorKind};
+use crate::device::list::spare_descriptors;
+use crate::device::{interfaces, sysfs};
+use crate::error::{Error, ErrorKind};
 
 fn faults() -> impl Iterator<Item = Finding> {
     diagnose().into_iter().filter(|finding| finding.is_fault)

@@ -5,8 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use super::{Check, Finding};
+use crate::device::list::Device;
 use crate::device::sysfs::{DEVICES, names, read};
-use crate::{Device, ErrorKind};
+use crate::error::ErrorKind;
 
 const NODES: &str = "/sys/class/infiniband_verbs";
 

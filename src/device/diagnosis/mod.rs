@@ -6,9 +6,9 @@ mod checks;
 
 use std::fmt;
 
-use super::Device;
+use super::list::Device;
 use super::sysfs::{self, DEVICES};
-use crate::ErrorKind;
+use crate::error::ErrorKind;
 
 pub(crate) use blame::{no_rdma, no_rdma_cm, over_limit, unusable, unusable_towards};
 

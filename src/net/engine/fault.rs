@@ -3,10 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use crate::completion::{Completion, Op, Status};
+use crate::error::{Error, ErrorKind, Result};
 use crate::net::failure;
 use crate::net::flow::Phase;
 use crate::net::sizes::RECEIVES;
-use crate::{Completion, Error, ErrorKind, Op, Result, Status};
 
 /// How long a device may take to give back the requests of a failed queue pair. It needs no answer from the peer for that.
 const STOP_LIMIT: Duration = Duration::from_secs(2);

@@ -3,10 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use crate::cm::CmEventKind;
+use crate::error::{Error, Result};
+use crate::net::failure;
 use crate::net::flow::Phase;
+use crate::net::options::ConnectionOptions;
 use crate::net::wire::{Frame, Hello, Refusal};
-use crate::net::{ConnectionOptions, failure};
-use crate::{CmEventKind, Error, Result};
 
 /// The timer ticks four times in the peer timeout. The second since a sign of life sends a probe, and the
 /// fourth is the verdict.

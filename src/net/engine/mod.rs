@@ -11,17 +11,22 @@ use std::time::{Duration, Instant};
 
 pub use resources::Resources;
 
-use super::ConnectionOptions;
 use super::arena::Arena;
 use super::close::Ending;
 use super::flow::{Flow, Phase};
 use super::inbox::Inbox;
+use super::options::ConnectionOptions;
 use super::queue::Queue;
 use super::send::Outbox;
 use super::signals::{Raised, Signals};
 use super::sizes::{RECEIVES, SLACK, SLOTS};
 use super::wire::{BEACON_LEN, Frame, HEADER_LEN, Hello};
-use crate::{Buf, CmId, Completion, Cq, Error, Features, Op, Protocol, Result, Shared, Status};
+use crate::cm::CmId;
+use crate::completion::{Completion, Op, Status};
+use crate::cq::Cq;
+use crate::device::{Features, Protocol};
+use crate::error::{Error, Result};
+use crate::memory::{Buf, Shared};
 
 /// A header and 64 bytes, which is all that siw takes.
 pub const INLINE: usize = HEADER_LEN + 64;

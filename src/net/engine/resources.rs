@@ -3,13 +3,19 @@
 use std::sync::Arc;
 
 use super::{INLINE, SEGMENTS};
-use crate::net::ConnectionOptions;
+use crate::cm::CmId;
+use crate::cq::Cq;
+use crate::device::Features;
+use crate::error::{ErrorKind, Result};
+use crate::memory::{Access, Shared};
 use crate::net::arena::Arena;
+use crate::net::options::ConnectionOptions;
 use crate::net::queue::Queue;
 use crate::net::signals::Signals;
 use crate::net::sizes::{self, RECEIVES, SLOT_SIZE};
 use crate::net::wire::BEACON_LEN;
-use crate::{Access, Attached, CmId, Cq, ErrorKind, Features, Qp, Result, Shared};
+use crate::qp::Qp;
+use crate::request::Attached;
 
 /// What a connection needs of its device and the system.
 pub struct Resources {

@@ -1,0 +1,256 @@
+//! Asking the provider for a queue pair's capacities, and finding out which of them it has refused.
+//!
+//! Devices report no limit for inline data, and the real limit of a depth depends on the size of an entry. A provider
+//! answers a request for too much with a bare `EINVAL`, or grants less and says so only in the attributes.
+
+use std::ptr::null_mut;
+
+use super::builder::QpBuilder;
+use super::end::lock_numbers;
+use super::scatter_to_cqe::{self, Unscattered};
+use super::shared::{Created, RECV, SEND};
+use crate::device::Features;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::memory::Pd;
+use crate::request::Transport;
+use crate::sys;
+use crate::util::Object;
+
+const DEFAULT_INLINE: u32 = 64;
+/// No device takes this much inline. Some providers' arithmetic overflows on far larger numbers.
+const TOO_MUCH_INLINE: u32 = 4096;
+
+impl Pd {
+    /// The most that [`QpBuilder::max_inline`] can be; a very deep send queue may allow less. Devices do not report it,
+    /// so the first call finds it by trial.
+    ///
+    /// # Errors
+    /// If no queue pair can be created.
+    pub fn max_inline(&self) -> Result<usize> {
+        let (context, builder) = (self.context(), self.qp().send_depth(1).recv_depth(1));
+        if let Some(&known) = context.max_inline_cache().get() {
+            return Ok(known as usize);
+        }
+        let cq = context.cq(2).no_channel().build_raw()?;
+        let (domain, cqs) = (self.as_raw(), [cq.as_raw(); 2]);
+        let most = if context.capabilities().has(Features::RELIABLE) {
+            Order { builder: &builder, domain, cqs }.most_inline(TOO_MUCH_INLINE)
+        } else {
+            Order { builder: &builder.datagram(), domain, cqs }.most_inline(TOO_MUCH_INLINE)
+        };
+        let most = most.map_err(|errno| context.failed(errno, "ibv_create_qp", "create a queue pair"))?;
+        Ok(*context.max_inline_cache().get_or_init(|| most) as usize)
+    }
+}
+
+/// The largest value from `least` to before `fails` that `works`, given that `least` does.
+fn bisect(mut least: u32, mut fails: u32, works: impl Fn(u32) -> bool) -> u32 {
+    while fails.saturating_sub(least) > 1 {
+        let middle = least + (fails - least) / 2;
+        *(if works(middle) { &mut least } else { &mut fails }) = middle;
+    }
+    least
+}
+
+/// A queue pair to be created. The domain and the completion queues are alive as long as this is.
+pub(crate) struct Order<'a, T: Transport> {
+    pub(crate) builder: &'a QpBuilder<T>,
+    pub(crate) domain: *mut sys::ibv_pd,
+    pub(crate) cqs: [*mut sys::ibv_cq; 2],
+}
+
+/// The capacities other than inline data, each with the builder's name for it.
+type Capacity = (&'static str, fn(&mut sys::ibv_qp_cap) -> &mut u32);
+const CAPACITIES: [Capacity; 4] = [
+    ("max_send_sge", |cap| &mut cap.max_send_sge),
+    ("max_recv_sge", |cap| &mut cap.max_recv_sge),
+    ("send_depth", |cap| &mut cap.max_send_wr),
+    ("recv_depth", |cap| &mut cap.max_recv_wr),
+];
+
+impl<T: Transport> Order<'_, T> {
+    /// The queue pair, and how many bytes it takes inline.
+    pub(crate) fn fill(&self) -> Result<(Created, u32)> {
+        let asked = self.builder.settings.max_inline;
+        let mut inline = asked.unwrap_or(DEFAULT_INLINE);
+        let mut created = self.create(inline);
+        if created.as_ref().is_err_and(|&errno| errno == libc::EINVAL || (errno == libc::ENOMEM && asked.is_none()))
+            && inline > 0
+            && let Ok(most) = self.most_inline(inline)
+        {
+            (inline, created) = (most, self.create(most));
+        }
+        let (created, granted) = created.map_err(|errno| self.explain(errno))?;
+        match asked {
+            Some(asked) if asked > inline.min(granted) => {
+                self.discard(created);
+                let (name, depth) = (self.builder.pd.context().name(), self.builder.settings.send_depth);
+                let most = self.most_inline(asked).unwrap_or(0);
+                Err(error!(
+                    InlineTooLarge,
+                    "QpBuilder::max_inline cannot be {asked}: {name} allows {most} with a send_depth of {depth}"
+                ))
+            }
+            _ => Ok((created, inline.min(granted))),
+        }
+    }
+
+    /// The most inline data below `fails` that is granted, or the error for none at all.
+    fn most_inline(&self, fails: u32) -> Result<u32, i32> {
+        self.try_out(self.capacities(0))?;
+        let works = |inline| self.try_out(self.capacities(inline)).is_ok_and(|granted| granted >= inline);
+        Ok(bisect(0, fails.min(TOO_MUCH_INLINE), works))
+    }
+
+    /// Why the queue pair cannot be created, whatever its inline data.
+    #[cold]
+    fn explain(&self, errno: i32) -> Error {
+        let QpBuilder { pd, settings, flags, srq, .. } = self.builder;
+        let (name, transport) = (pd.context().name(), T::NAME);
+        if (T::TYPE, errno) == (sys::IBV_QPT_RAW_PACKET, libc::EPERM) {
+            let message = "a raw packet queue pair needs CAP_NET_RAW (`setcap cap_net_raw+ep PROGRAM`, or root)";
+            return Error::explained(ErrorKind::PermissionDenied, errno, message.into());
+        }
+        if errno == libc::EINVAL
+            && let Some(message) = self.refused_capacity()
+        {
+            return Error::explained(ErrorKind::InvalidInput, errno, message);
+        }
+        if matches!(errno, libc::EOPNOTSUPP | libc::EINVAL) {
+            let what = match (*flags, srq) {
+                (0, None) => format!("{transport} queue pairs"),
+                (0, Some(_)) => format!("{transport} queue pairs with an Srq"),
+                _ if T::DATAGRAM => "QpBuilder::block_own_multicast".into(),
+                _ => "QpBuilder::strip_vlan".into(),
+            };
+            return Error::explained(ErrorKind::Unsupported, errno, format!("{name} does not support {what}"));
+        }
+        let (send, recv) = (settings.send_depth, settings.recv_depth);
+        let action = format_args!("create a {transport} queue pair with depths {send} and {recv}");
+        pd.context().failed(errno, "ibv_create_qp", action)
+    }
+
+    /// Raises the capacities from their least one by one, and describes the first that is refused. Finds none if not
+    /// even the least queue pair can be created.
+    fn refused_capacity(&self) -> Option<String> {
+        let (mut asked, mut cap) = (self.capacities(0), self.capacities(0));
+        for (setting, field) in CAPACITIES {
+            *field(&mut cap) = (1 + self.hidden(setting)).min(*field(&mut asked));
+        }
+        self.try_out(cap).ok()?;
+        for (setting, field) in CAPACITIES {
+            let (least, wanted) = (*field(&mut cap), *field(&mut asked));
+            let works = |value| {
+                let mut trial = cap;
+                *field(&mut trial) = value;
+                self.try_out(trial).is_ok()
+            };
+            if least < wanted && !works(wanted) {
+                let (name, hidden) = (self.builder.pd.context().name(), self.hidden(setting));
+                let (wanted, most) = (wanted - hidden, bisect(least, wanted, works) - hidden);
+                return Some(format!(
+                    "QpBuilder::{setting} cannot be {wanted}: {name} allows {most} for such a queue pair"
+                ));
+            }
+            *field(&mut cap) = wanted;
+        }
+        None
+    }
+
+    /// What the crate adds to a setting: a datagram's routing header takes a segment.
+    fn hidden(&self, setting: &str) -> u32 {
+        (T::DATAGRAM && setting == "max_recv_sge").into()
+    }
+
+    fn capacities(&self, inline: u32) -> sys::ibv_qp_cap {
+        let (settings, own_receives) = (&self.builder.settings, u32::from(self.builder.has_receives()));
+        // siw takes no depth of 0.
+        sys::ibv_qp_cap {
+            max_send_wr: settings.send_depth.max(1),
+            max_recv_wr: own_receives * settings.recv_depth.max(1),
+            max_send_sge: settings.max_send_sge,
+            max_recv_sge: own_receives * (settings.max_recv_sge + u32::from(T::DATAGRAM)),
+            max_inline_data: inline.min(TOO_MUCH_INLINE),
+        }
+    }
+
+    fn create(&self, inline: u32) -> Result<(Created, u32), i32> {
+        self.create_with(self.capacities(inline))
+    }
+
+    /// Creates a queue pair and destroys it again. Returns the inline data that it was granted.
+    fn try_out(&self, cap: sys::ibv_qp_cap) -> Result<u32, i32> {
+        let (created, inline) = self.create_with(cap)?;
+        self.discard(created);
+        Ok(inline)
+    }
+
+    fn discard(&self, created: Created) {
+        // SAFETY: the queue pair was just made, and nothing else knows of it.
+        self.builder.pd.context().destroy(&created.raw, |raw| unsafe { sys::ibv_destroy_qp(raw) });
+    }
+
+    /// The queue pair, and the inline data that it was granted. Less of anything else counts as a refusal.
+    fn create_with(&self, mut cap: sys::ibv_qp_cap) -> Result<(Created, u32), i32> {
+        let QpBuilder { pd, srq, flags, .. } = self.builder;
+        let (context, quirks) = (pd.context(), pd.context().quirks());
+        let attr = sys::ibv_qp_init_attr_ex {
+            send_cq: self.cqs[SEND],
+            recv_cq: self.cqs[RECV],
+            srq: srq.as_ref().map_or(null_mut(), |srq| srq.raw()),
+            cap,
+            qp_type: T::TYPE,
+            comp_mask: sys::IBV_QP_INIT_ATTR_PD | if *flags == 0 { 0 } else { sys::IBV_QP_INIT_ATTR_CREATE_FLAGS },
+            create_flags: *flags,
+            pd: self.domain,
+            ..Default::default()
+        };
+        let scatters = matches!(T::TYPE, sys::IBV_QPT_RC | sys::IBV_QPT_UC) && scatter_to_cqe::is_on(context);
+        let unscattered = Unscattered::of(context).filter(|_| scatters && (srq.is_some() || cap.max_recv_sge > 1));
+        let attempt = |mut attr: sys::ibv_qp_init_attr_ex, wr_api| {
+            let _numbers = lock_numbers(context);
+            // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, the last call is
+            // `ibv_create_qp`.
+            let raw = Object::created(unsafe {
+                match unscattered {
+                    Some(provider) => provider.create_qp(context, &mut attr),
+                    None => sys::ibv_create_qp_ex(context.as_raw(), &mut attr),
+                }
+            })?;
+            let scatters = [false, scatters && unscattered.is_none()];
+            Ok::<_, i32>((Created { wr_api, scatters, ..Created::plain(raw) }, attr.cap))
+        };
+        // With `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair rather than be refused.
+        let with_wr_api = (quirks.wr_api && !T::XRC && T::TYPE != sys::IBV_QPT_RAW_PACKET).then(|| {
+            let comp_mask = attr.comp_mask | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            let send_ops_flags = operations(T::TYPE, context.capabilities().features).into();
+            attempt(sys::ibv_qp_init_attr_ex { comp_mask, send_ops_flags, ..attr }, true)
+        });
+        let (created, mut granted) = with_wr_api.and_then(Result::ok).map_or_else(|| attempt(attr, false), Ok)?;
+        if CAPACITIES.iter().any(|(_, field)| field(&mut granted) < field(&mut cap)) {
+            self.discard(created);
+            return Err(libc::EINVAL);
+        }
+        Ok((created, if quirks.ignores_inline { 0 } else { granted.max_inline_data }))
+    }
+}
+
+/// Every operation that can be posted. mlx5 sizes its queue entries from this, for `ibv_post_send` too.
+fn operations(kind: u32, features: Features) -> u32 {
+    let when = |needed: Features, flags: u32| if features.intersects(needed) { flags } else { 0 };
+    let sends = sys::IBV_QP_EX_WITH_SEND | sys::IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let connected = sends
+        | sys::IBV_QP_EX_WITH_RDMA_WRITE
+        | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | when(Features::SEND_WITH_INVALIDATE, sys::IBV_QP_EX_WITH_SEND_WITH_INV)
+        | when(Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_BIND_MW);
+    let reliable = connected
+        | sys::IBV_QP_EX_WITH_RDMA_READ
+        | when(Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_LOCAL_INV)
+        | when(Features::ATOMICS, sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
+    match kind {
+        sys::IBV_QPT_RC => reliable,
+        sys::IBV_QPT_UC => connected,
+        _ => sends,
+    }
+}

@@ -1,0 +1,159 @@
+//! Everything about a queue pair but posting.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use super::attr::{QpAttr, QpState};
+use super::shared::QpShared;
+use crate::completion::Op;
+use crate::completion::cause::Cause;
+use crate::device::{Features, Gid};
+use crate::error::{Error, Result, error};
+use crate::memory::Pd;
+use crate::request::{Attachable, Attached, Datagram, Reliable, Transport};
+use crate::sys;
+use crate::util::{check, debug_as, lock};
+
+/// Connects, inspects and stops a queue pair. [`Qp`](crate::Qp), its halves and [`RawQp`](crate::RawQp) deref to it.
+pub struct QpControl<T: Transport = Reliable> {
+    shared: Arc<QpShared>,
+    transport: PhantomData<T>,
+}
+
+impl<T: Transport> QpControl<T> {
+    pub(crate) fn new(shared: Arc<QpShared>) -> Self {
+        Self { shared, transport: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn shared(&self) -> &Arc<QpShared> {
+        &self.shared
+    }
+
+    /// Takes a queue pair from RESET as far as it can go without a peer.
+    pub(crate) fn initialise(&self) -> Result<()> {
+        let settings = &self.shared.settings;
+        if T::TYPE == sys::IBV_QPT_RAW_PACKET {
+            self.apply(&QpAttr::new().state(QpState::INIT).port(settings.port))?;
+            self.apply(&QpAttr::new().state(QpState::READY_TO_RECEIVE))?;
+            return self.apply(&QpAttr::new().state(QpState::READY_TO_SEND));
+        }
+        let init = QpAttr::new().state(QpState::INIT).port(settings.port).pkey_index(settings.pkey_index);
+        if !T::DATAGRAM {
+            return self.apply(&init.access(settings.access));
+        }
+        self.apply(&init.qkey(settings.qkey))?;
+        self.apply(&QpAttr::new().state(QpState::READY_TO_RECEIVE))?;
+        self.apply(&QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn()))
+    }
+
+    /// The number by which peers and completions know it.
+    #[doc(alias = "qp_num")]
+    pub fn number(&self) -> u32 {
+        self.shared.number
+    }
+
+    /// The domain that it is in.
+    pub fn pd(&self) -> &Pd {
+        &self.shared.parents.pd
+    }
+
+    /// The most bytes that it sends inline.
+    pub fn max_inline(&self) -> usize {
+        self.shared.settings.max_inline.unwrap_or(0) as usize
+    }
+
+    /// Lets requests on this queue pair name [`Span`](crate::Span)s of a [`Frozen`](crate::Frozen) or
+    /// [`Shared`](crate::Shared) region. It makes no system call. A peer needs no attachment to reach a region.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a region of another domain.
+    pub fn attach<R: Attachable>(&self, region: &R) -> Result<Attached<R>> {
+        self.shared.attachments.attach(self.pd(), region)
+    }
+
+    /// Stops the queue pair for good, and drains it: every request in flight completes, most as flushed.
+    #[doc(alias("IBV_QPS_ERR", "drain", "flush"))]
+    pub fn fail(&self) {
+        self.shared.fail(Cause::Stopped, || error!(QpFailed, "the program stopped it"));
+    }
+
+    /// Why the queue pair failed, if the crate has learnt that it did: from a completion, a connection event or a
+    /// device event. It is the first cause. While only flushed requests have been seen, it says that the cause is not
+    /// known yet.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.failure()
+    }
+
+    /// Whether the bytes of one `op` land in this side's memory in order, so that the last shows that all are there.
+    /// Only [`Op::Send`], [`Op::Write`] and [`Op::Read`] can, and never in a region with relaxed ordering.
+    #[doc(alias = "ibv_query_qp_data_in_order")]
+    pub fn data_in_order(&self, op: Op) -> bool {
+        let opcode = match op {
+            Op::Send => sys::IBV_WR_SEND,
+            Op::Write => sys::IBV_WR_RDMA_WRITE,
+            Op::Read => sys::IBV_WR_RDMA_READ,
+            _ => return false,
+        };
+        // SAFETY: the queue pair is alive.
+        unsafe { sys::ibv_query_qp_data_in_order(self.as_raw(), opcode, 0) == 1 }
+    }
+
+    /// The C object, valid while `self` lives. C code must not post to it or reset it, unless it is a
+    /// [`RawQp`](crate::RawQp).
+    pub fn as_raw(&self) -> *mut sys::ibv_qp {
+        self.shared.raw()
+    }
+}
+
+impl QpControl<Datagram> {
+    /// Receives the datagrams of a multicast group too, until it leaves or is dropped. This does not tell the network;
+    /// [`CmId::join`](crate::CmId::join) does both.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `gid` is a multicast address.
+    #[doc(alias = "ibv_attach_mcast")]
+    pub fn attach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        self.shared.attach_multicast(gid, lid)
+    }
+
+    /// Undoes [`attach_multicast`](Self::attach_multicast).
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if it is not in the group.
+    #[doc(alias = "ibv_detach_mcast")]
+    pub fn detach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        self.shared.detach_multicast(gid, lid)
+    }
+}
+
+impl QpShared {
+    pub(crate) fn attach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        self.context().require(Features::MULTICAST, "multicast")?;
+        if !gid.ip().is_multicast() {
+            return Err(error!(InvalidInput, "{gid} is not a multicast address"));
+        }
+        let groups = &mut lock(&self.state).groups;
+        if !groups.contains(&(gid, lid)) {
+            // SAFETY: the queue pair is alive.
+            check(unsafe { sys::ibv_attach_mcast(self.raw(), &gid.to_c(), lid) })
+                .map_err(|errno| self.context().failed(errno, "ibv_attach_mcast", format_args!("join {gid}")))?;
+            groups.push((gid, lid));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn detach_multicast(&self, gid: Gid, lid: u16) -> Result<()> {
+        let groups = &mut lock(&self.state).groups;
+        let Some(at) = groups.iter().position(|&group| group == (gid, lid)) else {
+            return Err(error!(InvalidInput, "queue pair {} is not in the group {gid}", self.number));
+        };
+        // SAFETY: the queue pair is alive.
+        check(unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_c(), lid) })
+            .map_err(|errno| self.context().failed(errno, "ibv_detach_mcast", format_args!("leave {gid}")))?;
+        groups.swap_remove(at);
+        Ok(())
+    }
+}
+
+debug_as!([T: Transport] QpControl<T>, "QpControl", |this| number: this.number(), transport: T::NAME);

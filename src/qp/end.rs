@@ -1,0 +1,197 @@
+//! Resetting and destroying a queue pair, so that no completion is lost with it.
+//!
+//! Both take the same steps: stop the device, wait for the last entry that only the device can make, drain the
+//! completion queues, make the C call, drain them again, and leave the ledgers to the pollers.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use super::loan::Lease;
+use super::shared::{QpShared, RECV, SEND, State, ledgers};
+use crate::completion::cause::Cause;
+use crate::cq::budget::Reservation;
+use crate::cq::shared::{Fate, Notice};
+use crate::error::{Result, error};
+use crate::ledger::ring::Ledger;
+use crate::memory::MwType;
+use crate::sys;
+use crate::util::lock;
+
+/// How long a card is given to finish with the shared receive that a stopped queue pair was filling.
+const LAST_RECEIVE: Duration = Duration::from_secs(1);
+/// The same, once a wait on this device has been in vain: some drivers never send the event.
+const LAST_RECEIVE_UNANNOUNCED: Duration = Duration::from_millis(5);
+
+/// Keeps a new queue pair from getting the number of one whose entries are still to be drained, where the provider
+/// would take them for its own.
+pub(crate) fn lock_numbers(context: &crate::Context) -> Option<MutexGuard<'static, ()>> {
+    static NUMBERS: Mutex<()> = Mutex::new(());
+    context.quirks().stale_entries.then(|| lock(&NUMBERS))
+}
+
+impl QpShared {
+    /// Closes the windows of these types that were lent through the queue pair, unless that cannot be stopped.
+    ///
+    /// Dropping the result can run the program's code.
+    fn revoke_leases(&self, kinds: &[MwType], cause: Cause) -> Vec<Arc<Lease>> {
+        let leases: Vec<_> = lock(&self.state).leases.iter().filter_map(Weak::upgrade).collect();
+        for lease in leases.iter().filter(|lease| kinds.contains(&lease.kind())) {
+            // A binding that is still queued must not run once its window's key is free for another.
+            self.stop(cause);
+            if lock(&self.state).is_stopped() {
+                lease.revoke();
+            }
+        }
+        leases
+    }
+
+    fn stop(&self, cause: Cause) {
+        self.fail(cause, || error!(QpFailed, "{cause}"));
+    }
+
+    /// Whether an entry of the completion queue on this `side` may be from this queue pair, now or later.
+    fn may_report(&self, state: &State, side: usize) -> bool {
+        // Without a failure every completion retires its slot, so none is left if all are free.
+        let ledger = &state.ledgers[side];
+        (ledger.depth() > 0 && (state.failure.is_some() || ledger.busy() > 0))
+            || (side == RECV && self.parents.srq.is_some())
+    }
+
+    fn drain(&self, sides: [bool; 2]) {
+        let cqs = &self.parents.cqs;
+        if sides[RECV] {
+            cqs[RECV].drain();
+        }
+        if sides[SEND] && !(sides[RECV] && Arc::ptr_eq(&cqs[SEND], &cqs[RECV])) {
+            cqs[SEND].drain();
+        }
+    }
+
+    /// Has a stopped queue pair complete the shared receive that it was filling, if any. Nothing else can tell which
+    /// receive that is. No lock may be held.
+    fn await_last_receive(&self) {
+        let (context, state) = (self.context(), lock(&self.state));
+        let may_hold_one = self.parents.srq.is_some() && state.has_received;
+        let stopped = state.is_stopped();
+        drop(state);
+        if may_hold_one && stopped && !context.quirks().keeps_completions {
+            let hub = context.hub();
+            let limit = if hub.withholds_last_request() { LAST_RECEIVE_UNANNOUNCED } else { LAST_RECEIVE };
+            let reached = context.read_events_until(limit, || hub.has_reached_last_request(self.raw().addr()));
+            hub.set_withholds_last_request(!reached);
+        }
+    }
+
+    /// Takes the queue pair to RESET, and gives it new ledgers. Nobody may be posting.
+    pub(crate) fn reset(self: &Arc<Self>) -> Result<()> {
+        let context = self.context();
+        self.raw.refuse_forked("reset a queue pair")?;
+        self.stop(Cause::Reset);
+        drop(self.revoke_leases(&[MwType::One, MwType::Two], Cause::Reset));
+        let old = lock(&self.state).ledgers.clone();
+        let fresh = ledgers(&self.parents.pd, self.kind, old.each_ref().map(|ledger| ledger.depth()))?;
+        let reserve = |side: usize| {
+            let action = format_args!("reset a queue pair before its flushed requests have been polled");
+            self.parents.cqs[side].budget.reserve(old[side].busy(), action)
+        };
+        let reservations = [reserve(SEND)?, reserve(RECV)?];
+        self.await_last_receive();
+        // An event of this connection must not be taken for one of the next.
+        context.read_events();
+        let sides = [SEND, RECV].map(|side| self.may_report(&lock(&self.state), side));
+        self.drain(sides);
+
+        let mut state = lock(&self.state);
+        self.dislodge_receive(&state, Cause::Reset);
+        self.set_reset().map_err(|errno| context.failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
+        state.begin_anew(fresh);
+        let leases = std::mem::take(&mut state.leases);
+        context.hub().forget_last_request(self.raw().addr());
+        drop(state);
+        self.drain(sides);
+        self.hand_over(old, reservations, sides);
+        self.adopt_ledgers();
+        // They are still open if the device refused the error state.
+        leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
+        Ok(())
+    }
+
+    pub(crate) fn set_reset(&self) -> Result<(), i32> {
+        let times = if self.context().quirks().may_undo_reset { 2 } else { 1 };
+        (0..times).try_for_each(|_| self.set_state(sys::IBV_QPS_RESET))
+    }
+
+    /// Leaves ledgers that the device has let go of to the pollers, since completions may still name their slots.
+    fn hand_over(&self, ledgers: [Arc<Ledger>; 2], reservations: [Reservation; 2], sides: [bool; 2]) {
+        for (side, (ledger, reservation)) in ledgers.into_iter().zip(reservations).enumerate() {
+            if sides[side] {
+                let keep = Box::new((reservation, self.parents.srq.clone().filter(|_| side == RECV)));
+                let notice = Notice { fate: Fate::Stopped, ledger, qp_num: self.number, _keep: Some(keep) };
+                self.parents.cqs[side].notify(notice);
+            }
+        }
+    }
+
+    /// Stops a queue pair that is being dropped, if a message could otherwise arrive between the drain and the
+    /// provider's deleting its entries.
+    fn stop_for_good(&self, ledgers: &[Arc<Ledger>; 2], sides: [bool; 2]) {
+        // The flushes must not overflow a queue that others use.
+        let cqs = &self.parents.cqs;
+        let has_room = |side: usize| {
+            let reporting = ledgers.iter().zip(cqs).filter(|(_, cq)| Arc::ptr_eq(cq, &cqs[side]));
+            cqs[side].budget.has_room_for_flushes(reporting.map(|(ledger, _)| ledger.busy()).sum())
+        };
+        // The rxe of Linux 6.1 flushes a half-filled shared receive, and forgets it if it is not stopped first.
+        let may_lose_one = !self.context().quirks().keeps_completions || self.may_hold_receive(&lock(&self.state));
+        if sides.contains(&true) && may_lose_one && has_room(SEND) && has_room(RECV) {
+            self.stop(Cause::Dropped);
+        } else if lock(&self.state).failure.is_none() {
+            ledgers.iter().for_each(|ledger| ledger.close(Cause::Dropped));
+        }
+    }
+}
+
+impl Drop for QpShared {
+    fn drop(&mut self) {
+        if self.raw.is_inherited() {
+            // A batch that was polled before the fork may still name their slots.
+            let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+            return std::mem::forget((state.ledgers.clone(), self.parents.clone()));
+        }
+        // Kept to the end, so that a panic in a `Memory`'s drop cannot skip the destruction. Some devices cannot
+        // destroy a queue pair that has a window of type 2. One of type 1 belongs to the domain, and stays open.
+        let _leases = self.revoke_leases(&[MwType::Two], Cause::Dropped);
+        let (context, ledgers) = (self.context(), lock(&self.state).ledgers.clone());
+        // Leaked unless the end is reached. Reading events and draining can drop another queue, and so a `Memory` that
+        // panics.
+        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.parents.clone()));
+        let sides = || [SEND, RECV].map(|side| self.may_report(&lock(&self.state), side));
+        self.stop_for_good(&ledgers, sides());
+        self.await_last_receive();
+        let sides = sides();
+        self.drain(sides);
+
+        context.hub().unwatch(self.raw().addr());
+        let mut state = lock(&self.state);
+        self.dislodge_receive(&state, Cause::Dropped);
+        for (gid, lid) in state.groups.drain(..) {
+            // SAFETY: the queue pair is alive. If this fails so does the destruction, which is handled.
+            unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_c(), lid) };
+        }
+        let numbers = lock_numbers(context);
+        // SAFETY: both halves and every other user hold this, so none is left.
+        if !context.destroy(&self.raw, |raw| unsafe { (self.destroy)(raw) }) {
+            let reservations = state.reservations.each_mut().map(|all| all.split_off(u32::MAX));
+            return std::mem::forget(reservations);
+        }
+        // The provider of a removed device has deleted nothing, so this is before any region is let go.
+        self.drain(sides);
+        drop(numbers);
+        let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].busy()));
+        drop(state);
+        self.hand_over(ledgers, reservations, sides);
+        drop(ManuallyDrop::into_inner(in_use));
+        self.attachments.set_ledgers(Vec::new());
+    }
+}

@@ -1,0 +1,228 @@
+//! Connecting without rdma_cm.
+
+use std::net::IpAddr;
+use std::sync::Mutex;
+
+use super::ah::AhAttr;
+use super::attr::{QpAttr, QpState};
+use super::control::QpControl;
+use super::transition::attributes_of;
+use crate::device::{Features, Gid, GidIdentity, Mtu};
+use crate::error::{Result, error};
+use crate::request::{Connected, Transport};
+use crate::sys;
+use crate::util::lock;
+
+const VERSION: u8 = 1;
+
+/// What a peer needs in order to reach a queue pair; from [`QpControl::endpoint`]. Exchange it by any means, such as
+/// TCP.
+///
+/// ```
+/// # use rdma_verbs::*;
+/// # let timeout = std::time::Duration::from_secs(30);
+/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
+/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::CONNECT_BY_HAND)) else { return Ok(()) };
+/// let (pd, mut cq) = (context.alloc_pd()?, context.cq(64).build()?);
+/// let (mut near, far) = (pd.qp().build(&cq, &cq)?, pd.qp().build(&cq, &cq)?);
+/// let (from_near, from_far) = (near.endpoint()?.to_bytes(), far.endpoint()?.to_bytes());
+/// near.connect(&Endpoint::from_bytes(&from_far)?)?;
+/// far.connect(&Endpoint::from_bytes(&from_near)?)?;
+///
+/// let theirs = pd.register(b"far away".to_vec())?.freeze(Access::REMOTE_READ)?;
+/// near.read(pd.alloc(4)?.into_buf()?, theirs.remote().slice(4..)?, 0)?;
+/// let done = cq.wait_one(timeout)?;
+/// done.status()?;
+/// assert_eq!(done.into_bufs().next().as_deref(), Some(&b"away"[..]));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Endpoint {
+    /// The queue pair's number.
+    pub qp_num: u32,
+    /// The first packet sequence number that it will send.
+    pub psn: u32,
+    /// Its port's LID; 0 on Ethernet.
+    pub lid: u16,
+    /// Its GID.
+    pub gid: Option<Gid>,
+    /// The largest MTU that it takes.
+    pub mtu: Mtu,
+    /// How many READs and atomics it takes, in each direction.
+    pub read_depth: u8,
+}
+
+impl Endpoint {
+    /// The size of [`to_bytes`](Self::to_bytes).
+    pub const ENCODED_LEN: usize = 32;
+
+    /// The endpoint of a C peer. It claims the largest MTU and a READ depth of 1: change those if you know better.
+    pub fn new(qp_num: u32, psn: u32, lid: u16, gid: Option<Gid>) -> Self {
+        Self { qp_num, psn, lid, gid, mtu: Mtu::B4096, read_depth: 1 }
+    }
+
+    /// Encodes it. One byte each for the version (1), the MTU's C value and the READ depth; a zero byte; the queue pair
+    /// number and the sequence number in 4 bytes each and the LID in 2, big-endian; two zero bytes; the GID, or zeros.
+    pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
+        let mut bytes = [0; Self::ENCODED_LEN];
+        bytes[..3].copy_from_slice(&[VERSION, self.mtu.0 as u8, self.read_depth]);
+        bytes[4..8].copy_from_slice(&self.qp_num.to_be_bytes());
+        bytes[8..12].copy_from_slice(&self.psn.to_be_bytes());
+        bytes[12..14].copy_from_slice(&self.lid.to_be_bytes());
+        bytes[16..].copy_from_slice(&self.gid.unwrap_or_default().0);
+        bytes
+    }
+
+    /// Decodes the start of `bytes`.
+    ///
+    /// # Errors
+    /// [`Protocol`](crate::ErrorKind::Protocol) for too few bytes, another version, or a value out of range.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        let (&[head, gid, ..], _) = bytes.as_chunks::<16>() else {
+            return Err(error!(Protocol, "an Endpoint takes {} bytes, not {}", Self::ENCODED_LEN, bytes.len()));
+        };
+        let [version, mtu, read_depth, _, q0, q1, q2, q3, p0, p1, p2, p3, l0, l1, _, _] = head;
+        if version != VERSION {
+            return Err(error!(Protocol, "not an Endpoint of version {VERSION}: its first byte is {version}"));
+        }
+        let (qp_num, psn, mtu) =
+            (u32::from_be_bytes([q0, q1, q2, q3]), u32::from_be_bytes([p0, p1, p2, p3]), Mtu(mtu.into()));
+        if q0 != 0 || p0 != 0 || !(Mtu::B256..=Mtu::B4096).contains(&mtu) {
+            return Err(error!(
+                Protocol,
+                "an Endpoint is out of range: number {qp_num:#x}, sequence {psn:#x}, {mtu:?}"
+            ));
+        }
+        let gid = Some(Gid(gid)).filter(|&gid| gid != Gid::default());
+        Ok(Self { qp_num, psn, lid: u16::from_be_bytes([l0, l1]), gid, mtu, read_depth })
+    }
+}
+
+/// The GID that a queue pair has chosen, and the first sequence number of the connection that it is for. A reset
+/// changes that number, and so frees the choice.
+#[derive(Default)]
+pub(crate) struct ChosenGid(Mutex<Option<(u32, GidIdentity)>>);
+
+impl<T: Transport> QpControl<T> {
+    /// What a peer needs in order to reach this queue pair.
+    ///
+    /// A connection has one GID, which the first of this call, [`endpoint_towards`](Self::endpoint_towards),
+    /// [`path_to`](Self::path_to) and [`connect`](Self::connect) chooses. It stays until [`Qp::reset`](crate::Qp::reset),
+    /// wherever the port's table moves it. This call chooses the builder's [`gid_index`](crate::QpBuilder::gid_index),
+    /// or else [`Context::default_gid`](crate::Context::default_gid).
+    ///
+    /// # Errors
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`];
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
+    pub fn endpoint(&self) -> Result<Endpoint> {
+        self.describe(None)
+    }
+
+    /// Like [`endpoint`](Self::endpoint), with the GID of [`Context::gid_towards`](crate::Context::gid_towards). Use it
+    /// on a port with several networks, with the address that the endpoints are exchanged with.
+    ///
+    /// # Errors
+    /// As there.
+    pub fn endpoint_towards(&self, peer: IpAddr) -> Result<Endpoint> {
+        self.describe(Some(peer))
+    }
+
+    fn describe(&self, peer: Option<IpAddr>) -> Result<Endpoint> {
+        let (context, shared) = (self.pd().context(), self.shared());
+        let settings = &shared.settings;
+        context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
+        Ok(Endpoint {
+            qp_num: shared.number,
+            psn: shared.psn(),
+            lid: context.port(settings.port)?.lid,
+            gid: Some(self.own_gid(peer)?.gid),
+            mtu: settings.mtu,
+            read_depth: settings.read_depth,
+        })
+    }
+
+    /// Whether it keeps to one GID. A datagram's may suit its destination, since no peer checks it.
+    fn has_one_gid(&self) -> bool {
+        !T::DATAGRAM || self.shared().settings.gid_index.is_some()
+    }
+
+    fn own_gid(&self, peer: Option<IpAddr>) -> Result<GidIdentity> {
+        let shared = self.shared();
+        let (psn, mut chosen) = (shared.psn(), lock(&shared.chosen_gid.0));
+        if let Some((_, gid)) = chosen.filter(|&(made_for, _)| made_for == psn && self.has_one_gid()) {
+            return Ok(gid);
+        }
+        let (_, gid) = self.pd().context().choose_gid(shared.settings.port, shared.settings.gid_index, peer)?;
+        *chosen = Some((psn, gid));
+        Ok(gid)
+    }
+
+    /// Gives a path that needs a local GID and names none the present index of this queue pair's.
+    pub(crate) fn with_own_gid(&self, path: AhAttr) -> Result<AhAttr> {
+        let (context, port) = (self.pd().context(), self.shared().settings.port);
+        let is_open = path.gid_index.is_none() && path.port == port && self.has_one_gid();
+        let Some(peer) = path.gid.filter(|_| is_open) else { return Ok(path) };
+        let own = self.own_gid(Some(peer.ip()))?;
+        let Some(index) = context.find_gid(port, own)? else {
+            return Err(error!(
+                NoDevice,
+                "port {port} of {} no longer has the GID {}, which queue pair {} gave as its own (give the interface \
+                 that address again, or reset the queue pair and exchange new endpoints)",
+                context.name(),
+                own.gid.ip(),
+                self.shared().number
+            ));
+        };
+        context.within("the path's gid_index", index, 0, u8::MAX.into())?;
+        Ok(AhAttr { gid_index: Some(index as u8), ..path })
+    }
+
+    /// The way from this queue pair to `peer`, with its GID, and the port and service level that it was built with.
+    ///
+    /// # Errors
+    /// If the port cannot be queried; [`NoDevice`](crate::ErrorKind::NoDevice) if it has lost the queue pair's GID.
+    pub fn path_to(&self, peer: &Endpoint) -> Result<AhAttr> {
+        let settings = &self.shared().settings;
+        let global = self.pd().context().port(settings.port)?.needs_gid || settings.gid_index.is_some();
+        self.with_own_gid(AhAttr {
+            service_level: settings.service_level,
+            traffic_class: settings.traffic_class,
+            ..AhAttr::new(settings.port, peer.lid, peer.gid.filter(|_| global))
+        })
+    }
+}
+
+impl<T: Connected> QpControl<T> {
+    /// Connects to `peer`, with the lower of the two MTUs and of the two READ depths. The peer does the same; what is
+    /// sent before it has is lost, or on a reliable connection retried after the
+    /// [`ack_timeout`](crate::QpBuilder::ack_timeout).
+    ///
+    /// # Errors
+    /// As [`modify`](Self::modify), which names the attribute; [`Unreachable`](crate::ErrorKind::Unreachable) if there
+    /// is no route to the peer's GID; as [`path_to`](Self::path_to).
+    #[doc(alias = "ibv_modify_qp")]
+    pub fn connect(&self, peer: &Endpoint) -> Result<()> {
+        let (local, settings) = (self.describe(peer.gid.map(Gid::ip))?, &self.shared().settings);
+        let read_depth = local.read_depth.min(peer.read_depth);
+        let receive = QpAttr::new()
+            .state(QpState::READY_TO_RECEIVE)
+            .path(self.path_to(peer)?)
+            .mtu(local.mtu.min(peer.mtu))
+            .peer_qp_num(peer.qp_num)
+            .recv_psn(peer.psn)
+            .peer_read_depth(read_depth)
+            .rnr_delay(settings.rnr_delay);
+        let send = QpAttr::new()
+            .state(QpState::READY_TO_SEND)
+            .send_psn(local.psn)
+            .read_depth(read_depth)
+            .ack_timeout(settings.ack_timeout)
+            .retries(settings.retries)
+            .rnr_retries(settings.rnr_retries);
+        [receive, send].into_iter().try_for_each(|mut changes| {
+            changes.mask &= attributes_of(T::TYPE) | sys::IBV_QP_STATE;
+            self.modify(&changes)
+        })
+    }
+}

@@ -1,0 +1,180 @@
+//! A queue pair's failure: stopping the device, keeping the first cause, and telling the pollers.
+
+use super::attr::QpState;
+use super::shared::{QpShared, State, WeakQp};
+use crate::completion::cause::Cause;
+use crate::completion::{Op, Status};
+use crate::cq::shared::{Fate, Notice};
+use crate::device::{DeviceEventKind, Protocol, Watcher};
+use crate::error::{Error, ErrorKind, error};
+use crate::sys;
+use crate::util::{check, lock};
+
+pub(crate) struct Failure {
+    cause: Cause,
+    pub(crate) error: Error,
+    /// The device has taken the move to the error state, or has failed altogether.
+    pub(crate) stopped: bool,
+}
+
+impl WeakQp {
+    /// Fails the queue pair because its connection has ended.
+    pub(crate) fn fail(&self, error: impl FnOnce() -> Error) {
+        if let Some(qp) = self.qp.upgrade() {
+            qp.fail_in(Some(self.epoch), Cause::Connection, error);
+        }
+    }
+
+    /// A request for `op` has completed with an error.
+    pub(crate) fn request_failed(&self, op: Op, wc: &sys::ibv_wc) {
+        let (Some(qp), status) = (self.qp.upgrade(), Status(wc.status)) else { return };
+        // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps going.
+        let is_long_datagram = (qp.kind, op, status) == (sys::IBV_QPT_UD, Op::Recv, Status::LOCAL_LENGTH);
+        if status == Status::FLUSHED {
+            qp.fail_in(Some(self.epoch), Cause::Unknown, || unexplained(&qp));
+        } else if !(is_long_datagram && qp.device_state() == Some(QpState::READY_TO_SEND)) {
+            qp.fail_in(Some(self.epoch), Cause::Request(status), || status.error(op, wc.qp_num, wc.vendor_err));
+        }
+    }
+}
+
+pub(crate) fn unexplained(qp: &QpShared) -> Error {
+    error!(
+        QpFailed,
+        "{} stopped queue pair {} and has given no reason yet (most likely the connection ended, the peer broke access \
+         rights, or a request failed whose completion is still to be polled)",
+        qp.context().name(),
+        qp.number
+    )
+}
+
+impl QpShared {
+    pub(crate) fn fail(&self, cause: Cause, error: impl FnOnce() -> Error) {
+        self.fail_in(None, cause, error);
+    }
+
+    /// Does nothing if the queue pair has been reset since `epoch`.
+    fn fail_in(&self, epoch: Option<u64>, cause: Cause, error: impl FnOnce() -> Error) {
+        if self.raw.is_forked() {
+            return;
+        }
+        let mut state = lock(&self.state);
+        if epoch.is_some_and(|epoch| epoch != state.epoch) {
+            return;
+        }
+        let stopped = state.is_stopped();
+        if state.failure.as_ref().is_none_or(|first| first.cause == Cause::Unknown && cause.explains_a_flush()) {
+            state.failure = Some(Failure { cause, error: error(), stopped });
+            state.ledgers.iter().for_each(|ledger| ledger.close(cause));
+        }
+        if !stopped && self.flush(&mut state) == Err(libc::EIO) {
+            drop(state);
+            self.context().notice_removal();
+        }
+    }
+
+    /// Moves a queue pair that has failed to the error state, and tells the pollers.
+    ///
+    /// After an error the device may go on. The next failure tries again, and so does dropping the queue pair.
+    fn flush(&self, state: &mut State) -> Result<(), i32> {
+        let (context, Some(failure)) = (self.context(), &mut state.failure) else { return Ok(()) };
+        // A device that has failed writes no more entries, though mlx5's driver still accepts the move.
+        let is_dead = context.hub().has_failed();
+        self.set_state(sys::IBV_QPS_ERR).or_else(|errno| if is_dead { Ok(()) } else { Err(errno) })?;
+        failure.stopped = true;
+        let fate = if is_dead || context.quirks().stops_without_flushing { Fate::Stopped } else { Fate::Flushing };
+        for (ledger, cq) in state.ledgers.iter().zip(&self.parents.cqs).filter(|(ledger, _)| ledger.depth() > 0) {
+            cq.notify(Notice { fate, ledger: ledger.clone(), qp_num: self.number, _keep: None });
+        }
+        Ok(())
+    }
+
+    /// For a request that was posted as the queue pair failed. Neither siw nor, for a receive, rxe flushes it, and only
+    /// a notice brings back an unsignalled one. A batch finds the gate closed before the connection too.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn flush_again(&self) {
+        if !self.raw.is_forked() {
+            let _ = self.flush(&mut lock(&self.state));
+        }
+    }
+
+    /// The provider failed a post, and the request stays in the ledger.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn post_failed(&self, code: i32, call: &str) {
+        let errno = check(code).err().unwrap_or(0);
+        self.fail(Cause::Post, || self.context().failed(errno, call, "post a request"));
+        self.flush_again();
+    }
+
+    /// The error for a request that the provider has refused, although the crate had checked it.
+    ///
+    /// cxgb4's and erdma's refuse whatever is posted once the peer has closed the connection, with a bare error number.
+    #[cold]
+    pub(crate) fn refused(&self, op: Op, errno: i32, call: &str) -> Error {
+        let is_iwarp = self.context().capabilities().protocol == Protocol::IWARP;
+        match self.device_state() {
+            Some(QpState::ERROR | QpState::SEND_ERROR) => self.fail(Cause::Unknown, || unexplained(self)),
+            // This is what iWARP calls a connection that is closing.
+            Some(QpState::DRAINING) if is_iwarp => self.fail(Cause::Unknown, || unexplained(self)),
+            _ => {}
+        }
+        match self.failure() {
+            Some(cause) => self.has_failed(op, &cause),
+            None => self.context().failed(errno, call, format_args!("post {op}")),
+        }
+    }
+
+    fn device_state(&self) -> Option<QpState> {
+        self.query().ok().map(|(attr, _)| QpState(attr.qp_state))
+    }
+
+    pub(crate) fn failure(&self) -> Option<Error> {
+        let known = || lock(&self.state).failure.as_ref().map(|failure| (failure.cause, failure.error.clone()));
+        let (cause, error) = known()?;
+        if cause != Cause::Unknown {
+            return Some(error);
+        }
+        // A card reports a peer's fault by an event alone.
+        self.context().read_events();
+        known().map(|(_, error)| error)
+    }
+
+    /// Why a queue of this `depth` admits no request.
+    #[cold]
+    pub(crate) fn closed(&self, op: Op, depth: u32) -> Error {
+        if let Err(error) = self.raw.refuse_forked(format_args!("post {op}")) {
+            return error;
+        }
+        match (op, self.failure()) {
+            (Op::Recv, _) if self.has_srq() => {
+                error!(InvalidInput, "cannot post a receive: this queue pair takes them from its Srq; post it there")
+            }
+            _ if depth == 0 => error!(InvalidInput, "cannot post {op}: that queue was created with a depth of 0"),
+            (_, Some(cause)) => self.has_failed(op, &cause),
+            (_, None) => error!(
+                NotConnected,
+                "cannot post {op}: queue pair {} is not connected yet (connect it with QpControl::connect or a CmId, \
+                 and with events wait for Established)",
+                self.number
+            ),
+        }
+    }
+
+    fn has_failed(&self, op: Op, cause: &Error) -> Error {
+        cause.retold(ErrorKind::QpFailed, format!("cannot post {op}: queue pair {} has failed: {cause}", self.number))
+    }
+}
+
+impl Watcher for QpShared {
+    fn failed(&self, event: DeviceEventKind) {
+        let name = self.context().name();
+        if event != DeviceEventKind::DEVICE_FATAL {
+            return self.fail(Cause::Event(event), || error!(QpFailed, "{name} reported: {event}"));
+        }
+        self.fail(Cause::Event(event), || error!(DeviceFailed, "{name} has failed, or was removed"));
+        // It may have failed earlier, and its pollers may be waiting for flushes that will not come now.
+        self.flush_again();
+    }
+}

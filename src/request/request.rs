@@ -1,0 +1,257 @@
+//! Requests for the send queue.
+
+use std::marker::PhantomData;
+
+use super::segments::{Gather, Scatter};
+use crate::completion::Op;
+use crate::error::{Error, Refused};
+use crate::ledger::ring::{NO_PIN, Pin};
+use crate::memory::{Bufs, RemoteSlice};
+use crate::qp::Destination;
+use crate::sys;
+use crate::util::debug_as;
+
+/// A refused request: why, and its buffers. Nothing of it was or will be carried out, and it has no completion.
+pub type PostError = Refused<Bufs>;
+
+/// Lets `?` work on other calls inside a [`batch`](crate::SendQueue::batch).
+impl From<Error> for PostError {
+    fn from(error: Error) -> Self {
+        Self { error, value: Bufs::default() }
+    }
+}
+
+/// The operations, as types, so that one which a transport lacks does not compile.
+pub mod op {
+    /// A SEND to the connected peer.
+    #[derive(Debug)]
+    pub enum Send {}
+
+    /// A SEND to a [`Destination`](crate::Destination).
+    #[derive(Debug)]
+    pub struct SendTo<'a>(std::marker::PhantomData<&'a ()>);
+
+    /// An RDMA WRITE.
+    #[derive(Debug)]
+    pub enum Write {}
+
+    /// An RDMA READ.
+    #[derive(Debug)]
+    pub enum Read {}
+
+    /// A compare-and-swap or a fetch-and-add.
+    #[derive(Debug)]
+    pub enum Atomic {}
+
+    /// The operation `O`, on an extended reliable connection.
+    #[derive(Debug)]
+    pub struct ToSrq<O>(std::marker::PhantomData<O>);
+}
+
+/// Where a datagram goes. On XRC `qp_num` is the peer's shared receive queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub(crate) ah: *mut sys::ibv_ah,
+    pub(crate) qp_num: u32,
+    pub(crate) qkey: u32,
+    pub(crate) queue: u64,
+    pub(crate) pin: Pin,
+}
+
+// SAFETY: the handle is only passed to the provider, and a borrow of its `Destination` keeps it alive.
+unsafe impl Send for Route {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Route {}
+
+/// A request without its data. After inlining most of it is constant, and the rest is in registers.
+#[derive(Clone, Copy)]
+pub(crate) struct Header {
+    pub(crate) op: Op,
+    pub(crate) opcode: u32,
+    pub(crate) flags: u32,
+    /// The immediate value in network order, or the key to invalidate.
+    pub(crate) word: u32,
+    pub(crate) remote: RemoteSlice,
+    pub(crate) operands: [u64; 2],
+    pub(crate) route: Route,
+    pub(crate) token: u64,
+}
+
+/// A request with options, for [`post`](crate::SendQueue::post) or a [`Batch`](crate::Batch).
+///
+/// ```no_run
+/// # use rdma_verbs::*;
+/// # fn demo(qp: &mut Qp, buf: Buf, remote: RemoteSlice) -> Result<()> {
+/// qp.post(Request::write(buf, remote).immediate(7).token(42))?;
+/// # Ok(()) }
+/// ```
+#[must_use]
+#[doc(alias = "ibv_send_wr")]
+pub struct Request<O, S> {
+    pub(crate) header: Header,
+    pub(crate) data: S,
+    op: PhantomData<O>,
+}
+
+impl<O, S> Request<O, S> {
+    #[inline(always)]
+    fn new(op: Op, opcode: u32, data: S, remote: Option<RemoteSlice>) -> Self {
+        let header = Header {
+            op,
+            opcode,
+            flags: sys::IBV_SEND_SIGNALED,
+            word: 0,
+            remote: remote.unwrap_or(RemoteSlice { addr: 0, len: 0, rkey: 0 }),
+            operands: [0; 2],
+            route: Route { ah: std::ptr::null_mut(), qp_num: 0, qkey: 0, queue: 0, pin: NO_PIN },
+            token: 0,
+        };
+        Self { header, data, op: PhantomData }
+    }
+
+    #[inline(always)]
+    fn with_word(mut self, opcode: u32, word: u32) -> Self {
+        (self.header.opcode, self.header.word) = (opcode, word);
+        self
+    }
+
+    /// Sets the number that the completion carries; 0 unless set. The crate does not look at it.
+    #[inline(always)]
+    #[doc(alias = "wr_id")]
+    pub fn token(mut self, token: u64) -> Self {
+        self.header.token = token;
+        self
+    }
+
+    /// Holds the request back until earlier READs and atomics have finished.
+    #[inline(always)]
+    #[doc(alias = "IBV_SEND_FENCE")]
+    pub fn fence(mut self) -> Self {
+        self.header.flags |= sys::IBV_SEND_FENCE;
+        self
+    }
+
+    /// For an [`XrcSend`](crate::XrcSend) queue pair: names the peer's shared receive queue by its
+    /// [number](crate::Srq::xrc_number). A message goes to that queue, and a remote slice is looked up in that queue's
+    /// domain. Set the other options first. Run on the mlx5 provider over a model, and not on a card.
+    #[inline(always)]
+    #[doc(alias("ibv_wr_set_xrc_srqn", "remote_srqn"))]
+    pub fn to_srq(mut self, number: u32) -> Request<op::ToSrq<O>, S> {
+        self.header.route.qp_num = number;
+        Request { header: self.header, data: self.data, op: PhantomData }
+    }
+}
+
+impl<S: Gather> Request<op::Send, S> {
+    /// A message for the peer's next receive.
+    #[inline(always)]
+    #[doc(alias("IBV_WR_SEND", "ibv_wr_send"))]
+    pub fn send(data: S) -> Self {
+        Self::new(Op::Send, sys::IBV_WR_SEND, data, None)
+    }
+
+    /// Closes the peer's window `rkey` as the message arrives. It takes the place of an immediate value. Needs
+    /// [`Features::SEND_WITH_INVALIDATE`](crate::Features::SEND_WITH_INVALIDATE).
+    #[inline(always)]
+    #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
+    pub fn invalidate(self, rkey: u32) -> Self {
+        self.with_word(sys::IBV_WR_SEND_WITH_INV, rkey)
+    }
+}
+
+impl<'a, S: Gather> Request<op::SendTo<'a>, S> {
+    /// A datagram.
+    #[inline(always)]
+    #[doc(alias = "ibv_wr_set_ud_addr")]
+    pub fn send_to(data: S, to: &'a Destination) -> Self {
+        let mut request = Self::new(Op::Send, sys::IBV_WR_SEND, data, None);
+        request.header.route = to.route();
+        request
+    }
+}
+
+impl<S: Gather> Request<op::Write, S> {
+    /// Copies `data` to the start of `to`. The peer's program is not told.
+    #[inline(always)]
+    #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
+    pub fn write(data: S, to: RemoteSlice) -> Self {
+        Self::new(Op::Write, sys::IBV_WR_RDMA_WRITE, data, Some(to))
+    }
+}
+
+impl<S: Scatter> Request<op::Read, S> {
+    /// Fills the length of `into` from the start of `from`. See
+    /// [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF) for where it can land.
+    ///
+    /// Do not probe a siw peer with a READ of no bytes: one that is busy sending answers wrongly, and the connection ends.
+    /// On a network that loses or reorders packets, see
+    /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
+    #[inline(always)]
+    #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
+    pub fn read(into: S, from: RemoteSlice) -> Self {
+        Self::new(Op::Read, sys::IBV_WR_RDMA_READ, into, Some(from))
+    }
+}
+
+impl<S: Scatter> Request<op::Atomic, S> {
+    /// Replaces the aligned 64-bit word at the start of `at` with `new` if it equals `expected`. What it held lands in
+    /// `old`, which is 8 bytes long, in this machine's byte order. On a network that loses or repeats packets, see
+    /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
+    #[inline(always)]
+    #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
+    pub fn compare_swap(old: S, at: RemoteSlice, expected: u64, new: u64) -> Self {
+        let mut request = Self::new(Op::CompareSwap, sys::IBV_WR_ATOMIC_CMP_AND_SWP, old, Some(at));
+        request.header.operands = [expected, new];
+        request
+    }
+
+    /// Adds `amount`, wrapping around; otherwise like [`compare_swap`](Self::compare_swap).
+    #[inline(always)]
+    #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
+    pub fn fetch_add(old: S, at: RemoteSlice, amount: u64) -> Self {
+        let mut request = Self::new(Op::FetchAdd, sys::IBV_WR_ATOMIC_FETCH_AND_ADD, old, Some(at));
+        request.header.operands = [amount, 0];
+        request
+    }
+}
+
+macro_rules! outgoing_options {
+    ($op:ty, $with_immediate:ident, $alias:literal) => {
+        impl<S> Request<$op, S> {
+            /// Adds a value that the peer's receive completion carries; a WRITE then uses up a receive. A C peer sees
+            /// it in network byte order. Needs [`Features::IMMEDIATES`](crate::Features::IMMEDIATES).
+            #[inline(always)]
+            #[doc(alias = $alias)]
+            pub fn immediate(self, value: u32) -> Self {
+                self.with_word(sys::$with_immediate, value.to_be())
+            }
+
+            /// Chooses whether the device reports this request, as it does unless told otherwise.
+            ///
+            /// An unsignalled request costs less, and has no completion of its own: its buffers, and its failure if any,
+            /// come with that of the next signalled request, so end a burst with one. The crate signals a request
+            /// by itself when half the queue's depth has gone unsignalled, and on siw from 4 KiB on.
+            #[inline(always)]
+            #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
+            pub fn signalled(mut self, signalled: bool) -> Self {
+                self.header.flags &= !sys::IBV_SEND_SIGNALED;
+                self.header.flags |= if signalled { sys::IBV_SEND_SIGNALED } else { 0 };
+                self
+            }
+
+            /// Wakes a peer that sleeps for [solicited](crate::Cq::arm_solicited) completions only.
+            #[inline(always)]
+            #[doc(alias = "IBV_SEND_SOLICITED")]
+            pub fn solicited(mut self) -> Self {
+                self.header.flags |= sys::IBV_SEND_SOLICITED;
+                self
+            }
+        }
+    };
+}
+
+outgoing_options!(op::Send, IBV_WR_SEND_WITH_IMM, "ibv_wr_send_imm");
+outgoing_options!(op::SendTo<'_>, IBV_WR_SEND_WITH_IMM, "ibv_wr_send_imm");
+outgoing_options!(op::Write, IBV_WR_RDMA_WRITE_WITH_IMM, "ibv_wr_rdma_write_imm");
+
+debug_as!([O, S] Request<O, S>, "Request", |this| op: this.header.op, token: this.header.token);

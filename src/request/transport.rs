@@ -1,0 +1,123 @@
+//! The kinds of queue pair, as types.
+
+use super::request::op;
+use crate::sys;
+
+pub(crate) mod sealed {
+    pub trait Transport {
+        /// The `IBV_QPT_*` value.
+        const TYPE: u32;
+        const NAME: &'static str;
+        /// Whether messages are single packets, received after a routing header.
+        const DATAGRAM: bool = false;
+        /// Whether every request names a shared receive queue of the peer's, in its route's `qp_num`.
+        const XRC: bool = false;
+    }
+
+    pub trait Carries<O> {}
+}
+
+/// A kind of queue pair.
+#[doc(alias = "ibv_qp_type")]
+pub trait Transport: sealed::Transport + Send + Sync + 'static {}
+
+/// A kind of queue pair that has one peer.
+pub trait Connected: Transport {}
+
+/// A kind of queue pair that has the operation `O`.
+#[diagnostic::on_unimplemented(
+    message = "a `{Self}` queue pair cannot carry `{O}`",
+    note = "`Reliable` has every operation; `Unreliable` has SEND and WRITE; `Datagram` has only `send_to`",
+    note = "`RawPacket` has only SEND; on `XrcSend` every request needs `Request::to_srq`"
+)]
+pub trait Carries<O>: Transport + sealed::Carries<O> {}
+
+/// A reliable connection: everything arrives, once and in order, or the queue pair fails.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("RC", "IBV_QPT_RC"))]
+pub enum Reliable {}
+
+/// An unreliable connection: SEND and WRITE, where a message with a lost packet is dropped in silence.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("UC", "IBV_QPT_UC"))]
+pub enum Unreliable {}
+
+/// Unreliable datagrams of up to one MTU, to and from any number of peers.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("UD", "IBV_QPT_UD"))]
+pub enum Datagram {}
+
+/// The sending end of an extended reliable connection. Every request names a shared receive queue of the peer's, with
+/// [`Request::to_srq`](crate::Request::to_srq). Run on the mlx5 provider over a model, and not on a card.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias("XRC", "IBV_QPT_XRC_SEND"))]
+pub enum XrcSend {}
+
+/// The receiving end of an extended reliable connection; see
+/// [`QpBuilder::build_xrc_recv`](crate::QpBuilder::build_xrc_recv). Run on the mlx5 provider over a model, and not on a
+/// card.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_XRC_RECV")]
+pub enum XrcRecv {}
+
+/// Whole Ethernet frames, less the checksum at the end. It takes plain SENDs, and receives what is
+/// [steered](crate::QpControl::steer) to it. Not run on a device.
+#[derive(Clone, Copy, Debug)]
+#[doc(alias = "IBV_QPT_RAW_PACKET")]
+pub enum RawPacket {}
+
+impl sealed::Transport for XrcSend {
+    const TYPE: u32 = sys::IBV_QPT_XRC_SEND;
+    const NAME: &'static str = "sending XRC";
+    const XRC: bool = true;
+}
+
+impl sealed::Transport for XrcRecv {
+    const TYPE: u32 = sys::IBV_QPT_XRC_RECV;
+    const NAME: &'static str = "receiving XRC";
+}
+
+impl sealed::Transport for RawPacket {
+    const TYPE: u32 = sys::IBV_QPT_RAW_PACKET;
+    const NAME: &'static str = "raw packet";
+}
+
+impl sealed::Transport for Reliable {
+    const TYPE: u32 = sys::IBV_QPT_RC;
+    const NAME: &'static str = "reliable connected (RC)";
+}
+
+impl sealed::Transport for Unreliable {
+    const TYPE: u32 = sys::IBV_QPT_UC;
+    const NAME: &'static str = "unreliable connected (UC)";
+}
+
+impl sealed::Transport for Datagram {
+    const TYPE: u32 = sys::IBV_QPT_UD;
+    const NAME: &'static str = "datagram (UD)";
+    const DATAGRAM: bool = true;
+}
+
+impl Transport for Reliable {}
+impl Transport for Unreliable {}
+impl Transport for Datagram {}
+impl Transport for XrcSend {}
+impl Transport for XrcRecv {}
+impl Transport for RawPacket {}
+impl Connected for XrcSend {}
+impl Connected for XrcRecv {}
+impl Connected for Reliable {}
+impl Connected for Unreliable {}
+
+macro_rules! carries {
+    ($transport:ty: $($op:ty),+) => {$(
+        impl sealed::Carries<$op> for $transport {}
+        impl Carries<$op> for $transport {}
+    )+};
+}
+
+carries!(Reliable: op::Send, op::Write, op::Read, op::Atomic);
+carries!(Unreliable: op::Send, op::Write);
+carries!(Datagram: op::SendTo<'_>);
+carries!(XrcSend: op::ToSrq<op::Send>, op::ToSrq<op::Write>, op::ToSrq<op::Read>, op::ToSrq<op::Atomic>);
+carries!(RawPacket: op::Send);

@@ -1,0 +1,153 @@
+//! What every wrapper of a C object needs: pointers that cross threads, ownership, error numbers, enums.
+
+use std::ffi::{CStr, c_char};
+use std::fmt::Display;
+use std::ptr::NonNull;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use super::fork;
+use crate::error::error;
+
+/// Who destroys a C object that is handed to a `from_raw` function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ownership {
+    /// The crate does, when the last handle to it is dropped.
+    Owned,
+    /// The caller does, after the handle and everything made from it have been dropped.
+    Borrowed,
+}
+
+/// A pointer to an object of rdma-core, and whether this process is the one to destroy it.
+#[derive(Debug)]
+pub(crate) struct Object<T> {
+    ptr: NonNull<T>,
+    ownership: Ownership,
+    /// The creator's process identifier, and its [`fork::generation`].
+    creator: u32,
+    generation: u16,
+}
+
+// SAFETY: rdma-core's objects may be used from any thread, and the pointer is only followed in `unsafe` blocks.
+unsafe impl<T> Send for Object<T> {}
+// SAFETY: as for `Send`.
+unsafe impl<T> Sync for Object<T> {}
+
+impl<T> Object<T> {
+    /// Takes what a C constructor returned: the object, or null and `errno`.
+    pub(crate) fn created(ptr: *mut T) -> Result<Self, i32> {
+        NonNull::new(ptr).map(|ptr| Self::adopt(ptr, Ownership::Owned)).ok_or_else(errno)
+    }
+
+    pub(crate) fn adopt(ptr: NonNull<T>, ownership: Ownership) -> Self {
+        Self { ptr, ownership, creator: std::process::id(), generation: fork::generation() }
+    }
+
+    #[inline]
+    pub(crate) fn get(&self) -> *mut T {
+        self.ptr.as_ptr()
+    }
+
+    pub(crate) fn is_owned(&self) -> bool {
+        self.ownership == Ownership::Owned
+    }
+
+    /// Whether this is a forked child's copy. The kernel object is the parent's, and so may be a held lock.
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.is_forked() || self.creator != std::process::id()
+    }
+
+    /// As [`is_inherited`](Self::is_inherited), with no system call. It misses a child that `fork` did not make.
+    #[inline]
+    pub(crate) fn is_forked(&self) -> bool {
+        self.generation != fork::generation()
+    }
+
+    /// Fails in a forked child, where `action` would take the parent's entries or put the child's among them.
+    #[inline]
+    pub(crate) fn refuse_forked(&self, action: impl Display) -> crate::Result<()> {
+        if !self.is_forked() {
+            return Ok(());
+        }
+        Err(error!(InvalidInput, "cannot {action} in a forked child: it is the parent's (open the device again here)"))
+    }
+
+    /// Calls `destroy` if the object is ours. Returns whether what the object uses may now be freed.
+    ///
+    /// An object on a device goes through [`Context::destroy`](crate::Context::destroy), which allows for its removal.
+    pub(crate) fn destroy(&self, destroy: impl FnOnce(*mut T) -> i32) -> bool {
+        !self.is_inherited() && (self.ownership == Ownership::Borrowed || destroy(self.get()) == 0)
+    }
+}
+
+pub(crate) fn errno() -> i32 {
+    std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
+}
+
+/// Reads all three conventions of rdma-core: an error number, its negation, or -1 and `errno`.
+pub(crate) fn check(code: i32) -> Result<(), i32> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(errno()),
+        _ => Err(code.saturating_abs()),
+    }
+}
+
+/// Copies a C string; null gives an empty one.
+///
+/// # Safety
+/// `text` is null or points to a terminated string.
+pub(crate) unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    NonNull::new(text.cast_mut()).map_or_else(String::new, |_| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
+}
+
+/// Locks a mutex whose data stays consistent through a panic, which holds for all of this crate's.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Declares a C enum as an integer newtype, so that a value from a newer device is just another value.
+macro_rules! c_enum {
+    ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$doc:meta])* $constant:ident = $value:expr,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub(crate) $int);
+
+        impl $name {
+            $($(#[$doc])* pub const $constant: Self = Self($value as $int);)*
+
+            /// Wraps the C value.
+            pub const fn from_raw(value: $int) -> Self {
+                Self(value)
+            }
+
+            /// The C value.
+            pub const fn as_raw(self) -> $int {
+                self.0
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                match *self {
+                    $(Self::$constant => f.pad(stringify!($constant)),)*
+                    Self(other) => write!(f, "{}({other})", stringify!($name)),
+                }
+            }
+        }
+    };
+}
+pub(crate) use c_enum;
+
+/// Implements `Debug` as the type's name and some values worked out from it.
+macro_rules! debug_as {
+    ([$($generics:tt)*] $type:ty, $name:literal, |$this:ident| $($field:ident: $value:expr),*) => {
+        impl<$($generics)*> std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $this = self;
+                f.debug_struct($name)$(.field(stringify!($field), &$value))*.finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use debug_as;
