@@ -26,14 +26,6 @@ c_enum! {
     }
 }
 
-/// Whether a TCP socket has this local address, be it one that is closed and lingers.
-pub(super) fn is_held_by_tcp(address: SocketAddr) -> bool {
-    use rustix::net::{AddressFamily, SocketFlags, SocketType, bind, socket_with};
-    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-    let bound = socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None).and_then(|fd| bind(fd, &address));
-    bound == Err(rustix::io::Errno::ADDRINUSE)
-}
-
 /// A socket address for C to read.
 #[repr(C)]
 pub(super) union CAddr {

@@ -3,12 +3,12 @@
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::address::{PortSpace, first_that_works, is_held_by_tcp};
+use super::address::{PortSpace, first_that_works};
 use super::channel::Stage;
 use super::event::{CmEventKind, Established};
 use super::handshake::timed_out;
 use super::id::CmId;
-use crate::device::Protocol;
+use super::redial::Redials;
 use crate::error::{Result, error};
 use crate::qp::QpControl;
 use crate::request::Transport;
@@ -16,8 +16,6 @@ use crate::util::wait::Deadline;
 
 /// How many requests may wait for a [`CmId::listening`]; the kernel's own limit.
 const BACKLOG: u32 = 1024;
-/// How often [`CmId::resolved`] looks for a local port that TCP does not hold.
-const PORT_DRAWS: u32 = 16;
 
 impl CmId {
     /// An identifier for a reliable connection to `address`, ready to [`connect`](Self::connect). Of a name with
@@ -29,16 +27,13 @@ impl CmId {
     #[doc(alias = "rdma_create_ep")]
     pub fn resolved(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
         first_that_works(address, |address| {
-            let mut draws = 1;
+            let mut redials = Redials::default();
             loop {
                 let id = Self::new(PortSpace::TCP)?;
                 id.resolve(address, timeout)?;
-                // rdma_cm draws the local port without asking TCP, whose ports iWARP shares.
-                let is_iwarp = id.context()?.capabilities().protocol == Protocol::IWARP;
-                if !(is_iwarp && draws < PORT_DRAWS && id.local_addr().is_some_and(is_held_by_tcp)) {
+                if !redials.again_from(&id.context()?, id.local_addr()) {
                     return Ok(id);
                 }
-                draws += 1;
             }
         })
     }

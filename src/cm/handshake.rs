@@ -197,13 +197,9 @@ impl CmId {
                     return Ok(());
                 }
                 Ok(Err(libc::ECONNREFUSED)) => refused(&peer),
-                Ok(Err(errno @ (libc::EADDRNOTAVAIL | libc::EADDRINUSE))) => {
-                    let cause =
-                        "TCP still holds the local port, from an earlier connection (try again with a new CmId)";
-                    Error::explained(ErrorKind::AddrInUse, errno, format!("cannot connect to {peer}: {cause}"))
-                }
                 Ok(Err(errno @ libc::ETIMEDOUT)) => unresolved(id.peer(entry), errno),
-                Ok(Err(errno)) => Error::os(errno, "rdma_connect", format_args!("connect to {peer}")),
+                Ok(Err(errno)) => super::redial::port_held_by_tcp(&peer, errno)
+                    .unwrap_or_else(|| Error::os(errno, "rdma_connect", format_args!("connect to {peer}"))),
                 Err(overdue) => {
                     entry.overdue = Some(overdue);
                     timed_out("connect to", &peer, limit)

@@ -13,6 +13,7 @@ mod id;
 mod mtu;
 mod multicast;
 mod options;
+mod redial;
 mod resolve;
 
 pub use address::{AddrInfo, PortSpace};
@@ -22,3 +23,4 @@ pub use id::CmId;
 pub use multicast::{Membership, MulticastGroup};
 
 pub(crate) use address::{from_c as socket_address, unknown_name};
+pub(crate) use redial::Redials;
