@@ -148,6 +148,7 @@ impl Error {
     /// Tells the compiler that an error from a cold function is one. `Ok` is kept as a spare value of the tag, so it
     /// would otherwise take the call for one that may return to the caller's loop, and save registers for it.
     #[inline(always)]
+    #[allow(unsafe_code)]
     pub(crate) fn vouched(self) -> Self {
         // SAFETY: a `repr(usize)` enum begins with its tag, which counts the variants from zero.
         unsafe { std::hint::assert_unchecked((&raw const self.0).cast::<usize>().read() < Repr::VARIANTS) };
@@ -241,11 +242,32 @@ impl Error {
         let cause = io::Error::from_raw_os_error(errno);
         Self::explained(ErrorKind::of_errno(errno), errno, format!("cannot {action}: {call}: {cause}{advice}"))
     }
+
+    /// A system call or a call into std failed while the crate tried to do `action`.
+    #[cold]
+    pub(crate) fn system(cause: impl Into<io::Error>, action: &str) -> Self {
+        let cause = Self::from(cause.into());
+        let (kind, advice) = match cause.kind() {
+            ErrorKind::Exhausted => (ErrorKind::Exhausted, "; see the limit on open files, `ulimit -n`"),
+            ErrorKind::WouldBlock => (ErrorKind::Exhausted, "; see the limit on threads, `ulimit -u`"),
+            kind => (kind, ""),
+        };
+        cause.retold(kind, format!("cannot {action}: {cause}{advice}"))
+    }
+
+    /// Keeps the formatting of a message out of the function that may fail.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: fmt::Arguments<'_>) -> Self {
+        Self::new(kind, fmt::format(message))
+    }
 }
 
 /// Makes an [`Error`] of a kind from a format string.
 macro_rules! error {
-    ($kind:ident, $($text:tt)+) => { $crate::Error::new($crate::ErrorKind::$kind, format!($($text)+)) };
+    ($kind:ident, $($text:tt)+) => {{
+        $crate::error::Error::formatted($crate::error::ErrorKind::$kind, format_args!($($text)+))
+    }};
 }
 pub(crate) use error;
 

@@ -3,9 +3,9 @@
 use std::ops::Sub;
 use std::time::Duration;
 
-use super::capabilities::Features;
 use super::context::Context;
 use crate::error::Result;
+use crate::provider::Features;
 use crate::sys;
 use crate::util::check;
 

@@ -4,16 +4,16 @@ use std::fmt::Display;
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::capabilities::{Capabilities, Features};
+use super::capabilities::Capabilities;
 use super::clock::Clock;
 use super::diagnosis;
 use super::hub::Hub;
 use super::list::{Device, Protocol};
 use super::plug::Plug;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::provider::Quirks;
+use crate::provider::{Features, Quirks};
 use crate::sys;
-use crate::util::{Object, Ownership, check, debug_as, lock, string};
+use crate::util::{Object, Ownership, check, debug_as, lock, string, trace};
 
 /// An open device, from which everything else is made. Clones share it, and it closes with its last user.
 #[derive(Clone)]
@@ -131,12 +131,13 @@ impl Context {
             .filter(|&size| size > 0)
             .fold(1 << 31, u32::min);
         let quirks = Quirks::of(&attr.orig_attr, transport);
+        trace!(debug, device = name, provider = quirks.name, vendor = attr.orig_attr.vendor_id, "device opened");
         Ok(Self(Arc::new(Inner {
             // SAFETY: `handle` keeps the context open, and is dropped later.
-            _plug: quirks.needs_plug.then(|| unsafe { Plug::insert(raw) }).flatten(),
+            _plug: quirks.unmappable_offset.then(|| unsafe { Plug::insert(raw) }).flatten(),
             handle,
             name,
-            capabilities: Capabilities::new(&attr, Protocol(transport), max_message, vectors),
+            capabilities: Capabilities::new(&attr, Protocol(transport), quirks, max_message, vectors),
             quirks,
             clock: Clock { mask: attr.completion_timestamp_mask, kilohertz: attr.hca_core_clock },
             hub: Hub::default(),

@@ -198,7 +198,7 @@ impl Context {
             has_it
                 || (is_from_hardware && [&name[..], ""].contains(&&*gid_interface(self.name(), entry.port_num, index)))
         };
-        GidEntry { gid, index, kind, interface: interfaces::name(entry.ndev_ifindex).filter(is_its_own) }
+        GidEntry { gid, index, kind, interface: sys::os::interface_name(entry.ndev_ifindex).filter(is_its_own) }
     }
 }
 

@@ -2,9 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 
-use super::gid::Gid;
-use crate::cm::socket_address;
-use crate::util::string;
+use crate::sys::os;
 
 /// An address of an interface.
 pub(super) struct Address {
@@ -16,7 +14,10 @@ pub(super) struct Address {
 impl Address {
     /// Whether `peer` is on the same subnet.
     pub(super) fn is_beside(&self, peer: IpAddr) -> bool {
-        let bits = |ip| u128::from_be_bytes(Gid::from(ip).0);
+        let bits = |ip| match ip {
+            IpAddr::V4(ip) => ip.to_bits().into(),
+            IpAddr::V6(ip) => ip.to_bits(),
+        };
         self.ip.is_ipv4() == peer.is_ipv4() && (bits(self.ip) ^ bits(peer)) & bits(self.mask) == 0
     }
 
@@ -26,31 +27,12 @@ impl Address {
     }
 }
 
-/// None are found without a free descriptor.
+/// The list is empty if the process has no free file descriptor.
 pub(super) fn addresses() -> Vec<Address> {
-    let mut list = std::ptr::null_mut();
-    // SAFETY: `list` is writable. Its names are terminated, its addresses null or whole, and all are copied before it
-    // is freed, once.
-    unsafe {
-        if libc::getifaddrs(&mut list) != 0 {
-            return Vec::new();
-        }
-        let copy = |entry: &libc::ifaddrs| {
-            let (ip, mask) = (socket_address(entry.ifa_addr)?.ip(), socket_address(entry.ifa_netmask)?.ip());
-            // An address can have a label, such as eth0:1.
-            Some(Address { interface: string(entry.ifa_name).split(':').next()?.to_owned(), ip, mask })
-        };
-        let all = std::iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref()).filter_map(copy).collect();
-        libc::freeifaddrs(list);
-        all
-    }
-}
-
-pub(super) fn name(index: u32) -> Option<String> {
-    let mut name = [0; libc::IF_NAMESIZE];
-    // SAFETY: `name` has the size that the call needs, and the result is null or `name`, terminated.
-    let name = (index != 0).then(|| unsafe { string(libc::if_indextoname(index, name.as_mut_ptr())) });
-    name.filter(|name| !name.is_empty())
+    // An address can have a label, such as eth0:1.
+    let interface = |label: &str| label.split(':').next().unwrap_or(label).to_owned();
+    let all = os::interface_addresses().into_iter();
+    all.map(|(label, ip, mask)| Address { interface: interface(&label), ip, mask }).collect()
 }
 
 /// The address that the route to `peer` leads from. Connecting a UDP socket sends nothing.

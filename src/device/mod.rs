@@ -14,7 +14,8 @@ mod port;
 mod removal;
 mod sysfs;
 
-pub use capabilities::{Capabilities, Features};
+pub use crate::provider::Features;
+pub use capabilities::Capabilities;
 pub use clock::Timestamp;
 pub use context::Context;
 pub use diagnosis::{Check, Finding, diagnose};

@@ -14,11 +14,6 @@ use crate::util::{Object, Ownership, debug_as, lock};
 /// The access flags of [`Pd::implicit`].
 pub(super) const IMPLICIT: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ON_DEMAND;
 
-fn borrowed<T>(object: &Object<T>) -> Object<T> {
-    // SAFETY: an object's pointer is not null.
-    Object::adopt(unsafe { NonNull::new_unchecked(object.get()) }, Ownership::Borrowed)
-}
-
 /// A protection domain: the queue pairs in it, and their peers, can use the regions in it and no others.
 ///
 /// Clones share it, and it is freed with its last user.
@@ -73,7 +68,7 @@ impl Pd {
     /// The same domain, which also keeps `parent` alive. A queue pair that is made from it so has one more parent.
     pub(crate) fn holding(&self, parent: impl Any + Send + Sync) -> Self {
         Self(Arc::new(Inner {
-            raw: borrowed(&self.0.raw),
+            raw: self.0.raw.borrowed(),
             context: self.context().clone(),
             key: self.key(),
             implicit: Mutex::default(),
@@ -87,13 +82,13 @@ impl Pd {
         self.context().require(Features::IMPLICIT_PAGING, "implicit on-demand paging")?;
         let mut implicit = lock(&self.0.implicit);
         if let Some(raw) = &*implicit {
-            return Ok(borrowed(raw));
+            return Ok(raw.borrowed());
         }
         // SAFETY: the domain is alive. No address and the largest length ask for the whole address space.
         let raw = unsafe { sys::ibv_reg_mr_iova2(self.as_raw(), std::ptr::null_mut(), usize::MAX, 0, IMPLICIT) };
         let raw = Object::created(raw)
             .map_err(|errno| self.context().failed(errno, "ibv_reg_mr", "register the whole address space"))?;
-        Ok(borrowed(implicit.insert(raw)))
+        Ok(implicit.insert(raw).borrowed())
     }
 
     /// Wraps a domain that C code made.

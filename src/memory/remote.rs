@@ -1,8 +1,9 @@
 //! Names for a peer's memory.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
+use crate::util::within;
 
 const VERSION: u8 = 1;
 
@@ -95,23 +96,5 @@ impl RemoteSlice {
 /// The offset and length of a range within the `size` bytes `of` something.
 #[inline]
 pub(crate) fn bounds(range: impl RangeBounds<usize>, size: usize, of: &str) -> Result<(u64, u64)> {
-    let start = match range.start_bound() {
-        Bound::Included(&at) => at as u128,
-        Bound::Excluded(&at) => at as u128 + 1,
-        Bound::Unbounded => 0,
-    };
-    let end = match range.end_bound() {
-        Bound::Included(&at) => at as u128 + 1,
-        Bound::Excluded(&at) => at as u128,
-        Bound::Unbounded => size as u128,
-    };
-    if start > end || end > size as u128 {
-        return Err(outside(start, end, size, of));
-    }
-    Ok((start as u64, (end - start) as u64))
-}
-
-#[cold]
-fn outside(start: u128, end: u128, size: usize, of: &str) -> Error {
-    error!(OutOfBounds, "the range {start}..{end} does not lie within the {of}'s {size} bytes")
+    within(range, size, of).map(|range| (range.start as u64, (range.end - range.start) as u64))
 }

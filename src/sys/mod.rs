@@ -24,6 +24,7 @@
 
 mod aliases;
 mod macros;
+pub(crate) mod os;
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, unsafe_op_in_unsafe_fn, unused_imports)]
 #[allow(missing_debug_implementations, missing_docs, unnecessary_transmutes)]

@@ -1,7 +1,7 @@
-//! What a forked child inherits: copies of handles whose kernel objects, and whose queues' memory, are the parent's.
+//! Noticing a `fork`. The child inherits copies of handles, but their kernel objects and queue memory are the parent's.
 //!
-//! The fast paths cannot afford to ask which process they are in. So the child closes them as it starts, and the slow
-//! paths that are taken instead refuse the call.
+//! The fast paths cannot afford to ask which process they are in. So a handler disables them as the child starts, and
+//! the slow paths that run instead refuse the call.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -9,8 +9,8 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Mutex, MutexGuard, Once};
 
-use super::handle::lock;
-use crate::util::tick;
+use super::sync::{lock, tick};
+use crate::sys::os;
 
 type Actions = BTreeMap<u64, Box<dyn Fn() + Send>>;
 
@@ -41,12 +41,11 @@ extern "C" fn in_child() {
 #[inline]
 pub(crate) fn generation() -> u16 {
     static HANDLERS: Once = Once::new();
-    // SAFETY: the handlers neither allocate nor unwind, and the child takes no lock that another thread could hold.
-    HANDLERS.call_once(|| _ = unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) });
+    HANDLERS.call_once(|| os::at_fork(before_fork, in_parent, in_child));
     FORKS.load(Ordering::Relaxed)
 }
 
-/// Has every child that is forked while this lives run an action.
+/// An action that runs in every child that is forked while this value lives.
 pub(crate) struct InChild(u64);
 
 impl InChild {
@@ -61,7 +60,7 @@ impl InChild {
 
 impl Drop for InChild {
     fn drop(&mut self) {
-        // Dropped after the lock, as what it holds can run the program's code.
+        // Dropped after the lock, since dropping what it holds can run the user's code.
         let _action = lock(&ACTIONS).remove(&self.0);
     }
 }

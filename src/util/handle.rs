@@ -1,19 +1,17 @@
-//! What every wrapper of a C object needs: pointers that cross threads, ownership, error numbers, enums.
+//! What every owner of a C object needs: a pointer that can cross threads, who destroys it, and error numbers.
 
-use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::ptr::NonNull;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use super::fork;
-use crate::error::error;
+use crate::error::{Result, error};
 
 /// Who destroys a C object that is handed to a `from_raw` function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ownership {
-    /// The crate does, when the last handle to it is dropped.
+    /// The crate destroys it when the last handle to it is dropped.
     Owned,
-    /// The caller does, after the handle and everything made from it have been dropped.
+    /// Your code destroys it, after the handle and everything made from it have been dropped.
     Borrowed,
 }
 
@@ -42,6 +40,11 @@ impl<T> Object<T> {
         Self { ptr, ownership, creator: std::process::id(), generation: fork::generation() }
     }
 
+    /// The same object, as one that its holder does not destroy.
+    pub(crate) fn borrowed(&self) -> Self {
+        Self::adopt(self.ptr, Ownership::Borrowed)
+    }
+
     #[inline]
     pub(crate) fn get(&self) -> *mut T {
         self.ptr.as_ptr()
@@ -64,7 +67,7 @@ impl<T> Object<T> {
 
     /// Fails in a forked child, where `action` would take the parent's entries or put the child's among them.
     #[inline]
-    pub(crate) fn refuse_forked(&self, action: impl Display) -> crate::Result<()> {
+    pub(crate) fn refuse_forked(&self, action: impl Display) -> Result<()> {
         if !self.is_forked() {
             return Ok(());
         }
@@ -83,7 +86,7 @@ pub(crate) fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
 }
 
-/// Reads all three conventions of rdma-core: an error number, its negation, or -1 and `errno`.
+/// Turns a return code into an error number. Reads all three conventions of rdma-core: an error number, its negation, or -1 and `errno`.
 pub(crate) fn check(code: i32) -> Result<(), i32> {
     match code {
         0 => Ok(()),
@@ -91,63 +94,3 @@ pub(crate) fn check(code: i32) -> Result<(), i32> {
         _ => Err(code.saturating_abs()),
     }
 }
-
-/// Copies a C string; null gives an empty one.
-///
-/// # Safety
-/// `text` is null or points to a terminated string.
-pub(crate) unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
-    NonNull::new(text.cast_mut()).map_or_else(String::new, |_| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
-}
-
-/// Locks a mutex whose data stays consistent through a panic, which holds for all of this crate's.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Declares a C enum as an integer newtype, so that a value from a newer device is just another value.
-macro_rules! c_enum {
-    ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$doc:meta])* $constant:ident = $value:expr,)* }) => {
-        $(#[$meta])*
-        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-        pub struct $name(pub(crate) $int);
-
-        impl $name {
-            $($(#[$doc])* pub const $constant: Self = Self($value as $int);)*
-
-            /// Wraps the C value.
-            pub const fn from_raw(value: $int) -> Self {
-                Self(value)
-            }
-
-            /// The C value.
-            pub const fn as_raw(self) -> $int {
-                self.0
-            }
-        }
-
-        impl std::fmt::Debug for $name {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                match *self {
-                    $(Self::$constant => f.pad(stringify!($constant)),)*
-                    Self(other) => write!(f, "{}({other})", stringify!($name)),
-                }
-            }
-        }
-    };
-}
-pub(crate) use c_enum;
-
-/// Implements `Debug` as the type's name and some values worked out from it.
-macro_rules! debug_as {
-    ([$($generics:tt)*] $type:ty, $name:literal, |$this:ident| $($field:ident: $value:expr),*) => {
-        impl<$($generics)*> std::fmt::Debug for $type {
-            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-                let $this = self;
-                f.debug_struct($name)$(.field(stringify!($field), &$value))*.finish_non_exhaustive()
-            }
-        }
-    };
-}
-pub(crate) use debug_as;

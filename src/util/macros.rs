@@ -14,3 +14,49 @@ macro_rules! trace {
     }};
 }
 pub(crate) use trace;
+
+/// Declares a C enum as an integer newtype, so that a value from a newer device is just another value.
+macro_rules! c_enum {
+    ($(#[$meta:meta])* $name:ident($int:ty) { $($(#[$doc:meta])* $constant:ident = $value:expr,)* }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub(crate) $int);
+
+        impl $name {
+            $($(#[$doc])* pub const $constant: Self = Self($value as $int);)*
+
+            /// Wraps the C value.
+            pub const fn from_raw(value: $int) -> Self {
+                Self(value)
+            }
+
+            /// The C value.
+            pub const fn as_raw(self) -> $int {
+                self.0
+            }
+        }
+
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                match *self {
+                    $(Self::$constant => f.pad(stringify!($constant)),)*
+                    Self(other) => write!(f, "{}({other})", stringify!($name)),
+                }
+            }
+        }
+    };
+}
+pub(crate) use c_enum;
+
+/// Implements `Debug` as the type's name and some values worked out from it.
+macro_rules! debug_as {
+    ([$($generics:tt)*] $type:ty, $name:literal, |$this:ident| $($field:ident: $value:expr),*) => {
+        impl<$($generics)*> std::fmt::Debug for $type {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let $this = self;
+                f.debug_struct($name)$(.field(stringify!($field), &$value))*.finish_non_exhaustive()
+            }
+        }
+    };
+}
+pub(crate) use debug_as;

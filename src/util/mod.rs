@@ -1,22 +1,19 @@
-//! What every layer needs.
+//! Helpers that every layer uses, and that know nothing of RDMA beyond rdma-core's calling conventions.
 
-pub(crate) mod exit;
+#[allow(dead_code)]
+pub(crate) mod fd;
 pub(crate) mod fork;
-pub(crate) mod handle;
+mod handle;
 mod macros;
-mod sequence;
+mod range;
+mod sync;
 pub(crate) mod wait;
 
 pub use handle::Ownership;
 
-pub(crate) use exit::at_exit;
+pub(crate) use crate::sys::os::{at_exit, string};
 pub(crate) use fork::InChild;
-pub(crate) use handle::Object;
-pub(crate) use handle::c_enum;
-pub(crate) use handle::check;
-pub(crate) use handle::debug_as;
-pub(crate) use handle::errno;
-pub(crate) use handle::lock;
-pub(crate) use handle::string;
-pub(crate) use macros::{rarely, trace};
-pub(crate) use sequence::tick;
+pub(crate) use handle::{Object, check, errno};
+pub(crate) use macros::{c_enum, debug_as, rarely, trace};
+pub(crate) use range::within;
+pub(crate) use sync::{lock, tick};

@@ -8,6 +8,7 @@ use super::{Check, Finding};
 use crate::device::list::Device;
 use crate::device::sysfs::{DEVICES, names, read};
 use crate::error::ErrorKind;
+use crate::provider::rdma_module_for;
 
 const NODES: &str = "/sys/class/infiniband_verbs";
 
@@ -34,15 +35,7 @@ pub(super) fn kernel() -> Finding {
 pub(super) fn no_device() -> Finding {
     let fault = Finding::fault(Check::Devices, "no device: the kernel has no RDMA device");
     let cards = names("/sys/bus/pci/drivers").into_iter().filter_map(|driver| {
-        let module = match driver.as_str() {
-            "mlx5_core" => "mlx5_ib",
-            "mlx4_core" => "mlx4_ib",
-            "ice" | "i40e" => "irdma",
-            "bnxt_en" => "bnxt_re",
-            "cxgb4" => "iw_cxgb4",
-            "qede" => "qedr",
-            _ => return None,
-        };
+        let module = rdma_module_for(&driver)?;
         Some(format!("sudo modprobe {module}    # for the cards that {driver} drives"))
     });
     let is_up = |name: &String| {
