@@ -1,16 +1,19 @@
 //! Addresses, and their C form.
 
-use std::ffi::CString;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6, ToSocketAddrs};
-use std::ptr::null_mut;
+use std::fmt;
+use std::net::{SocketAddr, ToSocketAddrs};
 
 use crate::device::Gid;
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::qp::AhAttr;
 use crate::sys;
-use crate::util::{c_enum, errno, string};
+use crate::util::c_enum;
 
 c_enum! {
-    /// What an identifier is for. Each has port numbers of its own, except that iWARP shares TCP's.
+    /// The kind of service that a [`CmId`](crate::CmId) is for, like a socket's type.
+    ///
+    /// Each port space has its own port numbers, apart from the kernel's TCP and UDP ports. iWARP is the exception: it
+    /// runs over TCP and shares TCP's ports.
     #[doc(alias = "rdma_port_space")]
     PortSpace(u32) {
         /// Reliable connections.
@@ -19,93 +22,82 @@ c_enum! {
         /// Datagrams and multicast.
         #[doc(alias = "RDMA_PS_UDP")]
         UDP = sys::RDMA_PS_UDP,
-        /// Like [`UDP`](Self::UDP), with the key and the groups of IP over InfiniBand: build the queue pair with
-        /// [`CmId::qkey`](crate::CmId::qkey). Needs an InfiniBand port. Not run on a device.
+        /// Like [`UDP`](Self::UDP), but with the Q_Key and the multicast groups of IP over InfiniBand. Build the queue
+        /// pair with [`CmId::qkey`](crate::CmId::qkey). Needs an InfiniBand port. Not run on a device.
         #[doc(alias = "RDMA_PS_IPOIB")]
         IPOIB = sys::RDMA_PS_IPOIB,
     }
 }
 
-/// A socket address for C to read.
-#[repr(C)]
-pub(super) union CAddr {
-    v4: libc::sockaddr_in,
-    v6: libc::sockaddr_in6,
-    ib: IbAddr,
+/// Where to send datagrams to reach a service or a multicast group.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[doc(alias = "rdma_ud_param")]
+pub struct DatagramPeer {
+    /// The path, for [`Pd::create_ah`](crate::Pd::create_ah).
+    pub path: AhAttr,
+    /// The remote queue pair's number, for [`QpControl::destination`](crate::QpControl::destination).
+    pub qp_num: u32,
+    /// The remote Q_Key, for the same call.
+    pub qkey: u32,
 }
 
-/// `sockaddr_ib`, of `infiniband/ib.h`.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct IbAddr {
-    family: libc::sa_family_t,
-    pkey: u16,
-    flow_info: u32,
-    gid: [u8; 16],
-    service: u64,
-    service_mask: u64,
-    scope: u64,
+/// A peer's address, if it is known, in a form that error messages can print.
+#[derive(Clone, Copy)]
+pub(super) struct Peer(pub(super) Option<SocketAddr>);
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(address) => address.fmt(f),
+            None => f.write_str("an unknown address"),
+        }
+    }
 }
 
-/// `AF_IB`, which `libc` does not have for every C library.
-const IB_FAMILY: libc::sa_family_t = 27;
+/// The bytes of a `sockaddr_in`, a `sockaddr_in6` or a `sockaddr_ib`, which is the longest.
+#[repr(C, align(8))]
+pub(super) struct CAddr([u8; 48]);
 
-const _: () = assert!(size_of::<IbAddr>() == 48 && std::mem::offset_of!(IbAddr, gid) == 8);
+/// `libc` does not have this for every C library.
+const AF_IB: i32 = 27;
 
 impl CAddr {
     pub(super) fn new(address: SocketAddr) -> Self {
+        let port = address.port().to_be_bytes();
         match address {
-            SocketAddr::V4(address) => Self {
-                v4: libc::sockaddr_in {
-                    sin_family: libc::AF_INET as _,
-                    sin_port: address.port().to_be(),
-                    sin_addr: libc::in_addr { s_addr: address.ip().to_bits().to_be() },
-                    sin_zero: [0; 8],
-                },
-            },
-            SocketAddr::V6(address) => Self {
-                v6: libc::sockaddr_in6 {
-                    sin6_family: libc::AF_INET6 as _,
-                    sin6_port: address.port().to_be(),
-                    sin6_flowinfo: address.flowinfo(),
-                    sin6_addr: libc::in6_addr { s6_addr: address.ip().octets() },
-                    sin6_scope_id: address.scope_id(),
-                },
-            },
+            SocketAddr::V4(v4) => Self::of_fields(libc::AF_INET, &[&port, &v4.ip().octets()]),
+            SocketAddr::V6(v6) => {
+                let (flow_info, scope) = (v6.flowinfo().to_ne_bytes(), v6.scope_id().to_ne_bytes());
+                Self::of_fields(libc::AF_INET6, &[&port, &flow_info, &v6.ip().octets(), &scope])
+            }
         }
     }
 
     pub(super) fn of_gid(gid: Gid) -> Self {
-        Self { ib: IbAddr { family: IB_FAMILY, gid: gid.0, ..IbAddr::default() } }
+        let (pkey, flow_info) = ([0; 2], [0; 4]);
+        Self::of_fields(AF_IB, &[&pkey, &flow_info, &gid.0])
+    }
+
+    /// The family, these fields, and zeros.
+    fn of_fields(family: i32, fields: &[&[u8]]) -> Self {
+        let (mut bytes, family) = ([0; 48], (family as libc::sa_family_t).to_ne_bytes());
+        bytes.iter_mut().zip(family.iter().chain(fields.iter().copied().flatten())).for_each(|(to, from)| *to = *from);
+        Self(bytes)
     }
 
     pub(super) fn as_ptr(&mut self) -> *mut libc::sockaddr {
         (&raw mut *self).cast()
     }
-}
 
-/// # Safety
-/// `address` is null, or points to a socket address that is whole for its family.
-pub(crate) unsafe fn from_c(address: *const libc::sockaddr) -> Option<SocketAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match address.as_ref()?.sa_family.into() {
-            libc::AF_INET => {
-                let v4 = address.cast::<libc::sockaddr_in>().read_unaligned();
-                Some((Ipv4Addr::from_bits(u32::from_be(v4.sin_addr.s_addr)), u16::from_be(v4.sin_port)).into())
-            }
-            libc::AF_INET6 => {
-                let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
-                let (ip, port) = (v6.sin6_addr.s6_addr.into(), u16::from_be(v6.sin6_port));
-                Some(SocketAddrV6::new(ip, port, v6.sin6_flowinfo, v6.sin6_scope_id).into())
-            }
-            _ => None,
-        }
+    #[cfg(test)]
+    pub(super) fn bytes(&self) -> &[u8] {
+        &self.0
     }
 }
 
-/// Calls `attempt` on each address that `addresses` stands for, until one works. Otherwise returns the first error.
-pub(super) fn first_that_works<T>(
+/// Calls `attempt` on each address of a name until one works. If none does, returns the first error.
+pub(crate) fn first_that_works<T>(
     addresses: impl ToSocketAddrs,
     mut attempt: impl FnMut(SocketAddr) -> Result<T>,
 ) -> Result<T> {
@@ -133,72 +125,22 @@ pub(crate) fn unknown_name(cause: Option<std::io::Error>) -> Error {
     }
 }
 
-/// Whether this is the source that the kernel gives a request to a loopback address.
-pub(super) fn is_localhost(address: SocketAddr) -> bool {
-    address.ip() == Ipv4Addr::LOCALHOST || address.ip() == Ipv6Addr::LOCALHOST
-}
+#[cfg(test)]
+mod tests {
+    use std::mem::offset_of;
 
-/// Linux 6.12 completes no connection to a loopback address, on any transport.
-#[cold]
-pub(super) fn no_loopback(action: impl std::fmt::Display, errno: i32) -> Error {
-    let message = format!(
-        "cannot {action}: no RDMA device has a loopback address, and rdma_cm connects nothing through one (use the \
-         address of a device, even within one machine: `rdma link` and `ip address` show them. /etc/hosts may give \
-         this machine's own name a loopback address)"
-    );
-    Error::explained(ErrorKind::NoDevice, errno, message)
-}
+    use libc::{sockaddr_in, sockaddr_in6};
 
-/// One result of librdmacm's own name lookup. Most programs can give a name straight to [`CmId`](crate::CmId).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[doc(alias = "rdma_addrinfo")]
-pub struct AddrInfo {
-    /// The address to listen on or to connect from, if the lookup chose one.
-    pub source: Option<SocketAddr>,
-    /// The address to connect to.
-    pub destination: Option<SocketAddr>,
-}
+    use super::*;
 
-impl AddrInfo {
-    /// Looks up a host and a service, or port number, to connect to.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if either is unknown.
-    #[doc(alias("rdma_getaddrinfo", "rdma_freeaddrinfo"))]
-    pub fn to_connect(host: &str, service: &str, space: PortSpace) -> Result<Vec<Self>> {
-        Self::look_up(Some(host), service, space, 0)
-    }
-
-    /// Looks up an address to listen on; with no host, that for every device.
-    ///
-    /// # Errors
-    /// As [`to_connect`](Self::to_connect).
-    #[doc(alias = "RAI_PASSIVE")]
-    pub fn to_listen(host: Option<&str>, service: &str, space: PortSpace) -> Result<Vec<Self>> {
-        Self::look_up(host, service, space, sys::RAI_PASSIVE)
-    }
-
-    fn look_up(host: Option<&str>, service: &str, space: PortSpace, flags: u32) -> Result<Vec<Self>> {
-        let refuse = |cause: &str| {
-            error!(InvalidInput, "cannot look up {:?}, service {service:?}: {cause}", host.unwrap_or("*"))
-        };
-        let c_string = |text| CString::new(text).map_err(|_| refuse("it holds a zero byte"));
-        let (c_host, c_service) = (host.map(c_string).transpose()?, c_string(service)?);
-        let hints = sys::rdma_addrinfo { ai_flags: flags as i32, ai_port_space: space.0 as i32, ..Default::default() };
-        let (c_host, mut list) = (c_host.as_ref().map_or(std::ptr::null(), |host| host.as_ptr()), null_mut());
-        // SAFETY: the strings are terminated, and the list is read before it is freed, once.
-        unsafe {
-            match sys::rdma_getaddrinfo(c_host, c_service.as_ptr(), &hints, &mut list) {
-                0 => {}
-                -1 => return Err(super::channel::unavailable(errno(), "rdma_getaddrinfo")),
-                code => return Err::<_, Error>(refuse(&string(libc::gai_strerror(code)))),
-            }
-            let found = std::iter::successors(list.as_ref(), |entry| entry.ai_next.as_ref())
-                .map(|entry| Self { source: from_c(entry.ai_src_addr), destination: from_c(entry.ai_dst_addr) })
-                .collect();
-            sys::rdma_freeaddrinfo(list);
-            Ok(found)
-        }
+    #[test]
+    fn fields_are_where_c_has_them() {
+        let v4 = CAddr::new("1.2.3.4:258".parse().unwrap()).0;
+        assert_eq!(v4[offset_of!(sockaddr_in, sin_port)..][..2], [1, 2]);
+        assert_eq!(v4[offset_of!(sockaddr_in, sin_addr)..][..5], [1, 2, 3, 4, 0]);
+        let v6 = CAddr::new("[fe80::1%7]:258".parse().unwrap()).0;
+        assert_eq!(v6[offset_of!(sockaddr_in6, sin6_port)..][..2], [1, 2]);
+        assert_eq!(v6[offset_of!(sockaddr_in6, sin6_addr)..][..2], [0xfe, 0x80]);
+        assert_eq!(v6[offset_of!(sockaddr_in6, sin6_scope_id)..][..4], 7u32.to_ne_bytes());
     }
 }

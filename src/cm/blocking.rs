@@ -1,29 +1,31 @@
-//! The handshake's steps, each waiting for its outcome.
+//! The public steps of a connection that wait for their outcome.
 
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
-use super::address::{PortSpace, first_that_works};
-use super::channel::Stage;
+use super::address::{DatagramPeer, PortSpace, first_that_works};
 use super::event::{CmEventKind, Established};
-use super::handshake::timed_out;
+use super::failure::timed_out;
 use super::id::CmId;
+use super::multicast::{Membership, MulticastGroup};
 use super::redial::Redials;
+use super::state::Stage;
 use crate::error::{Result, error};
 use crate::qp::QpControl;
-use crate::request::Transport;
+use crate::request::{Datagram, Transport};
 use crate::util::wait::Deadline;
 
-/// How many requests may wait for a [`CmId::listening`]; the kernel's own limit.
+/// How many requests may wait for a [`CmId::listening`]. This is the kernel's own limit.
 const BACKLOG: u32 = 1024;
 
 impl CmId {
-    /// An identifier for a reliable connection to `address`, ready to [`connect`](Self::connect). Of a name with
-    /// several addresses, the first that an RDMA device can reach is taken.
+    /// Creates a client's identifier for a reliable connection to `address`, ready to [`connect`](Self::connect).
+    ///
+    /// If a name has several addresses, the first that an RDMA device can reach is used.
     ///
     /// # Errors
-    /// As [`new`](Self::new) and [`resolve`](Self::resolve); [`InvalidInput`](crate::ErrorKind::InvalidInput) for an
-    /// unknown name.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for an unknown name.
+    /// - As [`new`](Self::new) and [`resolve`](Self::resolve).
     #[doc(alias = "rdma_create_ep")]
     pub fn resolved(address: impl ToSocketAddrs, timeout: Duration) -> Result<Self> {
         first_that_works(address, |address| {
@@ -38,7 +40,8 @@ impl CmId {
         })
     }
 
-    /// An identifier that listens for reliable connections on `address`, even if it was in use a moment ago.
+    /// Creates a server's identifier that listens for reliable connections on `address`. It sets address reuse, so a
+    /// server can restart at once.
     ///
     /// # Errors
     /// As [`new`](Self::new), [`bind`](Self::bind) and [`listen`](Self::listen).
@@ -55,36 +58,45 @@ impl CmId {
     /// Finds the device and the route for `address`. To choose the local address, [`bind`](Self::bind) first.
     ///
     /// # Errors
-    /// [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to it, as none has to 127.0.0.1, or if
-    /// the device's node GUID is 0; as [`Context::open`](crate::Context::open) if this process cannot use the device;
-    /// [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if it does not answer.
+    /// - [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to the address (none has one to
+    ///   127.0.0.1), or if the device's node GUID is 0.
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if the host does not
+    ///   answer.
+    /// - As [`Context::open`](crate::Context::open) if this process cannot use the device.
     #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {
-        self.may_block()?;
-        self.start_resolve(address, timeout)?;
-        self.outcome("resolve", Some(timeout), |event| matches!(event, CmEventKind::Resolved).then_some(()))
+        let resolved = |event| matches!(event, CmEventKind::Resolved).then_some(());
+        self.run("resolve", Some(timeout), || self.start_resolve(address, timeout), resolved)
     }
 
-    /// Connects `qp`, and returns the peer's answer. After any failure but that of an argument, the queue pair has
-    /// failed and its receives come back; try again with a new one and a new identifier.
+    /// Connects `qp` to the resolved address, and returns the server's answer.
     ///
-    /// siw's kernel calls have no timeout, so on iWARP a thread makes them. If the time passes, it keeps the C objects,
-    /// and the queue pair's room in its completion queues, until the kernel has given up too.
+    /// After any error but a wrong argument, the queue pair has failed and its receives complete as flushed. To try
+    /// again, use a new queue pair and a new identifier.
     ///
-    /// siw answers a request a moment before it starts to read the connection. A message that arrives in that moment is
-    /// delivered only with the next bytes, so if the first gets no answer, follow it with a WRITE of no bytes.
+    /// # On RoCE
+    /// The request asks for the MTU of the client's interface, and [`accept`](Self::accept) rejects it if the server's
+    /// port has a lower one. The error then names both MTUs, and its [`errno`](crate::Error::errno) is `EMSGSIZE`.
+    /// Connect again: for ten minutes, this process asks that server for the lower MTU.
+    /// [`Connection`](crate::Connection) does this for you.
     ///
-    /// On RoCE a request asks for the MTU of this side's interface, and [`accept`](Self::accept) rejects one that its
-    /// port cannot carry. The error names both MTUs, and its [`errno`](crate::Error::errno) is `EMSGSIZE`. Connect again
-    /// then: for ten minutes, this process asks that peer for the lower one. [`Connection`](crate::Connection) does so
-    /// by itself.
+    /// # On iWARP
+    /// siw's kernel calls have no timeout, so a thread makes them. After a timeout, that thread keeps the C objects, and
+    /// the queue pair's room in its completion queues, until the kernel has given up too.
+    ///
+    /// A siw server answers the request a moment before it starts to read the connection. A message that arrives in
+    /// that moment is delivered only when more bytes follow. If your first message gets no reply, post a WRITE of zero
+    /// bytes.
     ///
     /// # Errors
-    /// [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens;
-    /// [`Rejected`](crate::ErrorKind::Rejected), with the peer's private data; [`TimedOut`](crate::ErrorKind::TimedOut);
-    /// [`Unreachable`](crate::ErrorKind::Unreachable); [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) past
-    /// [`max_connect_data`](crate::Capabilities::max_connect_data); [`InvalidInput`](crate::ErrorKind::InvalidInput)
-    /// for a queue pair that is on another device, of the wrong transport, or used.
+    /// - [`ConnectionRefused`](crate::ErrorKind::ConnectionRefused) if nobody listens.
+    /// - [`Rejected`](crate::ErrorKind::Rejected), with the server's [`private_data`](crate::Error::private_data).
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) or [`Unreachable`](crate::ErrorKind::Unreachable).
+    /// - [`AddrInUse`](crate::ErrorKind::AddrInUse) on iWARP, if TCP holds the local port. Try again.
+    /// - [`MessageTooLarge`](crate::ErrorKind::MessageTooLarge) if `private_data` is longer than
+    ///   [`max_connect_data`](crate::Capabilities::max_connect_data).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `qp` is on another device, has the wrong transport, or has
+    ///   been connected before.
     #[doc(alias("rdma_connect", "rdma_init_qp_attr", "rdma_establish"))]
     pub fn connect<T: Transport>(
         &self,
@@ -92,37 +104,37 @@ impl CmId {
         private_data: &[u8],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Established> {
-        self.may_block()?;
         let timeout = timeout.into();
-        let deadline = Deadline::after(timeout);
-        self.start_connect_within(qp.shared(), private_data, timeout)?;
-        self.outcome_by(deadline, "connect to", timeout, established)
+        self.run("connect to", timeout, || self.start_connect_within(qp, private_data, timeout), established)
     }
 
-    /// The next peer that wants to connect, as an identifier with a channel of its own.
+    /// Waits for the next client, and returns its request as an identifier with a channel of its own.
+    /// [`accept`](Self::accept) or [`reject`](Self::reject) it.
     ///
     /// # Errors
-    /// [`TimedOut`](crate::ErrorKind::TimedOut); [`InvalidInput`](crate::ErrorKind::InvalidInput) unless this one listens;
-    /// [`Exhausted`](crate::ErrorKind::Exhausted) without a free file descriptor, which turns that peer away.
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if no client comes.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) unless this identifier listens.
+    /// - [`Exhausted`](crate::ErrorKind::Exhausted) if no file descriptor is free. That client is rejected.
     #[doc(alias = "rdma_get_request")]
     pub fn next_request(&self, timeout: impl Into<Option<Duration>>) -> Result<Self> {
         self.may_block()?;
-        if self.locked(|_, entry| entry.stage) != Stage::Listening {
+        if self.with_state(|state| state.stage()) != Stage::Listening {
             return Err(error!(InvalidInput, "cannot take a request from a CmId that does not listen"));
         }
         let request = |event| if let CmEventKind::Request(id) = event { Some(id) } else { None };
         let timeout = timeout.into();
         let late = || error!(TimedOut, "nobody connected within {:?}", timeout.unwrap_or_default());
-        let mut id = self.await_event(timeout, request)?.ok_or_else(late)?;
+        let mut id = self.await_event(Deadline::after(timeout), request)?.ok_or_else(late)?;
         id.migrate(None).map(|()| id)
     }
 
-    /// Accepts this request with `qp`. Post receives first: the peer may send as soon as it hears.
+    /// Accepts this request with `qp`. Post receives first, because the client may send as soon as it has the answer.
     ///
     /// # Errors
-    /// [`Disconnected`](crate::ErrorKind::Disconnected) if the peer has given up;
-    /// [`Rejected`](crate::ErrorKind::Rejected) if it asked for a larger MTU than the port has; otherwise as
-    /// [`connect`](Self::connect), with [`max_accept_data`](crate::Capabilities::max_accept_data).
+    /// - [`Disconnected`](crate::ErrorKind::Disconnected) if the client has given up.
+    /// - [`Rejected`](crate::ErrorKind::Rejected) if the client asked for a larger MTU than the port has.
+    /// - Otherwise as [`connect`](Self::connect), with [`max_accept_data`](crate::Capabilities::max_accept_data) as the
+    ///   limit on `private_data`.
     #[doc(alias = "rdma_accept")]
     pub fn accept<T: Transport>(
         &self,
@@ -130,29 +142,54 @@ impl CmId {
         private_data: &[u8],
         timeout: impl Into<Option<Duration>>,
     ) -> Result<()> {
-        self.may_block()?;
-        self.start_accept(qp, private_data)?;
-        if self.locked(|id, _| id.is_datagram()) {
-            return Ok(());
+        let start = || self.start_accept(qp, private_data);
+        if self.with_state(|state| state.id().is_datagram()) {
+            return self.may_block().and_then(|()| start());
         }
-        self.outcome("accept", timeout.into(), established).map(drop)
+        self.run("accept", timeout.into(), start, established).map(drop)
     }
 
-    /// Waits for the connection to end. The queue pair has then failed, so its buffers come back.
+    /// Joins a multicast group, attaches `qp` to it if `membership` is full, and returns where to send datagrams.
+    ///
+    /// First [`bind`](Self::bind) the identifier to a device's address, or [`resolve`](Self::resolve) the group's.
     ///
     /// # Errors
-    /// [`TimedOut`](crate::ErrorKind::TimedOut); [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device was
-    /// removed; [`InvalidInput`](crate::ErrorKind::InvalidInput) on a shared channel.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::MULTICAST`](crate::Features::MULTICAST).
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `group` is not a multicast address or is joined already, or
+    ///   if the identifier is not for datagrams.
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut).
+    #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
+    pub fn join(
+        &self,
+        qp: &QpControl<Datagram>,
+        group: impl Into<MulticastGroup>,
+        membership: Membership,
+        timeout: impl Into<Option<Duration>>,
+    ) -> Result<DatagramPeer> {
+        let group = group.into();
+        self.may_block()?;
+        self.start_join(qp, group, membership)?;
+        let joined = |event| if let CmEventKind::Joined(peer) = event { Some(peer) } else { None };
+        let outcome = self.run(&format!("join {group} from"), timeout.into(), || Ok(()), joined);
+        outcome.inspect_err(|_| drop(self.leave(group)))
+    }
+
+    /// Waits for the connection to end. The queue pair is then in the error state, so its buffers come back.
+    ///
+    /// # Errors
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if the connection is still open.
+    /// - [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device was removed.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) on a shared channel.
     pub fn wait_disconnected(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         let timeout = timeout.into();
         let late = || error!(TimedOut, "the peer did not disconnect within {:?}", timeout.unwrap_or_default());
         self.ends_within(timeout)?.then_some(()).ok_or_else(late)
     }
 
-    /// Reads the events that are waiting, and says whether the connection has ended.
+    /// Reads any waiting events without blocking, and returns whether the connection has ended.
     ///
     /// # Errors
-    /// As [`wait_disconnected`](Self::wait_disconnected), but for the timeout.
+    /// As [`wait_disconnected`](Self::wait_disconnected), except that it never times out.
     pub fn is_disconnected(&self) -> Result<bool> {
         self.ends_within(Some(Duration::ZERO))
     }
@@ -160,11 +197,12 @@ impl CmId {
     fn ends_within(&self, timeout: Option<Duration>) -> Result<bool> {
         self.may_block()?;
         let disconnected = |event| matches!(event, CmEventKind::Disconnected).then_some(());
-        Ok(self.locked(|_, entry| entry.stage) == Stage::Ended || self.await_event(timeout, disconnected)?.is_some())
+        let has_ended = self.with_state(|state| state.stage()) == Stage::Ended;
+        Ok(has_ended || self.await_event(Deadline::after(timeout), disconnected)?.is_some())
     }
 
-    pub(super) fn may_block(&self) -> Result<()> {
-        if self.own_channel {
+    fn may_block(&self) -> Result<()> {
+        if self.has_own_channel() {
             return Ok(());
         }
         Err(error!(
@@ -175,53 +213,37 @@ impl CmId {
     }
 
     /// Reads events until `pick` takes one, one is a failure, or the time has passed.
-    fn await_event<R>(&self, timeout: Option<Duration>, pick: impl Fn(CmEventKind) -> Option<R>) -> Result<Option<R>> {
-        let deadline = Deadline::after(timeout);
+    fn await_event<R>(&self, deadline: Deadline, pick: impl Fn(CmEventKind) -> Option<R>) -> Result<Option<R>> {
         while let Some(event) = self.channel().wait(deadline.remaining())? {
-            match event.kind {
-                CmEventKind::Failed(error) => return Err(error),
-                kind => {
-                    if let Some(picked) = pick(kind) {
-                        return Ok(Some(picked));
-                    }
-                }
+            if let CmEventKind::Failed(error) = event.kind {
+                return Err(error);
+            }
+            if let Some(picked) = pick(event.kind) {
+                return Ok(Some(picked));
             }
         }
         Ok(None)
     }
 
-    /// Waits for the end of a step. If it does not come in time, the identifier is given up.
-    pub(super) fn outcome<R>(
+    /// Starts a step, and waits for the event that `pick` takes. If that does not come, the identifier is given up.
+    fn run<R>(
         &self,
         action: &str,
         timeout: Option<Duration>,
+        start: impl FnOnce() -> Result<()>,
         pick: impl Fn(CmEventKind) -> Option<R>,
     ) -> Result<R> {
-        self.outcome_by(Deadline::after(timeout), action, timeout, pick)
-    }
-
-    fn outcome_by<R>(
-        &self,
-        deadline: Deadline,
-        action: &str,
-        timeout: Option<Duration>,
-        pick: impl Fn(CmEventKind) -> Option<R>,
-    ) -> Result<R> {
+        self.may_block()?;
+        let deadline = Deadline::after(timeout);
+        start()?;
         let ended = |event| if matches!(event, CmEventKind::Disconnected) { Some(None) } else { pick(event).map(Some) };
-        let picked = self.await_event(deadline.remaining(), ended)?;
-        self.locked(|id, entry| {
-            let peer = entry.target.map_or_else(|| id.describe_peer(), |address| address.to_string());
-            let error = match picked {
-                Some(Some(picked)) => return Ok(picked),
-                Some(None) => error!(Disconnected, "cannot {action} {peer}: it disconnected"),
-                None => timed_out(action, &peer, timeout),
-            };
-            if self.raw.is_owned() {
-                entry.stop_waiting();
-            }
-            entry.end(|| error.clone());
-            Err(error)
-        })
+        let peer = || self.with_state(|state| state.peer());
+        let error = match self.await_event(deadline, ended)? {
+            Some(Some(picked)) => return Ok(picked),
+            Some(None) => error!(Disconnected, "cannot {action} {}: it disconnected", peer()),
+            None => timed_out(action, peer(), timeout),
+        };
+        Err(self.with_state(|state| state.give_up(error)))
     }
 }
 

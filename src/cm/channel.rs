@@ -1,99 +1,40 @@
-//! Event channels, which also hold the state of their identifiers.
+//! Event channels, which hold the states of their identifiers.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard, Once};
-use std::time::Duration;
 
-use super::event::{self, CmEvent, CmKey};
-use super::multicast::Group;
-use crate::device::{Context, Device, device_nodes, no_rdma_cm, spare_descriptors};
-use crate::error::{Error, Result};
-use crate::qp::WeakQp;
+use super::failure::unavailable;
+use super::handle::ChannelHandle;
+use super::state::State;
+use crate::device::{device_nodes, spare_descriptors};
+use crate::error::Result;
 use crate::sys;
-use crate::util::wait::{self, Deadline};
-use crate::util::{Object, Ownership, check, debug_as, errno, lock};
+use crate::util::{debug_as, lock, wait};
 
-/// How far an identifier has come.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Stage {
-    #[default]
-    Idle,
-    Listening,
-    Resolving,
-    Resolved,
-    Connecting,
-    Requested,
-    Accepting,
-    Connected,
-    Ended,
-}
+/// The states of a channel's identifiers, by the address of the C object.
+pub(super) type States = HashMap<usize, State>;
 
-/// What the crate knows of one identifier.
-#[derive(Default)]
-pub(super) struct Entry {
-    pub(super) key: CmKey,
-    pub(super) stage: Stage,
-    pub(super) context: Option<Context>,
-    /// The address being resolved, for error messages.
-    pub(super) target: Option<SocketAddr>,
-    /// How long resolving the route may take, once the address is resolved.
-    pub(super) route_timeout: i32,
-    /// The type of service, if the program has set one.
-    pub(super) tos: Option<u8>,
-    /// The kernel has refused a path with a lower MTU.
-    pub(super) mtu_is_fixed: bool,
-    pub(super) qp: Option<WeakQp>,
-    /// The most READs that a requesting peer takes from this side, and wants to make.
-    pub(super) read_depths: (u8, u8),
-    pub(super) groups: Vec<Group>,
-    /// The ECE options that this side has named.
-    pub(super) ece: Option<crate::Ece>,
-    pub(super) overdue: Option<super::dial::Overdue>,
-}
-
-/// By the address of the C identifier.
-pub(super) type Entries = HashMap<usize, Entry>;
-
-/// Delivers the events of any number of [`CmId`](crate::CmId)s. Its file descriptor is readable while one is waiting.
-/// Clones share it.
+/// A queue of connection events for any number of [`CmId`](crate::CmId)s.
+///
+/// Read events with [`wait`](Self::wait). The channel's file descriptor is readable while an event is waiting, so it
+/// fits into a `poll` or `epoll` loop. Clones refer to the same channel.
 #[derive(Clone)]
 #[doc(alias("rdma_event_channel", "rdma_destroy_event_channel"))]
 pub struct EventChannel(Arc<Inner>);
 
 struct Inner {
-    raw: Object<sys::rdma_event_channel>,
-    /// librdmacm changes an identifier as it reads an event for it, so this is held around every call on one.
-    entries: Mutex<Entries>,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        self.raw.destroy(|raw| {
-            // SAFETY: every identifier holds its channel, so none is left.
-            unsafe { sys::rdma_destroy_event_channel(raw) };
-            0
-        });
-    }
-}
-
-/// The error for a first call into librdmacm that failed.
-#[cold]
-pub(super) fn unavailable(errno: i32, call: &str) -> Error {
-    let plain = Error::os(errno, call, "use rdma_cm");
-    if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
-        return plain;
-    }
-    Device::list().err().or_else(|| no_rdma_cm(errno)).unwrap_or(plain)
+    /// Locked for the whole of a step or an event, so that they take effect one at a time and in order.
+    states: Mutex<States>,
+    handle: Arc<ChannelHandle>,
 }
 
 impl EventChannel {
-    /// Makes a channel.
+    /// Creates a channel, which takes one file descriptor.
     ///
     /// # Errors
-    /// As [`Device::list`], and likewise if the kernel lacks rdma_cm or this process cannot open its node.
+    /// As [`Device::list`](crate::Device::list). The same kinds are returned if the kernel lacks rdma_cm, or if this
+    /// process cannot open its device node.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
         // The first call loads the providers, and one that cannot be read then is never tried again.
@@ -102,78 +43,31 @@ impl EventChannel {
             spare_descriptors(device_nodes(), "use rdma_cm")?;
             CHECKED.call_once(|| ());
         }
-        // SAFETY: the call has no requirements.
-        let raw = Object::created(unsafe { sys::rdma_create_event_channel() });
-        Self::wrap(raw.map_err(|errno| unavailable(errno, "rdma_create_event_channel"))?)
+        Self::wrap(ChannelHandle::create().map_err(|errno| unavailable(errno, "rdma_create_event_channel"))?)
     }
 
-    fn wrap(raw: Object<sys::rdma_event_channel>) -> Result<Self> {
-        let channel = Self(Arc::new(Inner { raw, entries: Mutex::default() }));
-        wait::set_nonblocking(channel.as_fd()).map(|()| channel)
+    pub(crate) fn wrap(handle: ChannelHandle) -> Result<Self> {
+        wait::set_nonblocking(handle.as_fd())?;
+        Ok(Self(Arc::new(Inner { states: Mutex::default(), handle: Arc::new(handle) })))
     }
 
-    /// Wraps a channel that C code made, and makes its descriptor non-blocking.
-    ///
-    /// # Errors
-    /// If that fails.
-    ///
-    /// # Safety
-    /// `raw` is a channel that stays alive as [`Ownership`] says. From now on only this crate reads it, and events of
-    /// identifiers that are not wrapped are discarded.
-    pub unsafe fn from_raw(raw: NonNull<sys::rdma_event_channel>, ownership: Ownership) -> Result<Self> {
-        Self::wrap(Object::adopt(raw, ownership))
+    pub(crate) fn handle(&self) -> &Arc<ChannelHandle> {
+        &self.0.handle
     }
 
-    /// The next event, or `None` once `timeout` has passed. `Duration::ZERO` does not wait, and `None` waits forever.
-    ///
-    /// Reading an event also acts on it: it moves the connection's queue pair on, or fails it.
-    ///
-    /// # Errors
-    /// Only if the channel itself fails. A failed connection is an event.
-    #[doc(alias("rdma_get_cm_event", "rdma_ack_cm_event"))]
-    pub fn wait(&self, timeout: impl Into<Option<Duration>>) -> Result<Option<CmEvent>> {
-        wait::until(self.as_fd(), Deadline::after(timeout.into()), || self.next())
+    pub(super) fn states(&self) -> MutexGuard<'_, States> {
+        lock(&self.0.states)
     }
 
-    fn next(&self) -> Result<Option<CmEvent>> {
-        let mut entries = self.entries();
-        loop {
-            let mut raw = null_mut();
-            // SAFETY: the pointer is to this thread's `errno`.
-            unsafe { *libc::__errno_location() = 0 };
-            // SAFETY: the channel is alive, and the lock keeps other users from its identifiers.
-            match check(unsafe { sys::rdma_get_cm_event(self.as_raw(), &mut raw) }) {
-                Ok(()) => {}
-                Err(libc::EAGAIN) => return Ok(None),
-                Err(libc::EINTR) => continue,
-                Err(errno) => return Err(Error::os(errno, "rdma_get_cm_event", "read a connection event")),
-            }
-            // SAFETY: the event is copied before it is acknowledged, once. The lock keeps its identifier alive.
-            let event = unsafe {
-                let copy = event::Copied::of(&*raw, errno());
-                sys::rdma_ack_cm_event(raw);
-                copy.act(self, &mut entries)
-            };
-            if event.is_some() {
-                return Ok(event);
-            }
-        }
-    }
-
-    pub(super) fn entries(&self) -> MutexGuard<'_, Entries> {
-        lock(&self.0.entries)
-    }
-
-    /// The C object, valid while `self` lives. Its descriptor is non-blocking.
+    /// The C object, valid while `self` lives. Its file descriptor is non-blocking.
     pub fn as_raw(&self) -> *mut sys::rdma_event_channel {
-        self.0.raw.get()
+        self.0.handle.as_ptr()
     }
 }
 
 impl AsFd for EventChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.as_raw()).fd) }
+        self.0.handle.as_fd()
     }
 }
 

@@ -8,16 +8,16 @@ use std::collections::VecDeque;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use super::channel::{Entry, Stage};
-use super::id::Raw;
-use crate::device::{Gid, LinkLayer, Mtu};
+use super::address::Peer;
+use super::handle::{IdHandle, Route};
+use crate::device::{Context, Gid, LinkLayer, Mtu};
 use crate::error::{Error, ErrorKind, Result};
 use crate::sys;
-use crate::util::{check, lock};
+use crate::util::lock;
 
 /// The private data of the rejection, before the number.
 const REASON: &str = "the server's port has the lower MTU ";
-/// How long a lower MTU is believed, and for how many paths.
+/// How long a lower MTU is remembered, and for how many paths.
 const LIFETIME: Duration = Duration::from_secs(600);
 const PATHS: usize = 4096;
 
@@ -51,47 +51,44 @@ fn parse(private_data: &[u8]) -> Option<Mtu> {
     Mtu::from_bytes(number.parse().ok()?).ok()
 }
 
-impl Raw {
-    /// iWARP has none.
-    fn path(self) -> Option<sys::ibv_sa_path_rec> {
-        // SAFETY: the identifier is alive and locked, and its route has `num_paths` records.
-        unsafe { (*self.get()).route.path_rec.as_ref().filter(|_| (*self.get()).route.num_paths > 0).copied() }
+/// If a request asks for packets that this port could not take, the private data to reject it with and the error.
+pub(super) fn objection(id: &IdHandle, context: &Context) -> Result<Option<(String, Error)>> {
+    let Route { path: Some(path), peer, .. } = id.route() else { return Ok(None) };
+    let (asked, port) = (Mtu(path.mtu.into()), context.port(id.port())?);
+    if port.link_layer != LinkLayer::ETHERNET || asked <= port.mtu {
+        return Ok(None);
+    }
+    let (asked, most) = (asked.bytes(), port.mtu.bytes());
+    let message = format!(
+        "turned {peer} away: it asked for MTU {asked}, and port {} of {} has MTU {most} (a client of this crate asks \
+         for {most} next time; for others, give both interfaces the same MTU)",
+        port.number,
+        context.name()
+    );
+    Ok(Some((format!("{REASON}{most}"), Error::explained(ErrorKind::Rejected, libc::EMSGSIZE, message))))
+}
+
+/// What decides a client's path, besides its two ends.
+#[derive(Default)]
+pub(super) struct PathChoice {
+    /// The type of service, if one has been set.
+    pub(super) tos: Option<u8>,
+    /// The kernel has refused a path with a lower MTU.
+    mtu_is_fixed: bool,
+}
+
+impl PathChoice {
+    fn key(&self, route: &Route) -> Key {
+        (route.local_gid, route.peer_gid, self.tos)
     }
 
-    fn path_key(self, entry: &Entry) -> Key {
-        // SAFETY: the identifier is alive and locked; the union has only this member.
-        let ends = unsafe { (*self.get()).route.addr.addr.ibaddr };
-        (Gid::from_c(ends.sgid), Gid::from_c(ends.dgid), entry.tos)
-    }
-
-    /// Rejects a request whose packets this port could not take.
-    pub(super) fn check_mtu(self, entry: &mut Entry) -> Result<()> {
-        let Some(asked) = self.path().map(|path| Mtu(path.mtu.into())) else { return Ok(()) };
-        let context = self.context(entry)?;
-        let port = context.port(self.port())?;
-        if port.link_layer != LinkLayer::ETHERNET || asked <= port.mtu {
-            return Ok(());
-        }
-        let (asked, most, peer) = (asked.bytes(), port.mtu.bytes(), self.describe_peer());
-        let reason = format!("{REASON}{most}");
-        entry.stage = Stage::Ended;
-        // SAFETY: the identifier is alive and locked, and the text has that length. It fails only if the peer has gone.
-        unsafe { sys::rdma_reject(self.get(), reason.as_ptr().cast(), reason.len() as u8) };
-        let message = format!(
-            "turned {peer} away: it asked for MTU {asked}, and port {} of {} has MTU {most} (a client of this crate \
-             asks for {most} next time; for others, give both interfaces the same MTU)",
-            port.number,
-            context.name()
-        );
-        Err(Error::explained(ErrorKind::Rejected, libc::EMSGSIZE, message))
-    }
-
-    /// If `private_data` is that of such a rejection, notes the server's MTU and gives the error. Its errno is
-    /// EMSGSIZE if another request would ask for less.
-    pub(super) fn learn_mtu(self, entry: &Entry, private_data: &[u8]) -> Option<Error> {
-        let (most, path) = (parse(private_data)?, self.path()?);
-        let (asked, key) = (Mtu(path.mtu.into()), self.path_key(entry));
-        let can_lower = most < asked && !entry.mtu_is_fixed;
+    /// If a rejection's `private_data` names the server's MTU, remembers it and returns the error. The error's errno is
+    /// `EMSGSIZE` if another request would ask for less.
+    pub(super) fn learn_mtu(&self, id: &IdHandle, peer: Peer, private_data: &[u8]) -> Option<Error> {
+        let route = id.route();
+        let (most, path, key) = (parse(private_data)?, route.path?, self.key(&route));
+        let asked = Mtu(path.mtu.into());
+        let can_lower = most < asked && !self.mtu_is_fixed;
         if can_lower {
             let mut paths = lock(&LOWERED);
             paths.retain(|(since, other, _)| *other != key && since.elapsed() < LIFETIME);
@@ -100,7 +97,7 @@ impl Raw {
             }
             paths.push_back((Instant::now(), key, lowered(&path, most)));
         }
-        let (asked, most, peer) = (asked.bytes(), most.bytes(), self.peer(entry));
+        let (asked, most) = (asked.bytes(), most.bytes());
         let advice = match can_lower {
             true => format!("connect again with a new CmId, which will ask for {most}"),
             false => "give both interfaces the same MTU".to_owned(),
@@ -109,20 +106,16 @@ impl Raw {
         Some(Error::detailed(ErrorKind::Rejected, can_lower.then_some(libc::EMSGSIZE), message, private_data.to_vec()))
     }
 
-    /// Resolves the route to one with a lower MTU, if the peer has asked for that. Says whether it did.
-    pub(super) fn take_lowered_path(self, entry: &mut Entry) -> bool {
-        let key = self.path_key(entry);
+    /// Resolves the route to a path with a lower MTU, if the peer has asked for one. Returns whether it did.
+    pub(super) fn use_lowered(&mut self, id: &IdHandle) -> bool {
+        let key = self.key(&id.route());
         let known =
             lock(&LOWERED).iter().find(|(since, other, _)| *other == key && since.elapsed() < LIFETIME).copied();
         let Some((_, _, path)) = known else { return false };
         let flags = sys::IBV_PATH_FLAG_GMP | sys::IBV_PATH_FLAG_PRIMARY | sys::IBV_PATH_FLAG_BIDIRECTIONAL;
-        let mut data = sys::ibv_path_data { flags, reserved: 0, path };
-        let (level, option) = (sys::RDMA_OPTION_IB as i32, sys::RDMA_OPTION_IB_PATH as i32);
-        // SAFETY: the identifier is alive and locked, and the value has the size given.
-        let set =
-            unsafe { sys::rdma_set_option(self.get(), level, option, (&raw mut data).cast(), size_of_val(&data)) };
-        entry.mtu_is_fixed = check(set).is_err();
-        !entry.mtu_is_fixed
+        let data = sys::ibv_path_data { flags, reserved: 0, path };
+        self.mtu_is_fixed = id.set_option(sys::RDMA_OPTION_IB, sys::RDMA_OPTION_IB_PATH, data).is_err();
+        !self.mtu_is_fixed
     }
 }
 

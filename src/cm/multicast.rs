@@ -2,27 +2,25 @@
 
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
 
-use super::address::{CAddr, PortSpace};
-use super::channel::Entry;
-use super::event::{CmEventKind, DatagramPeer};
-use super::id::{CmId, Raw};
-use crate::device::{Features, Gid, LinkLayer};
-use crate::error::{Error, ErrorKind, Result, error};
-use crate::qp::{QpControl, QpShared, WeakQp};
-use crate::request::Datagram;
+use super::address::{CAddr, DatagramPeer};
+use super::handle::{Event, IdHandle};
+use crate::device::{Gid, LinkLayer};
+use crate::error::{Error, Result, error};
+use crate::qp::WeakQp;
 use crate::sys;
-use crate::util::{check, tick};
+use crate::util::{tick, trace};
 
-/// The name of a group. An [`IpAddr`] and a [`Gid`] convert into it.
+/// The name of a multicast group. An [`IpAddr`] and a [`Gid`] convert into it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum MulticastGroup {
-    /// A multicast address, from which the kernel derives the GID. On InfiniBand the unspecified address has the
-    /// subnet manager make a new group, which others join by its GID; that has not been run on a device.
+    /// A multicast IP address, from which the kernel derives the GID.
+    ///
+    /// On InfiniBand, the unspecified address asks the subnet manager for a new group, which others join by its GID.
+    /// That case has not been run on a device.
     Ip(IpAddr),
-    /// The group's own GID. On RoCE that is its IP address. Not run on InfiniBand.
+    /// The group's GID. On RoCE, the GID is the group's IP address. Not run on InfiniBand.
     Gid(Gid),
 }
 
@@ -48,7 +46,7 @@ impl fmt::Display for MulticastGroup {
 }
 
 impl MulticastGroup {
-    /// The kernel reads an address of InfiniBand's own family as IPv4 on Ethernet, so there a GID goes as an IP address.
+    /// On Ethernet the kernel reads an `AF_IB` address as IPv4, so a GID has to go as an IP address.
     fn on(self, link: LinkLayer) -> Self {
         match self {
             Self::Gid(gid) if link == LinkLayer::ETHERNET => Self::Ip(gid.ip()),
@@ -71,197 +69,110 @@ impl MulticastGroup {
     }
 }
 
-/// How a group is joined.
+/// Whether a member of a multicast group receives the group's datagrams.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Membership {
-    /// To send and to receive.
+    /// The member sends and receives.
     #[doc(alias = "RDMA_MC_JOIN_FLAG_FULLMEMBER")]
     Full,
-    /// Only to send, which spares this port the group's traffic.
+    /// The member only sends, so the group's traffic is not routed to its port.
     #[doc(alias = "RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER")]
     SendOnly,
 }
 
-pub(super) struct Group {
-    /// Comes back in the event.
+struct Group {
+    /// Comes back in the group's events.
     cookie: usize,
-    /// As the kernel was told it.
+    /// In the form given to the kernel.
     address: MulticastGroup,
     link: LinkLayer,
     /// The queue pair that receives, if any.
     qp: Option<WeakQp>,
+    /// The GID and LID that the queue pair has been attached to.
     attached: Option<(Gid, u16)>,
 }
 
 impl Group {
-    fn is(&self, group: MulticastGroup) -> bool {
-        self.address == group.on(self.link)
-    }
-
-    pub(super) fn detach(self) {
-        if let (Some(qp), Some((gid, lid))) = (self.qp.and_then(|link| link.upgrade()), self.attached) {
-            // The program may have detached it already.
+    fn detach(self) {
+        if let (Some(qp), Some((gid, lid))) = (self.qp.and_then(|qp| qp.upgrade()), self.attached) {
+            // The user may have detached it already.
             let _ = qp.detach_multicast(gid, lid);
         }
     }
 
-    pub(super) fn leave(self, id: Raw) -> Result<(), i32> {
-        let mut address = self.address.to_c();
+    fn leave(self, id: &IdHandle) -> Result<()> {
+        let group = self.address;
+        trace!(debug, %group, "leaving a multicast group");
         self.detach();
-        // SAFETY: the identifier is alive and locked, so no event of the group is unacknowledged.
-        check(unsafe { sys::rdma_leave_multicast(id.get(), address.as_ptr()) })
+        id.leave(&mut group.to_c())
+            .map_err(|errno| Error::os(errno, "rdma_leave_multicast", format_args!("leave {group}")))
     }
 }
 
-impl Raw {
-    pub(super) fn is_ipoib(self) -> bool {
-        // SAFETY: the identifier is alive and locked.
-        unsafe { (*self.get()).ps == PortSpace::IPOIB.0 }
+/// The groups that one identifier has joined, or is joining.
+#[derive(Default)]
+pub(super) struct Groups(Vec<Group>);
+
+impl Groups {
+    fn position(&self, group: MulticastGroup) -> Option<usize> {
+        self.0.iter().position(|joined| joined.address == group.on(joined.link))
     }
 
-    /// The key of its datagrams, or an error number.
-    fn qkey(self) -> Result<u32, i32> {
-        if !self.is_ipoib() {
-            return Ok(sys::RDMA_UDP_QKEY);
-        }
-        let (mut attr, mut mask) = (sys::ibv_qp_attr { qp_state: sys::IBV_QPS_INIT, ..Default::default() }, 0);
-        // SAFETY: the identifier is alive and locked, and both results are writable.
-        check(unsafe { sys::rdma_init_qp_attr(self.get(), &mut attr, &mut mask) }).map(|()| attr.qkey)
-    }
-}
-
-pub(super) fn no_ipoib(errno: i32, device: impl fmt::Display) -> Error {
-    let message = format!(
-        "{device} does not support PortSpace::IPOIB, which needs InfiniBand and an IPoIB interface that is up \
-         (use PortSpace::UDP)"
-    );
-    Error::explained(ErrorKind::Unsupported, errno, message)
-}
-
-/// A datagram queue pair is ready before it meets its identifier, so it must have been built to match.
-pub(super) fn check_datagram_qp(id: Raw, qp: &QpShared) -> Result<()> {
-    let (port, qkey) = (qp.settings.port, qp.settings.qkey);
-    let wanted = id.qkey().map_err(|errno| no_ipoib(errno, qp.context().name()))?;
-    if port != id.port() || qkey != wanted {
-        return Err(error!(
-            InvalidInput,
-            "rdma_cm needs a datagram queue pair on port {} with the qkey {wanted:#x}, not on port {port} with \
-             {qkey:#x} (build it with QpBuilder::port(id.port()) and QpBuilder::qkey(id.qkey()?))",
-            id.port()
-        ));
-    }
-    Ok(())
-}
-
-/// Acts on the answer to a join. A failure concerns only that group.
-pub(super) fn finish(entry: &mut Entry, cookie: usize, answer: Result<DatagramPeer, i32>) -> Option<CmEventKind> {
-    let group = entry.groups.iter_mut().find(|group| group.cookie == cookie)?;
-    let address = group.address;
-    let joined = answer.map_err(|errno| Error::os(errno, "rdma_join_multicast", format_args!("join {address}")));
-    let attached = joined.and_then(|peer| {
-        if let (Some(qp), Some(gid)) = (group.qp.as_ref().and_then(WeakQp::upgrade), peer.path.gid) {
-            qp.attach_multicast(gid, peer.path.lid)?;
-            group.attached = Some((gid, peer.path.lid));
-        }
-        Ok(peer)
-    });
-    Some(attached.map_or_else(CmEventKind::Failed, CmEventKind::Joined))
-}
-
-impl CmId {
-    /// The key that a datagram queue pair needs in order to be used with this identifier. In [`PortSpace::UDP`] it is
-    /// the default of [`QpBuilder::qkey`](crate::QpBuilder::qkey).
-    ///
-    /// # Errors
-    /// As [`context`](Self::context); [`Unsupported`](ErrorKind::Unsupported) in [`PortSpace::IPOIB`] on a port that
-    /// does not carry IP over InfiniBand.
-    pub fn qkey(&self) -> Result<u32> {
-        self.locked(|id, entry| {
-            let context = id.context(entry)?;
-            id.qkey().map_err(|errno| no_ipoib(errno, context.name()))
-        })
-    }
-
-    /// Starts to join `group`; [`Joined`](CmEventKind::Joined) or [`Failed`](CmEventKind::Failed) follows.
-    ///
-    /// # Errors
-    /// As [`join`](Self::join), for what is known at once.
-    #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
-    pub fn start_join(
-        &self,
-        qp: &QpControl<Datagram>,
-        group: impl Into<MulticastGroup>,
+    pub(super) fn start_join(
+        &mut self,
+        id: &IdHandle,
+        link: LinkLayer,
+        qp: WeakQp,
+        group: MulticastGroup,
         membership: Membership,
     ) -> Result<()> {
-        self.locked(|id, entry| {
-            let context = id.context(entry)?;
-            context.require(Features::MULTICAST, "multicast")?;
-            check_datagram_qp(id, qp.shared())?;
-            let link = context.port(id.port())?.link_layer;
-            let group = group.into().on(link);
-            if !id.is_datagram() || !group.can_be_joined(link) || entry.groups.iter().any(|joined| joined.is(group)) {
-                return Err(error!(
-                    InvalidInput,
-                    "cannot join {group}: that takes a multicast address not yet joined, and a CmId in PortSpace::UDP"
-                ));
-            }
-            let (mut address, cookie) = (group.to_c(), tick() as usize);
-            let mut attr = sys::rdma_cm_join_mc_attr_ex {
-                comp_mask: sys::RDMA_CM_JOIN_MC_ATTR_ADDRESS | sys::RDMA_CM_JOIN_MC_ATTR_JOIN_FLAGS,
-                join_flags: match membership {
-                    Membership::Full => sys::RDMA_MC_JOIN_FLAG_FULLMEMBER,
-                    Membership::SendOnly => sys::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER,
-                },
-                addr: address.as_ptr(),
-            };
-            // SAFETY: the identifier is alive and locked, the address is whole, and the context is never followed.
-            check(unsafe {
-                sys::rdma_join_multicast_ex(id.get(), &mut attr, std::ptr::without_provenance_mut(cookie))
-            })
+        let (group, cookie) = (group.on(link), tick() as usize);
+        if !id.is_datagram() || !group.can_be_joined(link) || self.position(group).is_some() {
+            return Err(error!(
+                InvalidInput,
+                "cannot join {group}: that takes a multicast address not yet joined, and a CmId in PortSpace::UDP"
+            ));
+        }
+        let (flags, qp) = match membership {
+            Membership::Full => (sys::RDMA_MC_JOIN_FLAG_FULLMEMBER, Some(qp)),
+            Membership::SendOnly => (sys::RDMA_MC_JOIN_FLAG_SENDONLY_FULLMEMBER, None),
+        };
+        id.join(&mut group.to_c(), flags, cookie)
             .map_err(|errno| Error::os(errno, "rdma_join_multicast_ex", format_args!("join {group}")))?;
-            let qp = (membership == Membership::Full).then(|| qp.shared().link());
-            entry.groups.push(Group { cookie, address: group, link, qp, attached: None });
-            Ok(())
-        })
+        self.0.push(Group { cookie, address: group, link, qp, attached: None });
+        Ok(())
     }
 
-    /// Joins `group`, has `qp` receive its datagrams, and returns where to send them. First [`bind`](Self::bind) the
-    /// identifier to a device's address, or [`resolve`](Self::resolve) the group's.
-    ///
-    /// # Errors
-    /// [`Unsupported`](ErrorKind::Unsupported) without [`Features::MULTICAST`];
-    /// [`InvalidInput`](ErrorKind::InvalidInput) for another kind of address or identifier;
-    /// [`TimedOut`](ErrorKind::TimedOut).
-    #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
-    pub fn join(
-        &self,
-        qp: &QpControl<Datagram>,
-        group: impl Into<MulticastGroup>,
-        membership: Membership,
-        timeout: impl Into<Option<Duration>>,
-    ) -> Result<DatagramPeer> {
-        self.may_block()?;
-        let group = group.into();
-        self.start_join(qp, group, membership)?;
-        let joined = |event| if let CmEventKind::Joined(peer) = event { Some(peer) } else { None };
-        self.outcome(&format!("join {group} from"), timeout.into(), joined).inspect_err(|_| drop(self.leave(group)))
+    /// Acts on the answer to a join, unless the group has been left since. A failure concerns only that group.
+    pub(super) fn finish_join(&mut self, event: &Event) -> Option<Result<DatagramPeer>> {
+        let group = self.0.iter_mut().find(|group| group.cookie == event.cookie)?;
+        trace!(debug, group = %group.address, status = event.status, "a multicast join was answered");
+        let Some(peer) = event.datagram_peer.filter(|_| event.kind == sys::RDMA_CM_EVENT_MULTICAST_JOIN) else {
+            let action = format_args!("join {}", group.address);
+            return Some(Err(Error::os(event.status.saturating_abs(), "rdma_join_multicast", action)));
+        };
+        if let (Some(qp), Some(gid)) = (group.qp.as_ref().and_then(WeakQp::upgrade), peer.path.gid) {
+            if let Err(error) = qp.attach_multicast(gid, peer.path.lid) {
+                return Some(Err(error));
+            }
+            group.attached = Some((gid, peer.path.lid));
+        }
+        Some(Ok(peer))
     }
 
-    /// Leaves `group`. Dropping the identifier leaves them all.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) if it was not joined.
-    #[doc(alias = "rdma_leave_multicast")]
-    pub fn leave(&self, group: impl Into<MulticastGroup>) -> Result<()> {
-        let group = group.into();
-        self.locked(|id, entry| {
-            let Some(at) = entry.groups.iter().position(|joined| joined.is(group)) else {
-                return Err(error!(InvalidInput, "cannot leave {group}: this CmId has not joined it"));
-            };
-            let left = entry.groups.swap_remove(at).leave(id);
-            left.map_err(|errno| Error::os(errno, "rdma_leave_multicast", format_args!("leave {group}")))
-        })
+    pub(super) fn leave(&mut self, id: &IdHandle, group: MulticastGroup) -> Result<()> {
+        let not_joined = || error!(InvalidInput, "cannot leave {group}: this CmId has not joined it");
+        let at = self.position(group).ok_or_else(not_joined)?;
+        self.0.swap_remove(at).leave(id)
+    }
+
+    /// Leaves every group, since `rdma_destroy_id` would leak librdmacm's record of each. A borrowed identifier stays a
+    /// member, and only the queue pairs are detached.
+    pub(super) fn close(self, id: &IdHandle) {
+        for group in self.0 {
+            if id.is_owned() { drop(group.leave(id)) } else { group.detach() }
+        }
     }
 }
 
@@ -275,9 +186,8 @@ mod tests {
     fn a_gid_keeps_its_own_family_only_on_infiniband() {
         let gid = Gid("ff12:401b:ffff::1".parse::<Ipv6Addr>().unwrap().octets());
         for (link, family) in [(LinkLayer::INFINIBAND, 27), (LinkLayer::ETHERNET, libc::AF_INET6 as u16)] {
-            let mut address = MulticastGroup::from(gid).on(link).to_c();
-            // SAFETY: both families begin with 24 initialised bytes, and have the address at 8.
-            let bytes = unsafe { address.as_ptr().cast::<[u8; 24]>().read() };
+            let address = MulticastGroup::from(gid).on(link).to_c();
+            let bytes = &address.bytes()[..24];
             assert_eq!((&bytes[..2], &bytes[8..]), (&family.to_ne_bytes()[..], &gid.0[..]));
         }
     }
