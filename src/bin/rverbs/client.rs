@@ -4,22 +4,24 @@ use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, anyhow, ensure};
-use rdma_verbs::{CmId, ErrorKind, Features, PortSpace};
+use rdma_verbs::ErrorKind;
+use rdma_verbs::cm::{CmId, PortSpace};
+use rdma_verbs::device::Features;
 use rustix::io::Errno;
 
-use crate::args::{Link, tcp_side};
-use crate::control::{self, Control, Message, Offer, RdmaWire, TcpWire, Wishes};
-use crate::engine::{Engine, Events, Observer, Plan, Rig, Role};
+use crate::args::{ConnectionArgs, tcp_side};
+use crate::connect;
+use crate::control::{self, Control, Message, Offer, Preferences, RdmaWire, TcpWire};
+use crate::engine::{AnyCq, Engine, Observer, Plan, Role, TestResources};
+use crate::local_port::{self, GidChoice, LocalPort};
 use crate::report::{Clock, Path};
-use crate::site::{self, GidChoice, Site};
 use crate::spec::{Length, Op, Spec, Transport};
 use crate::tally::{self, Tally, Times};
 use crate::units::printable;
-use crate::wiring;
 
 pub struct Client {
     control: Control,
-    site: Site,
+    local_port: LocalPort,
     offer: Offer,
     server: SocketAddr,
     /// This end's address, if rdma_cm connected it.
@@ -39,7 +41,7 @@ pub struct Test<'a> {
 
 impl Client {
     /// Connects to the first of a server's addresses that answers. `inline` is the most bytes that a test would send inline.
-    pub fn connect(addresses: &[SocketAddr], link: &Link, inline: u32) -> Result<Self> {
+    pub fn connect(addresses: &[SocketAddr], link: &ConnectionArgs, inline: u32) -> Result<Self> {
         let mut failure = None;
         for &server in addresses {
             match dial(server, link) {
@@ -50,24 +52,29 @@ impl Client {
         Err(failure.unwrap_or_else(|| anyhow!("the server's name has no address")))
     }
 
-    fn negotiate((mut control, site, source): Dialled, server: SocketAddr, link: &Link, inline: u32) -> Result<Self> {
+    fn negotiate(
+        (mut control, local_port, source): Dialled,
+        server: SocketAddr,
+        link: &ConnectionArgs,
+        inline: u32,
+    ) -> Result<Self> {
         let by_hand = link.tcp || link.mtu.is_some() || link.gid_index.is_some();
         let mut hello = || {
             if by_hand {
-                site.require_by_hand("--mtu and --gid-index")?;
+                local_port.require_by_hand("--mtu and --gid-index")?;
             }
-            let answer = control.greet(&Message::Hello(Wishes {
+            let answer = control.greet(&Message::Hello(Preferences {
                 cpu: link.remote_cpu,
                 device: link.remote_device.clone(),
                 gid_index: link.remote_gid_index,
-                like: Some((site.gid.gid.ip(), site.gid.kind.as_raw())),
-                inline: site.inline_up_to(inline)?,
+                like: Some((local_port.gid.gid.ip(), local_port.gid.kind.as_raw())),
+                inline: local_port.inline_up_to(inline)?,
             }))?;
             let offer = match answer {
                 Message::Welcome(offer) => Offer { device: printable(&offer.device), ..offer },
                 other => return Err(other.instead_of("Welcome")),
             };
-            let ours = site.port.mtu.bytes() as u32;
+            let ours = local_port.port.mtu.bytes() as u32;
             let mtu = link.mtu.unwrap_or(ours.min(offer.mtu));
             ensure!(
                 mtu <= ours.min(offer.mtu),
@@ -78,15 +85,15 @@ impl Client {
         };
         let (offer, mtu) = hello().map_err(|error| control.fail(error))?;
         // rdma_cm would start from this port's MTU, and a server of an earlier version would let it.
-        let by_hand = by_hand || (site.is_roce() && mtu < site.port.mtu.bytes() as u32);
-        Ok(Self { control, site, offer, server, source, by_hand, mtu })
+        let by_hand = by_hand || (local_port.is_roce() && mtu < local_port.port.mtu.bytes() as u32);
+        Ok(Self { control, local_port, offer, server, source, by_hand, mtu })
     }
 
     pub fn path(&self) -> Path {
         Path {
             server: self.server.to_string(),
             connection: if self.source.is_some() { "rdma_cm" } else { "tcp" },
-            device: self.site.context().name().to_owned(),
+            device: self.local_port.context().name().to_owned(),
             remote_device: self.offer.device.clone(),
             mtu: self.mtu,
         }
@@ -99,7 +106,7 @@ impl Client {
 
     /// Refuses what this end's device or the path cannot do, in the words of the command line.
     pub fn check(&self, spec: &Spec) -> Result<()> {
-        let (name, can) = (self.site.context().name(), self.site.context().capabilities());
+        let (name, can) = (self.local_port.context().name(), self.local_port.context().capabilities());
         let Spec { op, transport, size, segments, .. } = *spec;
         ensure!(op != Op::Atomic || can.has(Features::ATOMICS), "{name} has no atomics");
         ensure!(transport == Transport::Rc || can.has(Features::UNRELIABLE), "{name} has no {transport}, only RC");
@@ -124,25 +131,25 @@ impl Client {
     }
 
     fn try_test<R>(&mut self, spec: Spec, body: impl FnOnce(&mut Test) -> Result<R>) -> Result<R> {
-        let Self { control, site, .. } = self;
+        let Self { control, local_port, .. } = self;
         let source = self.source.filter(|_| !self.by_hand && spec.transport == Transport::Rc);
         control.send(&Message::Setup { spec, by_hand: source.is_none().then_some(self.mtu) })?;
         let ticket = match control.recv_patiently()? {
             Message::Ready { ticket } => ticket,
             other => return Err(other.instead_of("Ready")),
         };
-        let mut rig = Rig::new(&site.pd, Plan::new(spec, Role::Client))?;
+        let mut resources = TestResources::new(&local_port.pd, Plan::new(spec, Role::Client))?;
         control.send(&Message::Ready { ticket })?;
         let _ids = match source {
-            Some(source) => wiring::through_rdma_cm(site, &mut rig, |qp| {
+            Some(source) => connect::through_rdma_cm(local_port, &mut resources, |qp| {
                 let id = resolve(Some(source), self.server, control.timeout)?;
                 id.connect(qp, &control::greeting(ticket), control.timeout)?;
                 Ok(id)
             })?,
-            None => wiring::by_hand(site, &mut rig, control, self.mtu).map(|()| Vec::new())?,
+            None => connect::by_hand(local_port, &mut resources, control, self.mtu).map(|()| Vec::new())?,
         };
-        let clock = if matches!(rig.events, Events::Stamped(_)) { Clock::Device } else { Clock::Host };
-        let engine = rig.start(control)?;
+        let clock = if matches!(resources.events, AnyCq::Stamped(_)) { Clock::Device } else { Clock::Host };
+        let engine = resources.start(control)?;
         let result = body(&mut Test { control, engine, times: tally::times(), clock })?;
         control.send(&Message::Finish)?;
         match control.recv_patiently()? {
@@ -175,9 +182,9 @@ impl Test<'_> {
 }
 
 /// With this end's address, if rdma_cm connected it.
-type Dialled = (Control, Site, Option<SocketAddr>);
+type Dialled = (Control, LocalPort, Option<SocketAddr>);
 
-fn dial(server: SocketAddr, link: &Link) -> Result<Dialled> {
+fn dial(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
     if link.tcp {
         return dial_tcp(server, link);
     }
@@ -196,18 +203,18 @@ fn dial(server: SocketAddr, link: &Link) -> Result<Dialled> {
     }
 }
 
-fn dial_tcp(server: SocketAddr, link: &Link) -> Result<Dialled> {
+fn dial_tcp(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
     let address = tcp_side(server);
     let stream = TcpStream::connect_timeout(&address, link.timeout).with_context(|| {
         format!("cannot reach TCP port {} of the server at {server} (is `rverbs serve` running?)", address.port())
     })?;
     let choice = GidChoice { index: link.gid_index, like: None, near: stream.local_addr()?.ip(), far: server.ip() };
-    let site = Site::beside_tcp(link.device.as_deref(), choice)?;
-    Ok((Control::new(TcpWire::connected(stream)?, link.timeout), site, None))
+    let local_port = LocalPort::beside_tcp(link.device.as_deref(), choice)?;
+    Ok((Control::new(TcpWire::connected(stream)?, link.timeout), local_port, None))
 }
 
-fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
-    let source = link.device.as_deref().map(|name| site::source_address(name, server)).transpose()?.flatten();
+fn dial_rdma_cm(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
+    let source = link.device.as_deref().map(|name| local_port::source_address(name, server)).transpose()?.flatten();
     let id = resolve(source, server, link.timeout).map_err(|error| match error.kind() {
         ErrorKind::NoDevice => anyhow!("{error}. Try `rverbs doctor`, or --tcp if the RDMA port has no IP address"),
         _ => error.into(),
@@ -215,14 +222,15 @@ fn dial_rdma_cm(server: SocketAddr, link: &Link) -> Result<Dialled> {
     let mut source = id.local_addr().context("rdma_cm chose no local address")?;
     source.set_port(0);
     let choice = GidChoice { index: link.gid_index, like: None, near: source.ip(), far: server.ip() };
-    let site = Site::new(id.context()?.alloc_pd()?, id.port(), choice)?;
-    let (wanted, chosen) = (link.device.as_deref().and_then(|name| name.split(':').next()), site.context().name());
+    let local_port = LocalPort::new(id.context()?.alloc_pd()?, id.port(), choice)?;
+    let (wanted, chosen) =
+        (link.device.as_deref().and_then(|name| name.split(':').next()), local_port.context().name());
     ensure!(
         wanted.is_none_or(|name| name == chosen),
         "rdma_cm reaches {server} through {chosen}, not the --device given (give that an address, or use --tcp)"
     );
-    let wire = RdmaWire::connect(id, &site.pd, link.timeout)?;
-    Ok((Control::new(wire, link.timeout), site, Some(source)))
+    let wire = RdmaWire::connect(id, &local_port.pd, link.timeout)?;
+    Ok((Control::new(wire, link.timeout), local_port, Some(source)))
 }
 
 fn resolve(source: Option<SocketAddr>, server: SocketAddr, timeout: Duration) -> rdma_verbs::Result<CmId> {

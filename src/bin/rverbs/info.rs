@@ -4,7 +4,7 @@ use std::io::{Write, stdout};
 use std::net::IpAddr;
 
 use anyhow::Result;
-use rdma_verbs::{Context, Device, GidEntry, GidType, Port};
+use rdma_verbs::device::{Context, Device, GidEntry, GidType, Port};
 use serde::Serialize;
 
 use crate::netdev;

@@ -4,23 +4,23 @@
 
 mod args;
 mod client;
+mod connect;
 mod control;
 mod cpu;
 mod doctor;
 mod engine;
 mod info;
+mod local_port;
 mod measure;
 mod netdev;
 mod output;
 mod pattern;
 mod report;
 mod server;
-mod site;
 mod spec;
 mod stats;
 mod tally;
 mod units;
-mod wiring;
 
 use std::io::Write;
 use std::process::ExitCode;

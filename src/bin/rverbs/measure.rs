@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::args::{Flow, Inline, Measure, Repeat};
+use crate::args::{FlowArgs, Inline, MeasureArgs, RepeatArgs};
 use crate::client::{Client, Test};
 use crate::cpu::Pinned;
 use crate::engine::Observer;
@@ -26,7 +26,7 @@ const STEPS: u64 = 10_000;
 /// What shells report for a program that Ctrl-C ended.
 const INTERRUPTED: u8 = 130;
 
-pub fn run(args: &Measure, flow: Option<Flow>) -> Result<ExitCode> {
+pub fn run(args: &MeasureArgs, flow: Option<FlowArgs>) -> Result<ExitCode> {
     let mut specs = args.message.specs(flow)?;
     let _pinned = args.link.cpu.map(Pinned::to).transpose()?;
     let suits_inline = |spec: &Spec| {
@@ -67,7 +67,7 @@ fn observer(sizes: usize) -> Result<Observer> {
 fn sweep(
     client: &mut Client,
     specs: &[Spec],
-    repeat: &Repeat,
+    repeat: &RepeatArgs,
     observer: &mut Observer,
     report: &mut Report,
 ) -> Result<()> {
@@ -95,7 +95,7 @@ fn sweep(
 }
 
 /// Warms up, and then runs once or until the result is sure enough.
-fn measure(test: &mut Test, spec: Spec, repeat: &Repeat, observer: &mut Observer) -> Result<Tally> {
+fn measure(test: &mut Test, spec: Spec, repeat: &RepeatArgs, observer: &mut Observer) -> Result<Tally> {
     let (mut tally, start) = (Tally::new(spec), observer.share.start);
     let announce = |observer: &Observer, stage: &str| {
         if let Some(bar) = &observer.bar {

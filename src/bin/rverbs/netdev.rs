@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::path::Path;
 
-use rdma_verbs::{Context, GidEntry, GidType};
+use rdma_verbs::device::{Context, GidEntry, GidType};
 
 /// The names in a folder, sorted. A missing folder has none.
 pub fn names(folder: impl AsRef<Path>) -> Vec<String> {

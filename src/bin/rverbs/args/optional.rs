@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, ValueEnum};
 
-use super::{Command, Inline};
+use super::command::{Command, Inline};
 
 const FLAG: &str = "--inline";
 

@@ -19,7 +19,7 @@ pub const MAX_FRAME: usize = 2048;
 #[serde(rename_all = "snake_case")]
 pub enum Message {
     /// The client's first words.
-    Hello(Wishes),
+    Hello(Preferences),
     Welcome(Offer),
     /// Asks for a test. Its queue pairs are connected through rdma_cm, or else by hand with this MTU.
     Setup {
@@ -56,7 +56,7 @@ pub enum Message {
 
 /// What the client wants of the server's end, for all its tests.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Wishes {
+pub struct Preferences {
     pub cpu: Option<usize>,
     pub device: Option<String>,
     pub gid_index: Option<u8>,

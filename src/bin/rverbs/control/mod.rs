@@ -3,16 +3,17 @@
 mod message;
 mod rdma;
 mod tcp;
+mod wire;
 
-use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use rustix::event::{PollFd, PollFlags};
 
-pub use self::message::{Message, Offer, Outcome, Wishes};
+pub use self::message::{Message, Offer, Outcome, Preferences};
 pub use self::rdma::{RdmaWire, greeting, ticket};
 pub use self::tcp::TcpWire;
+use self::wire::Wire;
 use crate::units::printable;
 
 /// How often each end of a run shows that it is alive.
@@ -23,15 +24,6 @@ const SETUP_PATIENCE: u32 = 6;
 
 /// When an unanswered greeting is followed up, in milliseconds. They are few enough to fit in the peer's receives.
 const NUDGES: [u64; 5] = [50, 200, 800, 3200, 8000];
-
-/// Carries whole frames, in order.
-pub trait Wire: Send {
-    fn send(&mut self, frame: &[u8]) -> Result<()>;
-    /// Never blocks. A peer that has gone is an error.
-    fn try_recv(&mut self) -> Result<Option<Vec<u8>>>;
-    /// After `try_recv` has found nothing, one of these becomes readable when it would find more.
-    fn fds(&self) -> [BorrowedFd<'_>; 2];
-}
 
 pub struct Control {
     wire: Box<dyn Wire>,

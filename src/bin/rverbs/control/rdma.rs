@@ -5,10 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use rdma_verbs::{Buf, CmId, Cq, Op, Pd, Qp};
+use rdma_verbs::cm::CmId;
+use rdma_verbs::completion::Op;
+use rdma_verbs::cq::Cq;
+use rdma_verbs::memory::{Buf, Pd};
+use rdma_verbs::qp::Qp;
 
-use super::Wire;
 use super::message::{MAGIC, MAX_FRAME};
+use super::wire::Wire;
 use crate::units::printable;
 
 /// The ends take turns, and no turn has more than a few frames.

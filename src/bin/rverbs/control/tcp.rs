@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Wire;
 use super::message::{MAGIC, MAX_FRAME, frame_len};
+use super::wire::Wire;
 
 pub struct TcpWire {
     stream: TcpStream,

@@ -3,7 +3,7 @@
 use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use super::Finding;
+use super::finding::Finding;
 use crate::netdev::read;
 use crate::units;
 
@@ -25,11 +25,13 @@ pub fn locked_memory() -> Finding {
     }
     let fault = Finding::fault(format!("locked-memory limit too low: only {} can be registered", units::size(bytes)));
     match limit.maximum {
-        None => fault.mend("ulimit -l unlimited"),
-        Some(most) if most >= ENOUGH_LOCKED_MEMORY => fault.mend(format!("ulimit -l {}", most >> 10)),
+        None => fault.with_remedy("ulimit -l unlimited"),
+        Some(most) if most >= ENOUGH_LOCKED_MEMORY => fault.with_remedy(format!("ulimit -l {}", most >> 10)),
         Some(_) => fault
-            .mend("sudo prlimit --memlock=unlimited --pid $$")
-            .mend("echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf    # for later logins")
-            .mend("# For a service: LimitMEMLOCK=infinity. For a container: docker run --ulimit memlock=-1"),
+            .with_remedy("sudo prlimit --memlock=unlimited --pid $$")
+            .with_remedy(
+                "echo '* - memlock unlimited' | sudo tee /etc/security/limits.d/rdma.conf    # for later logins",
+            )
+            .with_remedy("# For a service: LimitMEMLOCK=infinity. For a container: docker run --ulimit memlock=-1"),
     }
 }

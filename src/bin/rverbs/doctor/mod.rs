@@ -1,49 +1,23 @@
 //! `rverbs doctor`: why RDMA does not work here, and what mends it.
 
+mod finding;
 mod limit;
 mod port;
 
 use std::io::{Write, stdout};
 
 use anyhow::{Result, bail, ensure};
-use rdma_verbs::{Check, Context, diagnose};
+use rdma_verbs::device::{Check, Context, diagnose};
 
-/// What one check found.
-struct Finding {
-    good: bool,
-    text: String,
-    /// Lines for a shell.
-    remedy: Vec<String>,
-}
-
-impl Finding {
-    fn good(text: impl Into<String>) -> Self {
-        Self { good: true, text: text.into(), remedy: Vec::new() }
-    }
-
-    fn fault(text: impl Into<String>) -> Self {
-        Self { good: false, ..Self::good(text) }
-    }
-
-    fn mend(mut self, line: impl Into<String>) -> Self {
-        self.remedy.push(line.into());
-        self
-    }
-}
-
-impl From<&rdma_verbs::Finding> for Finding {
-    fn from(found: &rdma_verbs::Finding) -> Self {
-        Self { good: !found.is_fault, text: found.text.clone(), remedy: found.remedy.clone() }
-    }
-}
+use self::finding::Finding;
 
 /// Prints findings as they are made.
 #[derive(Default)]
-struct Chart {
+struct Printer {
     faults: usize,
 }
 
-impl Chart {
+impl Printer {
     /// Returns whether it was good.
     fn note(&mut self, finding: Finding) -> Result<bool> {
         let mut out = stdout().lock();
@@ -55,13 +29,13 @@ impl Chart {
 }
 
 pub fn run(only: Option<&str>) -> Result<()> {
-    let (mut chart, findings) = (Chart::default(), diagnose());
+    let (mut printer, findings) = (Printer::default(), diagnose());
     let passed = |check| findings.iter().any(|found| found.check == check && !found.is_fault);
     for found in findings.iter().filter(|found| found.device.is_none()) {
-        chart.note(found.into())?;
+        printer.note(found.into())?;
     }
     if passed(Check::Kernel) {
-        chart.note(limit::locked_memory())?;
+        printer.note(limit::locked_memory())?;
     }
     let mut names: Vec<_> = findings.iter().filter_map(|found| found.device.as_deref()).collect();
     names.dedup();
@@ -70,9 +44,9 @@ pub fn run(only: Option<&str>) -> Result<()> {
         names = vec![only];
     }
     for name in names {
-        examine(&mut chart, name, &findings, passed(Check::RdmaCm))?;
+        examine(&mut printer, name, &findings, passed(Check::RdmaCm))?;
     }
-    match chart.faults {
+    match printer.faults {
         0 => Ok(writeln!(stdout(), "\nRDMA works here.")?),
         1 => bail!("1 fault found"),
         count => bail!("{count} faults found"),
@@ -80,9 +54,14 @@ pub fn run(only: Option<&str>) -> Result<()> {
 }
 
 /// Each check needs the one before it, so a device's first fault is its last. Only rdma_cm needs the GUID.
-fn examine(chart: &mut Chart, name: &str, findings: &[rdma_verbs::Finding], mut has_rdma_cm: bool) -> Result<()> {
+fn examine(
+    printer: &mut Printer,
+    name: &str,
+    findings: &[rdma_verbs::device::Finding],
+    mut has_rdma_cm: bool,
+) -> Result<()> {
     for found in findings.iter().filter(|found| found.device.as_deref() == Some(name)) {
-        match (chart.note(found.into())?, found.check) {
+        match (printer.note(found.into())?, found.check) {
             (true, _) => {}
             (false, Check::Guid) => has_rdma_cm = false,
             (false, _) => return Ok(()),
@@ -90,12 +69,14 @@ fn examine(chart: &mut Chart, name: &str, findings: &[rdma_verbs::Finding], mut 
     }
     let (context, ports) = match Context::open(name).and_then(|context| context.ports().map(|ports| (context, ports))) {
         Ok(opened) => opened,
-        Err(error) => return chart.note(Finding::fault(error.to_string()).mend("sudo dmesg | tail")).map(drop),
+        Err(error) => {
+            return printer.note(Finding::fault(error.to_string()).with_remedy("sudo dmesg | tail")).map(drop);
+        }
     };
-    chart.note(Finding::good(format!("{name} opens")))?;
+    printer.note(Finding::good(format!("{name} opens")))?;
     for port in ports {
-        if chart.note(port::state(&context, &port))? && chart.note(port::address(&context, &port))? {
-            chart.note(port::loopback(&context, &port, has_rdma_cm))?;
+        if printer.note(port::state(&context, &port))? && printer.note(port::address(&context, &port))? {
+            printer.note(port::loopback(&context, &port, has_rdma_cm))?;
         }
     }
     Ok(())

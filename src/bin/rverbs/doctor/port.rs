@@ -4,16 +4,16 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
-use rdma_verbs::{Context, Features, LinkLayer, Port, PortState};
+use rdma_verbs::device::{Context, Features, LinkLayer, Port, PortState};
 
-use super::Finding;
-use crate::args::{Link, ServerSettings};
+use super::finding::Finding;
+use crate::args::{ConnectionArgs, ServerSettings};
 use crate::client::Client;
 use crate::engine::Observer;
 use crate::server::Server;
 use crate::spec::{Kind, Length, Op, Spec, Transport};
 use crate::tally::Tally;
-use crate::{netdev, site};
+use crate::{local_port, netdev};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const MESSAGES: u64 = 16;
@@ -34,21 +34,21 @@ fn interface(context: &Context, port: &Port) -> Option<String> {
 
 pub fn state(context: &Context, port: &Port) -> Finding {
     let name = name(context, port);
-    if site::is_active(port) {
+    if local_port::is_active(port) {
         return Finding::good(format!("{name} is active, with MTU {}", port.mtu.bytes()));
     }
     let fault = |cause: &str| Finding::fault(format!("port down: {name} is {:?}{cause}", port.state));
     match (port.link_layer, interface(context, port)) {
         (LinkLayer::INFINIBAND, _) if port.state != PortState::DOWN => fault(", as no subnet manager has set it up")
-            .mend("sudo systemctl start opensm    # on one machine of the fabric"),
+            .with_remedy("sudo systemctl start opensm    # on one machine of the fabric"),
         (LinkLayer::ETHERNET, Some(interface)) if netdev::is_up(&interface) => {
             fault(&format!(", as {interface} has no link"))
-                .mend(format!("sudo ethtool {interface}    # and check the cable and the switch"))
+                .with_remedy(format!("sudo ethtool {interface}    # and check the cable and the switch"))
         }
         (LinkLayer::ETHERNET, Some(interface)) => {
-            fault(&format!(", as {interface} is switched off")).mend(format!("sudo ip link set {interface} up"))
+            fault(&format!(", as {interface} is switched off")).with_remedy(format!("sudo ip link set {interface} up"))
         }
-        _ => fault("").mend("rdma link show    # and check the cable and the switch"),
+        _ => fault("").with_remedy("rdma link show    # and check the cable and the switch"),
     }
 }
 
@@ -69,7 +69,7 @@ pub fn address(context: &Context, port: &Port) -> Finding {
         None => {
             let interface = interface(context, port).unwrap_or("INTERFACE".into());
             Finding::fault(format!("no routable GID: {name} needs an IP address on {interface} that is not link-local"))
-                .mend(format!("sudo ip address add ADDRESS/PREFIX dev {interface}"))
+                .with_remedy(format!("sudo ip address add ADDRESS/PREFIX dev {interface}"))
         }
     }
 }
@@ -93,12 +93,12 @@ fn transfer(device: String, address: Option<SocketAddr>) -> Result<u64> {
     let limits = ServerSettings { max_memory: 1 << 20, max_clients: 1, timeout: TIMEOUT, quiet: true };
     let server = Server::bind(address.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()), limits)?;
     let tcp = address.is_none();
-    let link = Link {
+    let link = ConnectionArgs {
         tcp,
         remote_device: tcp.then(|| device.clone()),
         device: Some(device),
         timeout: TIMEOUT,
-        ..Link::default()
+        ..ConnectionArgs::default()
     };
     let address = server.address();
     server.serve_during(|| {

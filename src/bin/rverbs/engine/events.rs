@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use rdma_verbs::{Completion, Context, Cq, ErrorKind, Features, Fields, Op, Timestamp};
+use rdma_verbs::ErrorKind;
+use rdma_verbs::completion::{Completion, Fields, Op};
+use rdma_verbs::cq::Cq;
+use rdma_verbs::device::{Context, Features, Timestamp};
 
 use crate::spec::MAX_QPS;
 
@@ -38,7 +41,7 @@ impl Purpose {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum What {
+pub enum EventKind {
     /// With it the lane's first `messages` have completed.
     Completed {
         purpose: Purpose,
@@ -53,16 +56,16 @@ pub enum What {
 #[derive(Clone, Copy, Debug)]
 pub struct Event {
     pub lane: usize,
-    pub what: What,
+    pub kind: EventKind,
     pub stamp: Option<Timestamp>,
 }
 
-pub enum Events {
+pub enum AnyCq {
     Plain(Box<Cq>),
     Stamped(Box<Cq<Timestamp>>),
 }
 
-impl Events {
+impl AnyCq {
     /// Has timestamps if they are `wanted` and the device has them.
     pub fn new(context: &Context, depth: u32, sleep: bool, wanted: bool) -> Result<Self> {
         let builder = if sleep { context.cq(depth) } else { context.cq(depth).no_channel() };
@@ -95,14 +98,16 @@ fn poll<F: Fields>(
     let mut any = false;
     for done in if sleep { cq.wait(NAP)? } else { cq.poll()? } {
         done.status()?;
-        let what = match done.op() {
-            Op::Recv => What::Received { len: done.written().unwrap_or(done.received()), immediate: done.immediate() },
-            _ => What::Completed {
+        let kind = match done.op() {
+            Op::Recv => {
+                EventKind::Received { len: done.written().unwrap_or(done.received()), immediate: done.immediate() }
+            }
+            _ => EventKind::Completed {
                 purpose: [Purpose::Data, Purpose::Credit, Purpose::Notice, Purpose::Flush][done.token() as usize & 3],
                 messages: done.token() >> COUNT_SHIFT,
             },
         };
-        handle(Event { lane: ((done.token() >> LANE_SHIFT) % MAX_QPS) as usize, what, stamp: stamp(&done) })?;
+        handle(Event { lane: ((done.token() >> LANE_SHIFT) % MAX_QPS) as usize, kind, stamp: stamp(&done) })?;
         any = true;
     }
     Ok(any)

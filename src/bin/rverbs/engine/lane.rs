@@ -3,18 +3,20 @@
 use std::ops::Range;
 
 use anyhow::{Result, bail};
-use rdma_verbs::{
-    Attached, Batch, Carries, Datagram, Destination, Features, Gather, PostError, Qp, Reliable, RemoteSlice, Request,
-    Shared, Span, Transport, Unreliable, op,
+use rdma_verbs::device::Features;
+use rdma_verbs::memory::{RemoteSlice, Shared};
+use rdma_verbs::qp::{Batch, Destination, Qp};
+use rdma_verbs::request::{
+    Attached, Carries, Datagram, Gather, PostError, Reliable, Request, Span, Transport, Unreliable, op,
 };
 
 use super::events::Purpose;
-use super::memory::Memory;
+use super::memory::TestMemory;
 use super::plan::{Plan, Slots};
 use crate::spec::{Op, Spec};
 
 /// A queue pair whose transport is chosen at run time.
-pub enum Pair {
+pub enum AnyQp {
     Rc(Qp<Reliable>),
     Uc(Qp<Unreliable>),
     Ud(Qp<Datagram>, Destination),
@@ -24,21 +26,22 @@ pub enum Pair {
 macro_rules! on_any {
     ($pair:expr, $qp:ident => $body:expr) => {
         match $pair {
-            Pair::Rc($qp) => $body,
-            Pair::Uc($qp) => $body,
-            Pair::Ud($qp, _) => $body,
+            AnyQp::Rc($qp) => $body,
+            AnyQp::Uc($qp) => $body,
+            AnyQp::Ud($qp, _) => $body,
         }
     };
 }
 
 /// Evaluates an expression that is the same whether a message's data is inline or in registered segments.
 macro_rules! with_data {
-    ($shape:expr, $memory:expr, $serial:expr, $data:ident => $body:expr) => {
-        if $shape.spec.inline {
-            let $data = &$memory.inline[$memory.out_slots.offset($shape.index, $serial)..][..$shape.spec.size as usize];
+    ($template:expr, $memory:expr, $serial:expr, $data:ident => $body:expr) => {
+        if $template.spec.inline {
+            let $data =
+                &$memory.inline[$memory.out_slots.offset($template.index, $serial)..][..$template.spec.size as usize];
             $body
         } else {
-            let $data = $shape.segments(&$shape.from, $memory.out_slots.index($serial));
+            let $data = $template.segments(&$template.from, $memory.out_slots.index($serial));
             $body
         }
     };
@@ -46,20 +49,21 @@ macro_rules! with_data {
 
 /// Adds the options of a SEND or WRITE, whose types share no trait.
 macro_rules! with_options {
-    ($request:expr, $shape:expr, $message:expr) => {{
-        let request = $request.token(Purpose::Data.token($shape.index, $message.count)).signalled($message.signalled);
-        if $shape.numbered { request.immediate($message.serial as u32) } else { request }
+    ($request:expr, $template:expr, $message:expr) => {{
+        let request =
+            $request.token(Purpose::Data.token($template.index, $message.count)).signalled($message.signalled);
+        if $template.numbered { request.immediate($message.serial as u32) } else { request }
     }};
 }
 
-impl Pair {
+impl AnyQp {
     pub fn attach(&self, region: &Shared) -> Result<Attached<Shared>> {
         Ok(on_any!(self, qp => qp.attach(region))?)
     }
 }
 
 #[derive(Clone, Copy)]
-struct Message {
+struct Outgoing {
     /// Picks its slots and its pattern. A latency test numbers the messages of all lanes together.
     serial: u64,
     /// How many its lane has posted with it.
@@ -68,7 +72,7 @@ struct Message {
 }
 
 /// Everything about a lane's requests that does not change, worked out before the clock starts.
-struct Shape<'a> {
+struct RequestTemplate<'a> {
     index: usize,
     spec: Spec,
     /// Messages carry their serial number as an immediate value, which also makes a WRITE use up a receive.
@@ -84,8 +88,8 @@ struct Shape<'a> {
 }
 
 pub struct Lane<'a> {
-    pair: &'a mut Pair,
-    shape: Shape<'a>,
+    pair: &'a mut AnyQp,
+    template: RequestTemplate<'a>,
     pub posted: u64,
     pub completed: u64,
     /// Messages since the last signalled one.
@@ -97,7 +101,7 @@ impl<'a> Lane<'a> {
     /// Posts the lane's receives.
     pub fn new(
         index: usize,
-        pair: &'a mut Pair,
+        pair: &'a mut AnyQp,
         [outbox, inbox]: &'a [Attached<Shared>; 2],
         remote: RemoteSlice,
         plan: Plan,
@@ -110,9 +114,9 @@ impl<'a> Lane<'a> {
                 starts.flat_map(|start| (0..segments).map(move |piece| start + edge(piece)..start + edge(piece + 1)));
             pieces.map(|piece| region.span(piece)).collect::<Result<Vec<_>, _>>()
         };
-        let announced = plan.is_credited() && verify && (op == Op::Write || !matches!(pair, Pair::Rc(_)));
+        let announced = plan.is_credited() && verify && (op == Op::Write || !matches!(pair, AnyQp::Rc(_)));
         let numbered = announced && inbox.pd().context().capabilities().has(Features::IMMEDIATES);
-        let shape = Shape {
+        let template = RequestTemplate {
             index,
             spec: plan.spec,
             numbered,
@@ -122,7 +126,7 @@ impl<'a> Lane<'a> {
             spare: inbox.span(inbox.len() - 8..)?,
             remote,
         };
-        let mut lane = Self { pair, shape, posted: 0, completed: 0, unsignalled: 0, receives_posted: 0 };
+        let mut lane = Self { pair, template, posted: 0, completed: 0, unsignalled: 0, receives_posted: 0 };
         (0..plan.receives()).try_for_each(|_| lane.receive(plan.inbox()))?;
         Ok(lane)
     }
@@ -141,29 +145,31 @@ impl<'a> Lane<'a> {
     /// Posts one more receive. They go round the inbox's slots in order.
     #[inline]
     pub fn receive(&mut self, slots: Slots) -> Result<()> {
-        let shape = &self.shape;
-        let into = if shape.spec.op == Op::Send && !shape.into.is_empty() {
-            shape.segments(&shape.into, slots.index(self.receives_posted))
+        let template = &self.template;
+        let into = if template.spec.op == Op::Send && !template.into.is_empty() {
+            template.segments(&template.into, slots.index(self.receives_posted))
         } else {
-            std::slice::from_ref(&shape.spare)
+            std::slice::from_ref(&template.spare)
         };
         self.receives_posted += 1;
-        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(shape.index, 0)))?)
+        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(template.index, 0)))?)
     }
 
     /// Makes a message of one segment ready for RC, and posts it if `cue` then gives something. Without verifying there
     /// is one slot.
     #[inline(always)]
-    pub fn post_plain<T>(&mut self, op: Op, memory: &Memory, cue: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
-        let Self { pair: Pair::Rc(qp), shape, .. } = self else { bail!("a plain test needs a reliable connection") };
-        let signalled = shape.signals(self.unsignalled + 1, true, false);
-        let (token, remote) = (Purpose::Data.token(shape.index, self.posted + 1), shape.remote);
+    pub fn post_plain<T>(&mut self, op: Op, memory: &TestMemory, cue: impl FnOnce() -> Option<T>) -> Result<Option<T>> {
+        let Self { pair: AnyQp::Rc(qp), template, .. } = self else {
+            bail!("a plain test needs a reliable connection")
+        };
+        let signalled = template.signals(self.unsignalled + 1, true, false);
+        let (token, remote) = (Purpose::Data.token(template.index, self.posted + 1), template.remote);
         let cued = if op == Op::Read {
-            post_on_cue(qp, Request::read(shape.into[0], remote).token(token), cue)
-        } else if shape.spec.inline {
-            deliver_on_cue(qp, op, &memory.inline[..shape.spec.size as usize], remote, token, signalled, cue)
+            post_on_cue(qp, Request::read(template.into[0], remote).token(token), cue)
+        } else if template.spec.inline {
+            deliver_on_cue(qp, op, &memory.inline[..template.spec.size as usize], remote, token, signalled, cue)
         } else {
-            deliver_on_cue(qp, op, shape.from[0], remote, token, signalled, cue)
+            deliver_on_cue(qp, op, template.from[0], remote, token, signalled, cue)
         }?;
         if cued.is_some() {
             (self.posted, self.unsignalled) = (self.posted + 1, (self.unsignalled + 1) * u32::from(!signalled));
@@ -173,24 +179,24 @@ impl<'a> Lane<'a> {
 
     /// Posts the messages with these serial numbers, with one doorbell. `ends` signals the last whatever the interval.
     #[inline]
-    pub fn post(&mut self, serials: Range<u64>, ends: bool, memory: &Memory) -> Result<()> {
-        let Self { pair, shape, posted, unsignalled, .. } = self;
-        let (end, op) = (serials.end, shape.spec.op);
+    pub fn post(&mut self, serials: Range<u64>, ends: bool, memory: &TestMemory) -> Result<()> {
+        let Self { pair, template, posted, unsignalled, .. } = self;
+        let (end, op) = (serials.end, template.spec.op);
         let messages = serials.map(|serial| {
             *posted += 1;
             *unsignalled += 1;
-            let signalled = shape.signals(*unsignalled, serial + 1 == end, ends);
+            let signalled = template.signals(*unsignalled, serial + 1 == end, ends);
             *unsignalled *= u32::from(!signalled);
-            Message { serial, count: *posted, signalled }
+            Outgoing { serial, count: *posted, signalled }
         });
         match pair {
-            Pair::Rc(qp) if op.fetches() => qp.batch(|batch| shape.fetch(batch, messages, memory)),
-            Pair::Rc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
-            Pair::Uc(qp) => qp.batch(|batch| shape.deliver(batch, messages, memory)),
-            Pair::Ud(qp, to) => qp.batch(|batch| {
+            AnyQp::Rc(qp) if op.fetches() => qp.batch(|batch| template.fetch(batch, messages, memory)),
+            AnyQp::Rc(qp) => qp.batch(|batch| template.deliver(batch, messages, memory)),
+            AnyQp::Uc(qp) => qp.batch(|batch| template.deliver(batch, messages, memory)),
+            AnyQp::Ud(qp, to) => qp.batch(|batch| {
                 for message in messages {
-                    with_data!(shape, memory, message.serial, data => {
-                        batch.push(with_options!(Request::send_to(data, to), shape, message))?;
+                    with_data!(template, memory, message.serial, data => {
+                        batch.push(with_options!(Request::send_to(data, to), template, message))?;
                     });
                 }
                 Ok(())
@@ -203,23 +209,28 @@ impl<'a> Lane<'a> {
     #[inline]
     pub fn first_signalled(&self, mut serials: Range<u64>, ends: bool) -> Option<u64> {
         let (start, end) = (serials.start, serials.end);
-        serials
-            .find(|serial| self.shape.signals(self.unsignalled + 1 + (serial - start) as u32, serial + 1 == end, ends))
+        serials.find(|serial| {
+            self.template.signals(self.unsignalled + 1 + (serial - start) as u32, serial + 1 == end, ends)
+        })
     }
 
     pub fn send_credit(&mut self) -> Result<()> {
-        let token = Purpose::Credit.token(self.shape.index, self.posted);
+        let token = Purpose::Credit.token(self.template.index, self.posted);
         match self.pair {
-            Pair::Rc(qp) => qp.send((), token),
-            Pair::Uc(qp) => qp.send((), token),
-            Pair::Ud(qp, to) => qp.send_to((), to, token),
+            AnyQp::Rc(qp) => qp.send((), token),
+            AnyQp::Uc(qp) => qp.send((), token),
+            AnyQp::Ud(qp, to) => qp.send_to((), to, token),
         }?;
         Ok(())
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        let Pair::Rc(qp) = self.pair else { bail!("only a reliable connection can be flushed") };
-        Ok(qp.read(self.shape.spare, self.shape.remote, Purpose::Flush.token(self.shape.index, self.posted))?)
+        let AnyQp::Rc(qp) = self.pair else { bail!("only a reliable connection can be flushed") };
+        Ok(qp.read(
+            self.template.spare,
+            self.template.remote,
+            Purpose::Flush.token(self.template.index, self.posted),
+        )?)
     }
 }
 
@@ -254,7 +265,7 @@ fn deliver_on_cue<T>(
     }
 }
 
-impl<'a> Shape<'a> {
+impl<'a> RequestTemplate<'a> {
     /// Whether to signal the message that would make `unsignalled` in a row. Those hold their places in the queue until
     /// a signalled one completes, so they must leave room for the next batch.
     #[inline]
@@ -273,8 +284,8 @@ impl<'a> Shape<'a> {
     fn deliver<'d, T: Transport + Carries<op::Send> + Carries<op::Write>>(
         &'d self,
         batch: &mut Batch<'_, 'd, T>,
-        messages: impl Iterator<Item = Message>,
-        memory: &'d Memory,
+        messages: impl Iterator<Item = Outgoing>,
+        memory: &'d TestMemory,
     ) -> Result<(), PostError> {
         for message in messages {
             with_data!(self, memory, message.serial, data => self.deliver_one(batch, data, message, memory))?;
@@ -291,8 +302,8 @@ impl<'a> Shape<'a> {
         &self,
         batch: &mut Batch<'_, 'd, T>,
         data: impl Gather + 'd,
-        message: Message,
-        memory: &Memory,
+        message: Outgoing,
+        memory: &TestMemory,
     ) -> Result<(), PostError> {
         if self.spec.op == Op::Send {
             return batch.push(with_options!(Request::send(data), self, message));
@@ -305,10 +316,10 @@ impl<'a> Shape<'a> {
     fn fetch<'d>(
         &'d self,
         batch: &mut Batch<'_, 'd, Reliable>,
-        messages: impl Iterator<Item = Message>,
-        memory: &Memory,
+        messages: impl Iterator<Item = Outgoing>,
+        memory: &TestMemory,
     ) -> Result<(), PostError> {
-        for Message { serial, count, .. } in messages {
+        for Outgoing { serial, count, .. } in messages {
             let token = Purpose::Data.token(self.index, count);
             let into = self.segments(&self.into, memory.in_slots.index(serial));
             let from = self.remote.slice(memory.out_slots.offset(self.index, serial)..)?;

@@ -3,13 +3,13 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rdma_verbs::Timestamp;
+use rdma_verbs::device::Timestamp;
 
-use super::Parts;
-use super::events::What;
+use super::active::ActiveTest;
+use super::events::EventKind;
+use super::monitor::RunMonitor;
 use super::plan::Role;
 use super::stopwatch::{Reading, Stopwatch};
-use super::watch::Watch;
 use crate::spec::{Op, Spec, Transport};
 use crate::tally::Times;
 
@@ -28,7 +28,7 @@ enum Arrival {
 
 /// What is known of a test when its loop is compiled. All of a round is in the figure, so the usual tests each get a
 /// loop with nothing else in it.
-trait Known {
+trait Specialization {
     /// The operation of a test on RC that polls, has one segment and does not verify.
     const PLAIN: Option<Op>;
 
@@ -45,17 +45,17 @@ trait Known {
     }
 }
 
-macro_rules! known {
+macro_rules! specializations {
     ($($name:ident = $plain:expr;)*) => {$(
         struct $name;
 
-        impl Known for $name {
+        impl Specialization for $name {
             const PLAIN: Option<Op> = $plain;
         }
     )*};
 }
 
-known! {
+specializations! {
     Sends = Some(Op::Send);
     Writes = Some(Op::Write);
     Reads = Some(Op::Read);
@@ -63,8 +63,8 @@ known! {
 }
 
 /// One end of a latency test. The rounds go round the lanes.
-pub struct Rounds<'a> {
-    parts: Parts<'a>,
+pub struct LatencyTest<'a> {
+    test: ActiveTest<'a>,
     round: u64,
     turn: usize,
     /// Messages that a poll has found and no round has taken yet, and the last one's timestamp.
@@ -72,40 +72,40 @@ pub struct Rounds<'a> {
     stamp: Option<Timestamp>,
 }
 
-impl<'a> Rounds<'a> {
-    pub fn new(parts: Parts<'a>) -> Self {
-        Self { parts, round: 0, turn: 0, unclaimed: 0, stamp: None }
+impl<'a> LatencyTest<'a> {
+    pub fn new(test: ActiveTest<'a>) -> Self {
+        Self { test, round: 0, turn: 0, unclaimed: 0, stamp: None }
     }
 
     /// Returns the time that the client took.
-    pub fn run(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
-        let Spec { op, transport, segments, verify, sleep, .. } = self.parts.plan.spec;
+    pub fn run(&mut self, monitor: &mut RunMonitor, times: &mut Times) -> Result<Duration> {
+        let Spec { op, transport, segments, verify, sleep, .. } = self.test.plan.spec;
         match (op, transport == Transport::Rc && segments == 1 && !verify && !sleep) {
-            (Op::Send, true) => self.play::<Sends>(watch, times),
-            (Op::Write, true) => self.play::<Writes>(watch, times),
-            (Op::Read, true) => self.play::<Reads>(watch, times),
-            _ => self.play::<Other>(watch, times),
+            (Op::Send, true) => self.play::<Sends>(monitor, times),
+            (Op::Write, true) => self.play::<Writes>(monitor, times),
+            (Op::Read, true) => self.play::<Reads>(monitor, times),
+            _ => self.play::<Other>(monitor, times),
         }
     }
 
-    fn play<K: Known>(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
-        match self.parts.plan.role {
-            Role::Client => return self.ask::<K>(watch, times),
-            Role::Server if self.parts.plan.posts => self.answer::<K>(watch)?,
-            Role::Server => watch.stand_by(self.parts.plan.spec.remote_spin)?,
+    fn play<K: Specialization>(&mut self, monitor: &mut RunMonitor, times: &mut Times) -> Result<Duration> {
+        match self.test.plan.role {
+            Role::Client => return self.ask::<K>(monitor, times),
+            Role::Server if self.test.plan.posts => self.answer::<K>(monitor)?,
+            Role::Server => monitor.stand_by(self.test.plan.spec.remote_spin)?,
         }
         Ok(Duration::ZERO)
     }
 
     #[inline(never)]
-    fn ask<K: Known>(&mut self, watch: &mut Watch, times: &mut Times) -> Result<Duration> {
-        let (halves, count) = (self.parts.plan.spec.is_ping_pong(), watch.count());
+    fn ask<K: Specialization>(&mut self, monitor: &mut RunMonitor, times: &mut Times) -> Result<Duration> {
+        let (halves, count) = (self.test.plan.spec.is_ping_pong(), monitor.count());
         let (stopwatch, mut previous) = (Stopwatch::start(), None);
         loop {
-            self.make_room(watch)?;
+            self.make_room(monitor)?;
             self.compose::<K>()?;
             let began = self.post::<K, _>(Reading::now)?;
-            let arrival = self.await_message::<K>(watch)?;
+            let arrival = self.await_message::<K>(monitor)?;
             let ended = Reading::now();
 
             let Arrival::Came(stamp) = arrival else { bail!("the server ended the run") };
@@ -114,22 +114,22 @@ impl<'a> Rounds<'a> {
             times.saturating_record(time.as_nanos() as u64 >> u32::from(halves));
             self.verify::<K>()?;
             self.next_round()?;
-            watch.posted += 1;
+            monitor.posted += 1;
             let ended = stopwatch.instant(ended);
-            if count == Some(watch.posted) || watch.should_stop(ended) {
-                watch.say_done()?;
-                return Ok(ended - watch.began);
+            if count == Some(monitor.posted) || monitor.should_stop(ended) {
+                monitor.say_done()?;
+                return Ok(ended - monitor.began);
             }
-            previous = if watch.busy(ended)? { None } else { stamp };
+            previous = if monitor.busy(ended)? { None } else { stamp };
         }
     }
 
     #[inline(never)]
-    fn answer<K: Known>(&mut self, watch: &mut Watch) -> Result<()> {
+    fn answer<K: Specialization>(&mut self, monitor: &mut RunMonitor) -> Result<()> {
         loop {
-            self.make_room(watch)?;
+            self.make_room(monitor)?;
             if !(K::PLAIN == Some(Op::Write) && self.answer_at_once()?) {
-                if let Arrival::PeerIsDone = self.await_message::<K>(watch)? {
+                if let Arrival::PeerIsDone = self.await_message::<K>(monitor)? {
                     return Ok(());
                 }
                 self.verify::<K>()?;
@@ -137,17 +137,17 @@ impl<'a> Rounds<'a> {
                 self.post::<K, _>(|| ())?;
             }
             self.next_round()?;
-            watch.has_answered()?;
+            monitor.has_answered()?;
         }
     }
 
     /// Makes a WRITE ready, and posts it the moment that the peer's shows. Returns false if that is long in coming.
     #[inline(never)]
     fn answer_at_once(&mut self) -> Result<bool> {
-        if self.parts.lanes[self.turn].awaits_completion() {
+        if self.test.lanes[self.turn].awaits_completion() {
             self.reap()?;
         }
-        let Parts { lanes, memory, .. } = &mut self.parts;
+        let ActiveTest { lanes, memory, .. } = &mut self.test;
         memory.raise_inline_flag(self.round);
         let (theirs, ours) = (memory.their_flag(self.round), memory.our_flag(self.round));
         let cue = || theirs.shows(READY_LOOKS).then(|| ours.raise());
@@ -155,10 +155,10 @@ impl<'a> Rounds<'a> {
     }
 
     #[inline(always)]
-    fn make_room(&mut self, watch: &mut Watch) -> Result<()> {
-        while self.parts.lanes[self.turn].in_flight() >= self.parts.plan.spec.depth {
+    fn make_room(&mut self, monitor: &mut RunMonitor) -> Result<()> {
+        while self.test.lanes[self.turn].in_flight() >= self.test.plan.spec.depth {
             if !self.reap()? {
-                watch.idle(self.parts.plan.spec.sleep)?;
+                monitor.idle(self.test.plan.spec.sleep)?;
             }
         }
         Ok(())
@@ -166,18 +166,18 @@ impl<'a> Rounds<'a> {
 
     /// Writes this round's message. The slot is free, as the peer has answered the last one.
     #[inline(always)]
-    fn compose<K: Known>(&mut self) -> Result<()> {
-        let Spec { op, verify, .. } = K::spec(self.parts.plan.spec);
+    fn compose<K: Specialization>(&mut self) -> Result<()> {
+        let Spec { op, verify, .. } = K::spec(self.test.plan.spec);
         if verify && !op.fetches() {
-            self.parts.memory.fill(0, self.round)?;
+            self.test.memory.fill(0, self.round)?;
         }
-        if op == Op::Write { self.parts.memory.raise_flag(self.round, verify) } else { Ok(()) }
+        if op == Op::Write { self.test.memory.raise_flag(self.round, verify) } else { Ok(()) }
     }
 
     /// Posts this round's message, and returns what `first` gave just before.
     #[inline(always)]
-    fn post<K: Known, T>(&mut self, first: impl FnOnce() -> T) -> Result<T> {
-        let (lane, memory) = (&mut self.parts.lanes[self.turn], &*self.parts.memory);
+    fn post<K: Specialization, T>(&mut self, first: impl FnOnce() -> T) -> Result<T> {
+        let (lane, memory) = (&mut self.test.lanes[self.turn], &*self.test.memory);
         if let Some(op) = K::PLAIN {
             return Ok(lane.post_plain(op, memory, || Some(first()))?.expect("the cue always comes"));
         }
@@ -186,32 +186,32 @@ impl<'a> Rounds<'a> {
     }
 
     #[inline(always)]
-    fn await_message<K: Known>(&mut self, watch: &mut Watch) -> Result<Arrival> {
-        let Spec { op, sleep, transport, .. } = K::spec(self.parts.plan.spec);
+    fn await_message<K: Specialization>(&mut self, monitor: &mut RunMonitor) -> Result<Arrival> {
+        let Spec { op, sleep, transport, .. } = K::spec(self.test.plan.spec);
         loop {
             if self.unclaimed > 0 {
                 self.unclaimed -= 1;
                 return Ok(Arrival::Came(self.stamp.take()));
             }
             // Watching memory, the queue matters only while a completion is due.
-            let due = op != Op::Write || self.parts.lanes[self.turn].awaits_completion();
-            if op == Op::Write && self.parts.memory.their_flag(self.round).shows(if due { 1 } else { LOOKS }) {
+            let due = op != Op::Write || self.test.lanes[self.turn].awaits_completion();
+            if op == Op::Write && self.test.memory.their_flag(self.round).shows(if due { 1 } else { LOOKS }) {
                 return Ok(Arrival::Came(None));
             }
             if due && if op == Op::Write { self.reap()? } else { self.poll_round::<K>()? } {
                 continue;
             }
-            let Some(silence) = watch.idle(sleep)? else { continue };
-            if watch.peer_sent.is_some() {
+            let Some(silence) = monitor.idle(sleep)? else { continue };
+            if monitor.peer_sent.is_some() {
                 return Ok(Arrival::PeerIsDone);
             }
             if !due {
                 self.reap()?;
             }
             ensure!(
-                transport == Transport::Rc || self.parts.plan.role == Role::Server || silence < watch.timeout(),
+                transport == Transport::Rc || self.test.plan.role == Role::Server || silence < monitor.timeout(),
                 "no answer came in {:?}: a packet was lost, and {transport} does not send it again",
-                watch.timeout()
+                monitor.timeout()
             );
         }
     }
@@ -224,16 +224,16 @@ impl<'a> Rounds<'a> {
 
     /// Takes a batch of completions, and returns whether there was one.
     #[inline(always)]
-    fn poll_round<K: Known>(&mut self) -> Result<bool> {
-        let Spec { op, size, sleep, .. } = K::spec(self.parts.plan.spec);
-        self.parts.events.poll(sleep, |event| {
-            match event.what {
-                What::Completed { messages, .. } => self.parts.lanes[event.lane].completed = messages,
-                What::Received { len, .. } => {
+    fn poll_round<K: Specialization>(&mut self) -> Result<bool> {
+        let Spec { op, size, sleep, .. } = K::spec(self.test.plan.spec);
+        self.test.events.poll(sleep, |event| {
+            match event.kind {
+                EventKind::Completed { messages, .. } => self.test.lanes[event.lane].completed = messages,
+                EventKind::Received { len, .. } => {
                     ensure!(len as u64 == size, "a message of {len} bytes came in a test of {size}")
                 }
             }
-            if op.fetches() || matches!(event.what, What::Received { .. }) {
+            if op.fetches() || matches!(event.kind, EventKind::Received { .. }) {
                 (self.unclaimed, self.stamp) = (self.unclaimed + 1, event.stamp);
             }
             Ok(())
@@ -241,16 +241,16 @@ impl<'a> Rounds<'a> {
     }
 
     #[inline(always)]
-    fn verify<K: Known>(&mut self) -> Result<()> {
-        if K::spec(self.parts.plan.spec).verify { self.check_bytes() } else { Ok(()) }
+    fn verify<K: Specialization>(&mut self) -> Result<()> {
+        if K::spec(self.test.plan.spec).verify { self.check_bytes() } else { Ok(()) }
     }
 
     #[inline(never)]
     fn check_bytes(&mut self) -> Result<()> {
         let began = Instant::now();
         loop {
-            let last_try = self.parts.plan.spec.op != Op::Write || began.elapsed() > STRAGGLERS;
-            let checked = self.parts.memory.check(0, self.round, self.round);
+            let last_try = self.test.plan.spec.op != Op::Write || began.elapsed() > STRAGGLERS;
+            let checked = self.test.memory.check(0, self.round, self.round);
             if checked.is_ok() || last_try {
                 return checked;
             }
@@ -260,11 +260,11 @@ impl<'a> Rounds<'a> {
     /// The housekeeping, which is kept out of the time of a round.
     #[inline(always)]
     fn next_round(&mut self) -> Result<()> {
-        if self.parts.plan.spec.op == Op::Send {
-            self.parts.lanes[self.turn].receive(self.parts.memory.in_slots)?;
+        if self.test.plan.spec.op == Op::Send {
+            self.test.lanes[self.turn].receive(self.test.memory.in_slots)?;
         }
         self.round += 1;
-        self.turn = if self.turn + 1 == self.parts.lanes.len() { 0 } else { self.turn + 1 };
+        self.turn = if self.turn + 1 == self.test.lanes.len() { 0 } else { self.turn + 1 };
         Ok(())
     }
 }

@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
-use rdma_verbs::{Access, Pd, RemoteSlice, Shared};
+use rdma_verbs::memory::{Access, Pd, RemoteSlice, Shared};
 
 use super::plan::{Plan, Slots};
 use crate::pattern;
 use crate::spec::{Kind, Op};
 
-pub struct Memory {
+pub struct TestMemory {
     pub outbox: Shared,
     pub inbox: Shared,
     /// Stands in for the outbox when messages go inline.
@@ -22,7 +22,7 @@ pub struct Memory {
     scratch: Vec<u8>,
 }
 
-impl Memory {
+impl TestMemory {
     pub fn new(pd: &Pd, plan: Plan) -> Result<Self> {
         let ([out_bytes, in_bytes], spec) = (plan.bytes(), plan.spec);
         let atomic = if spec.op == Op::Atomic { Access::REMOTE_ATOMIC } else { Access::empty() };

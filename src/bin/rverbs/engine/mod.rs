@@ -1,43 +1,44 @@
 //! Runs a test's traffic. Both ends use the same code, and a [`Plan`] says who does what.
 
+mod active;
+mod bandwidth;
 mod events;
 mod lane;
 mod latency;
 mod memory;
+mod monitor;
 mod plan;
 mod stopwatch;
-mod stream;
-mod watch;
-
-use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use rdma_verbs::{Attached, Pd, RemoteSlice, Shared};
+use rdma_verbs::memory::{Pd, RemoteSlice, Shared};
+use rdma_verbs::request::Attached;
 
-pub use self::events::Events;
+use self::active::ActiveTest;
+use self::bandwidth::BandwidthTest;
+pub use self::events::AnyCq;
+pub use self::lane::AnyQp;
 use self::lane::Lane;
-pub use self::lane::Pair;
-use self::latency::Rounds;
-use self::memory::Memory;
+use self::latency::LatencyTest;
+use self::memory::TestMemory;
+pub use self::monitor::Observer;
+use self::monitor::RunMonitor;
 pub use self::plan::{Plan, Role};
-use self::stream::Stream;
-pub use self::watch::Observer;
-use self::watch::Watch;
 use crate::control::{Control, Message, Outcome};
 use crate::cpu::Meter;
 use crate::spec::{Kind, Length, Op, Transport};
 use crate::tally::Times;
 
 /// What one end of a test owns.
-pub struct Rig {
+pub struct TestResources {
     pub plan: Plan,
-    pairs: Vec<Pair>,
+    pairs: Vec<AnyQp>,
     attached: Vec<[Attached<Shared>; 2]>,
-    pub events: Events,
-    memory: Memory,
+    pub events: AnyCq,
+    memory: TestMemory,
 }
 
-impl Rig {
+impl TestResources {
     pub fn new(pd: &Pd, plan: Plan) -> Result<Self> {
         let spec = plan.spec;
         // Stamps time whole rounds, so checking the bytes would count, and a WRITE's arrival has no completion.
@@ -48,11 +49,11 @@ impl Rig {
             depth <= most,
             "the test needs room for {depth} completions and {name} has {most}: lower --qps or --depth"
         );
-        let events = Events::new(pd.context(), depth, spec.sleep, stamps)?;
-        Ok(Self { plan, pairs: Vec::new(), attached: Vec::new(), events, memory: Memory::new(pd, plan)? })
+        let events = AnyCq::new(pd.context(), depth, spec.sleep, stamps)?;
+        Ok(Self { plan, pairs: Vec::new(), attached: Vec::new(), events, memory: TestMemory::new(pd, plan)? })
     }
 
-    pub fn add(&mut self, pair: Pair) -> Result<()> {
+    pub fn add(&mut self, pair: AnyQp) -> Result<()> {
         self.attached.push([pair.attach(&self.memory.outbox)?, pair.attach(&self.memory.inbox)?]);
         self.pairs.push(pair);
         Ok(())
@@ -69,51 +70,20 @@ impl Rig {
         let ends = self.pairs.iter_mut().zip(&self.attached).enumerate();
         let lanes =
             ends.map(|(index, (pair, boxes))| Lane::new(index, pair, boxes, remote, *plan)).collect::<Result<_>>()?;
-        let mut parts = Parts { plan: *plan, lanes, events, memory, flushing: 0 };
+        let mut test = ActiveTest { plan: *plan, lanes, events, memory, flushing: 0 };
         if plan.role == Role::Client && plan.spec.transport == Transport::Rc {
-            parts.greet(control)?;
+            test.greet(control)?;
         }
         Ok(match plan.spec.test {
-            Kind::Latency => Engine::Latency(Rounds::new(parts)),
-            Kind::Bandwidth => Engine::Bandwidth(Stream::new(parts)),
+            Kind::Latency => Engine::Latency(LatencyTest::new(test)),
+            Kind::Bandwidth => Engine::Bandwidth(BandwidthTest::new(test)),
         })
     }
 }
 
-/// A rig at work.
-pub struct Parts<'a> {
-    plan: Plan,
-    lanes: Vec<Lane<'a>>,
-    events: &'a mut Events,
-    memory: &'a mut Memory,
-    /// Lanes whose flush has not completed.
-    flushing: usize,
-}
-
-impl Parts<'_> {
-    fn start_flush(&mut self) -> Result<()> {
-        self.flushing = self.lanes.len();
-        self.lanes.iter_mut().try_for_each(Lane::flush)
-    }
-
-    /// Proves every lane before anything is timed. On iWARP the server may not send until the client has.
-    fn greet(&mut self, control: &Control) -> Result<()> {
-        let began = Instant::now();
-        self.start_flush()?;
-        while self.flushing > 0 {
-            ensure!(began.elapsed() < control.timeout, "the queue pairs connected, but nothing gets through them");
-            self.events.poll(self.plan.spec.sleep, |_| {
-                self.flushing = self.flushing.saturating_sub(1);
-                Ok(())
-            })?;
-        }
-        Ok(())
-    }
-}
-
 pub enum Engine<'a> {
-    Latency(Rounds<'a>),
-    Bandwidth(Stream<'a>),
+    Latency(LatencyTest<'a>),
+    Bandwidth(BandwidthTest<'a>),
 }
 
 impl Engine<'_> {
@@ -126,12 +96,12 @@ impl Engine<'_> {
         times: &mut Times,
     ) -> Result<(Outcome, Option<Outcome>)> {
         let meter = Meter::start();
-        let mut watch = Watch::new(control, observer, length);
+        let mut monitor = RunMonitor::new(control, observer, length);
         let (took, received) = match self {
-            Self::Latency(rounds) => (rounds.run(&mut watch, times)?, None),
-            Self::Bandwidth(stream) => (stream.run(&mut watch, times)?, stream.received()),
+            Self::Latency(rounds) => (rounds.run(&mut monitor, times)?, None),
+            Self::Bandwidth(bandwidth) => (bandwidth.run(&mut monitor, times)?, bandwidth.received()),
         };
-        let outcome = Outcome { sent: watch.posted, received, seconds: took.as_secs_f64(), cpu: meter.stop() };
-        Ok((outcome, watch.peer_outcome))
+        let outcome = Outcome { sent: monitor.posted, received, seconds: took.as_secs_f64(), cpu: meter.stop() };
+        Ok((outcome, monitor.peer_outcome))
     }
 }

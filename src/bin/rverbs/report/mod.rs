@@ -13,12 +13,12 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 pub use self::row::{Clock, Path, Row};
-use crate::args::Output;
+use crate::args::OutputArgs;
 use crate::tally::Times;
 use crate::{output, units};
 
 pub struct Report<'a> {
-    output: &'a Output,
+    output: &'a OutputArgs,
     path: Path,
     rows: Vec<Row>,
     histograms: String,
@@ -39,7 +39,7 @@ struct Document<'a> {
 
 impl<'a> Report<'a> {
     /// Fails now, and not after the sweep, if the plot cannot be written.
-    pub fn new(output: &'a Output, path: Path) -> Result<Self> {
+    pub fn new(output: &'a OutputArgs, path: Path) -> Result<Self> {
         if let Some(file) = &output.plot {
             let existed = file.exists();
             File::options()

@@ -1,37 +1,38 @@
 //! `rverbs serve`: takes clients on rdma_cm and TCP, and gives each a thread.
 
-mod allowance;
+mod quota;
 mod session;
+mod state;
 
-use std::collections::HashMap;
-use std::fmt::Display;
 use std::io::{ErrorKind as IoKind, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{SocketAddr, TcpListener};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::mpsc::SyncSender;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread::{self, Scope};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
-use rdma_verbs::{CmId, Device, ErrorKind};
+use rdma_verbs::ErrorKind;
+use rdma_verbs::cm::CmId;
+use rdma_verbs::device::Device;
 use rustix::event::{PollFd, PollFlags};
 
-use self::allowance::Allowance;
+use self::quota::Quota;
+use self::session::Incoming;
+use self::state::ServerState;
 use crate::args::{Address, ServerSettings, tcp_side};
 use crate::control::{self, Control, Message, TcpWire};
 use crate::output;
 
 /// After a failure to accept, such as for want of descriptors, which would otherwise repeat at full speed.
 const PAUSE: Duration = Duration::from_millis(100);
-/// How many `--tcp` visitors can be waiting to be told why they are turned away. Any more are not told.
+/// How many `--tcp` clients can be waiting to be told why they are turned away. Any more are not told.
 const MAX_REFUSALS: u64 = 16;
 
 pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
     Device::list().context("there is nothing to serve with (`rverbs doctor` finds out why)")?;
     let server = Server::bind(*address.resolve()?.first().context("the name has no address")?, settings)?;
     match &server.rdma_cm {
-        Ok(_) => server.log(format_args!(
+        Ok(_) => server.state.log(format_args!(
             "rdma_cm clients arrive at {}, and --tcp clients at {}",
             server.address,
             tcp_side(server.address)
@@ -44,23 +45,14 @@ pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
     server.serve(None)
 }
 
-/// A client that has knocked.
-enum Visitor {
-    RdmaCm(CmId),
-    Tcp(TcpStream),
-}
-
 pub struct Server {
     address: SocketAddr,
     tcp: TcpListener,
     /// An address that no RDMA device has can still serve `--tcp` clients.
     rdma_cm: rdma_verbs::Result<CmId>,
-    settings: ServerSettings,
-    clients: Allowance,
-    refusals: Allowance,
-    memory: Allowance,
-    /// The tests that are waiting for their rdma_cm connections.
-    tickets: Mutex<HashMap<u64, SyncSender<CmId>>>,
+    state: ServerState,
+    clients: Quota,
+    refusals: Quota,
 }
 
 impl Server {
@@ -76,9 +68,8 @@ impl Server {
             address.set_port(tcp.local_addr()?.port() - 1);
             let rdma_cm = CmId::listening(address);
             if !rdma_cm.as_ref().is_err_and(|error| error.kind() == ErrorKind::AddrInUse) {
-                let (clients, memory) = (Allowance::new(settings.max_clients), Allowance::new(settings.max_memory));
-                let (refusals, tickets) = (Allowance::new(MAX_REFUSALS), Mutex::default());
-                return Ok(Self { address, tcp, rdma_cm, settings, clients, refusals, memory, tickets });
+                let (clients, refusals) = (Quota::new(settings.max_clients), Quota::new(MAX_REFUSALS));
+                return Ok(Self { address, tcp, rdma_cm, state: ServerState::new(settings), clients, refusals });
             }
         }
         bail!("cannot listen on {wanted}: another program has the port")
@@ -109,7 +100,7 @@ impl Server {
                     return Ok(());
                 }
                 for error in [self.take_tcp(scope), self.take_rdma_cm(scope)].into_iter().filter_map(Result::err) {
-                    self.log(format_args!("cannot take a client: {error:#}"));
+                    self.state.log(format_args!("cannot take a client: {error:#}"));
                     thread::sleep(PAUSE);
                 }
             }
@@ -118,7 +109,7 @@ impl Server {
 
     fn take_tcp<'s>(&'s self, scope: &'s Scope<'s, '_>) -> Result<()> {
         match self.tcp.accept() {
-            Ok((stream, peer)) => self.admit(scope, Visitor::Tcp(stream), peer),
+            Ok((stream, peer)) => self.admit(scope, Incoming::Tcp(stream), peer),
             Err(error) if matches!(error.kind(), IoKind::WouldBlock | IoKind::ConnectionAborted) => Ok(()),
             Err(error) => Err(error.into()),
         }
@@ -132,46 +123,47 @@ impl Server {
         };
         let peer = id.peer_addr().context("a request has no address")?;
         match control::ticket(id.private_data()) {
-            Some(0) => return self.admit(scope, Visitor::RdmaCm(id), peer),
+            Some(0) => return self.admit(scope, Incoming::RdmaCm(id), peer),
             // Dropping a request turns it away.
-            Some(ticket) => drop(self.tickets().get(&ticket).map(|test| test.try_send(id))),
-            None => return self.turn_away(scope, Visitor::RdmaCm(id), peer, "this is an rverbs server".into()),
+            Some(ticket) => drop(self.state.tickets().get(&ticket).map(|test| test.try_send(id))),
+            None => return self.turn_away(scope, Incoming::RdmaCm(id), peer, "this is an rverbs server".into()),
         }
         Ok(())
     }
 
-    fn admit<'s>(&'s self, scope: &'s Scope<'s, '_>, visitor: Visitor, peer: SocketAddr) -> Result<()> {
+    fn admit<'s>(&'s self, scope: &'s Scope<'s, '_>, incoming: Incoming, peer: SocketAddr) -> Result<()> {
         let Ok(place) = self.clients.take(1) else {
-            let reason = format!("the server has its limit of {} clients (--max-clients)", self.settings.max_clients);
-            return self.turn_away(scope, visitor, peer, reason);
+            let reason =
+                format!("the server has its limit of {} clients (--max-clients)", self.state.settings.max_clients);
+            return self.turn_away(scope, incoming, peer, reason);
         };
         thread::Builder::new().name("client".into()).spawn_scoped(scope, move || {
-            let served = session::serve(self, visitor, peer);
+            let served = session::serve(&self.state, incoming, peer);
             drop(place);
             match served {
-                Ok(tests) => {
-                    self.log(format_args!("{peer}: left after {tests} {}", if tests == 1 { "test" } else { "tests" }))
-                }
-                Err(error) => self.log(format_args!("{peer}: dropped: {error:#}")),
+                Ok(tests) => self
+                    .state
+                    .log(format_args!("{peer}: left after {tests} {}", if tests == 1 { "test" } else { "tests" })),
+                Err(error) => self.state.log(format_args!("{peer}: dropped: {error:#}")),
             }
         })?;
         Ok(())
     }
 
-    /// Whether the reason arrives is the visitor's concern.
+    /// Whether the reason arrives is the client's concern.
     fn turn_away<'s>(
         &'s self,
         scope: &'s Scope<'s, '_>,
-        visitor: Visitor,
+        incoming: Incoming,
         peer: SocketAddr,
         reason: String,
     ) -> Result<()> {
-        self.log(format_args!("{peer}: turned away: {reason}"));
-        match visitor {
-            Visitor::RdmaCm(id) => drop(id.reject(reason.as_bytes())),
-            Visitor::Tcp(stream) => {
+        self.state.log(format_args!("{peer}: turned away: {reason}"));
+        match incoming {
+            Incoming::RdmaCm(id) => drop(id.reject(reason.as_bytes())),
+            Incoming::Tcp(stream) => {
                 let Ok(place) = self.refusals.take(1) else { return Ok(()) };
-                let mut control = Control::new(TcpWire::accepted(stream)?, self.settings.timeout);
+                let mut control = Control::new(TcpWire::accepted(stream)?, self.state.settings.timeout);
                 thread::Builder::new().name("refusal".into()).spawn_scoped(scope, move || {
                     // It has to speak first.
                     drop(control.recv());
@@ -181,15 +173,5 @@ impl Server {
             }
         }
         Ok(())
-    }
-
-    fn tickets(&self) -> MutexGuard<'_, HashMap<u64, SyncSender<CmId>>> {
-        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn log(&self, line: impl Display) {
-        if !self.settings.quiet {
-            output::note(line);
-        }
     }
 }

@@ -1,30 +1,37 @@
 //! One client, from its greeting to its last test.
 
 use std::hash::{BuildHasher, RandomState};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use rdma_verbs::{CmId, Pd};
+use rdma_verbs::cm::CmId;
+use rdma_verbs::memory::Pd;
 
-use super::{Server, Visitor};
+use super::state::ServerState;
 use crate::control::{Control, Message, Offer, RdmaWire, TcpWire};
 use crate::cpu::Pinned;
-use crate::engine::{Observer, Plan, Rig, Role};
-use crate::site::{GidChoice, Site};
+use crate::engine::{Observer, Plan, Role, TestResources};
+use crate::local_port::{GidChoice, LocalPort};
 use crate::spec::{Spec, Transport};
-use crate::{tally, units, wiring};
+use crate::{connect, tally, units};
+
+/// A client that has not been admitted yet.
+pub enum Incoming {
+    RdmaCm(CmId),
+    Tcp(TcpStream),
+}
 
 /// Returns the number of tests that it ran.
-pub fn serve(server: &Server, visitor: Visitor, peer: SocketAddr) -> Result<u64> {
+pub fn serve(server: &ServerState, incoming: Incoming, peer: SocketAddr) -> Result<u64> {
     let timeout = server.settings.timeout;
-    let (mut control, local, port) = match visitor {
-        Visitor::Tcp(stream) => {
+    let (mut control, local, port) = match incoming {
+        Incoming::Tcp(stream) => {
             let local = stream.local_addr()?;
             (Control::new(TcpWire::accepted(stream)?, timeout), local, None)
         }
-        Visitor::RdmaCm(id) => {
+        Incoming::RdmaCm(id) => {
             let (local, pd, port) =
                 (id.local_addr().context("the request has no address")?, id.context()?.alloc_pd()?, id.port());
             (Control::new(RdmaWire::accept(id, &pd, timeout)?, timeout), local, Some((pd, port)))
@@ -35,29 +42,29 @@ pub fn serve(server: &Server, visitor: Visitor, peer: SocketAddr) -> Result<u64>
 
 /// `port` is the one that rdma_cm chose, if it did.
 fn converse(
-    server: &Server,
+    server: &ServerState,
     control: &mut Control,
     peer: SocketAddr,
     near: IpAddr,
     port: Option<(Pd, u8)>,
 ) -> Result<u64> {
-    let wishes = match control.recv()? {
-        Message::Hello(wishes) => wishes,
+    let preferences = match control.recv()? {
+        Message::Hello(preferences) => preferences,
         other => return Err(other.instead_of("Hello")),
     };
-    let _pinned = wishes.cpu.map(Pinned::to).transpose()?;
-    let choice = GidChoice { index: wishes.gid_index, like: wishes.like, near, far: peer.ip() };
-    let site = match port {
-        Some((pd, port)) => Site::new(pd, port, choice)?,
-        None => Site::beside_tcp(wishes.device.as_deref(), choice)?,
+    let _pinned = preferences.cpu.map(Pinned::to).transpose()?;
+    let choice = GidChoice { index: preferences.gid_index, like: preferences.like, near, far: peer.ip() };
+    let local_port = match port {
+        Some((pd, port)) => LocalPort::new(pd, port, choice)?,
+        None => LocalPort::beside_tcp(preferences.device.as_deref(), choice)?,
     };
-    let (device, mtu) = (site.context().name().to_owned(), site.port.mtu.bytes() as u32);
-    let max_inline = site.inline_up_to(wishes.inline)?;
+    let (device, mtu) = (local_port.context().name().to_owned(), local_port.port.mtu.bytes() as u32);
+    let max_inline = local_port.inline_up_to(preferences.inline)?;
     control.send(&Message::Welcome(Offer { device, mtu, max_inline }))?;
     let mut tests = 0;
     loop {
         match control.recv_patiently()? {
-            Message::Setup { spec, by_hand } => test(server, &site, control, peer, spec, by_hand)?,
+            Message::Setup { spec, by_hand } => test(server, &local_port, control, peer, spec, by_hand)?,
             Message::Bye => return Ok(tests),
             other => return Err(other.instead_of("Setup")),
         }
@@ -67,8 +74,8 @@ fn converse(
 }
 
 fn test(
-    server: &Server,
-    site: &Site,
+    server: &ServerState,
+    local_port: &LocalPort,
     control: &mut Control,
     peer: SocketAddr,
     spec: Spec,
@@ -81,24 +88,24 @@ fn test(
         let (need, most) = (plan.memory(), server.settings.max_memory);
         anyhow!("the test needs {need} bytes at the server, which has {left} of its {most} free (--max-memory)")
     })?;
-    let mut rig = Rig::new(&site.pd, plan)?;
-    let door = Door::open(server);
-    control.send(&Message::Ready { ticket: door.ticket })?;
+    let mut resources = TestResources::new(&local_port.pd, plan)?;
+    let queue = TicketQueue::open(server);
+    control.send(&Message::Ready { ticket: queue.ticket })?;
     match control.recv_patiently()? {
         Message::Ready { .. } => {}
         other => return Err(other.instead_of("Ready")),
     }
     let _ids = match by_hand {
-        Some(mtu) => wiring::by_hand(site, &mut rig, control, mtu).map(|()| Vec::new())?,
-        None => wiring::through_rdma_cm(site, &mut rig, |qp| {
-            let id = door.next(control)?;
+        Some(mtu) => connect::by_hand(local_port, &mut resources, control, mtu).map(|()| Vec::new())?,
+        None => connect::through_rdma_cm(local_port, &mut resources, |qp| {
+            let id = queue.next(control)?;
             id.accept(qp, &[], control.timeout)?;
             Ok(id)
         })?,
     };
-    drop(door);
+    drop(queue);
 
-    let mut engine = rig.start(control)?;
+    let mut engine = resources.start(control)?;
     let (nobody, mut times) = (Observer::default(), tally::times());
     let mut news = Some(format!("{peer}: running {} at {}", spec.title(), units::size(spec.size)));
     loop {
@@ -116,14 +123,14 @@ fn test(
 }
 
 /// Receives the connection requests that carry a test's ticket.
-struct Door<'a> {
-    server: &'a Server,
+struct TicketQueue<'a> {
+    server: &'a ServerState,
     ticket: u64,
     requests: Receiver<CmId>,
 }
 
-impl<'a> Door<'a> {
-    fn open(server: &'a Server) -> Self {
+impl<'a> TicketQueue<'a> {
+    fn open(server: &'a ServerState) -> Self {
         let (sender, requests) = mpsc::sync_channel(1);
         let ticket = RandomState::new().hash_one(()) | 1;
         server.tickets().insert(ticket, sender);
@@ -144,7 +151,7 @@ impl<'a> Door<'a> {
     }
 }
 
-impl Drop for Door<'_> {
+impl Drop for TicketQueue<'_> {
     fn drop(&mut self) {
         self.server.tickets().remove(&self.ticket);
     }

@@ -1,4 +1,4 @@
-//! Minds the control connection and the user during a run, seldom enough to stay out of the figures.
+//! Checks the control connection and Ctrl-C during a run, seldom enough to stay out of the figures.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -36,7 +36,7 @@ impl Observer {
     }
 }
 
-pub struct Watch<'a> {
+pub struct RunMonitor<'a> {
     control: &'a mut Control,
     observer: &'a Observer,
     length: Length,
@@ -54,7 +54,7 @@ pub struct Watch<'a> {
     idle_since: Option<Instant>,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> RunMonitor<'a> {
     pub fn new(control: &'a mut Control, observer: &'a Observer, length: Length) -> Self {
         let began = Instant::now();
         Self {

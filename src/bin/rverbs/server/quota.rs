@@ -2,17 +2,17 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub struct Allowance {
+pub struct Quota {
     left: AtomicU64,
 }
 
 /// Goes back when dropped.
 pub struct Share<'a> {
-    of: &'a Allowance,
+    of: &'a Quota,
     amount: u64,
 }
 
-impl Allowance {
+impl Quota {
     pub fn new(amount: u64) -> Self {
         Self { left: amount.into() }
     }

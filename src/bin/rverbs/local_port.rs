@@ -3,13 +3,14 @@
 use std::net::{IpAddr, SocketAddr};
 
 use anyhow::{Context as _, Result, bail, ensure};
-use rdma_verbs::{Context, Device, Features, Gid, GidEntry, GidType, LinkLayer, Pd, Port, PortState};
+use rdma_verbs::device::{Context, Device, Features, Gid, GidEntry, GidType, LinkLayer, Port, PortState};
+use rdma_verbs::memory::Pd;
 
 use crate::netdev;
 use crate::units::printable;
 
-/// One end's place on the fabric.
-pub struct Site {
+/// The device, port and GID that one end measures on.
+pub struct LocalPort {
     pub pd: Pd,
     pub port: Port,
     /// For queue pairs that are connected by hand.
@@ -28,7 +29,7 @@ pub struct GidChoice {
     pub far: IpAddr,
 }
 
-impl Site {
+impl LocalPort {
     pub fn new(pd: Pd, port: u8, choice: GidChoice) -> Result<Self> {
         let (context, name) = (pd.context(), pd.context().name());
         let port = context.port(port)?;
@@ -73,9 +74,9 @@ impl Site {
             ports.push(((unlike, !near, !far, !is_active(&port), !by_hand, elsewhere), context, port));
         }
         let (_, context, port) = ports.into_iter().min_by_key(|port| port.0).context("no RDMA device has a port")?;
-        let site = Self::new(context.alloc_pd()?, port.number, choice)?;
-        site.require_by_hand("--tcp")?;
-        Ok(site)
+        let local_port = Self::new(context.alloc_pd()?, port.number, choice)?;
+        local_port.require_by_hand("--tcp")?;
+        Ok(local_port)
     }
 
     pub fn context(&self) -> &Context {
