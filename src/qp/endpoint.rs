@@ -1,11 +1,11 @@
 //! Connecting without rdma_cm.
 
 use std::net::IpAddr;
-use std::sync::Mutex;
 
-use super::ah::AhAttr;
 use super::attr::{QpAttr, QpState};
 use super::control::QpControl;
+use super::path::AhAttr;
+pub(crate) use super::path::ChosenGid;
 use super::transition::attributes_of;
 use crate::device::{Features, Gid, GidIdentity, Mtu};
 use crate::error::{Result, error};
@@ -15,8 +15,10 @@ use crate::util::lock;
 
 const VERSION: u8 = 1;
 
-/// What a peer needs in order to reach a queue pair; from [`QpControl::endpoint`]. Exchange it by any means, such as
-/// TCP.
+/// What a peer needs in order to connect to a queue pair without rdma_cm.
+///
+/// Each side gets its own from [`QpControl::endpoint`], sends it to the other by any means, such as TCP, and passes the
+/// one that it receives to [`QpControl::connect`].
 ///
 /// ```
 /// # use rdma_verbs::*;
@@ -41,29 +43,39 @@ const VERSION: u8 = 1;
 pub struct Endpoint {
     /// The queue pair's number.
     pub qp_num: u32,
-    /// The first packet sequence number that it will send.
+    /// The packet sequence number (PSN) of the first packet that the queue pair will send.
     pub psn: u32,
-    /// Its port's LID; 0 on Ethernet.
+    /// The port's LID, which is 0 on Ethernet.
     pub lid: u16,
-    /// Its GID.
+    /// The GID that the queue pair sends from.
     pub gid: Option<Gid>,
-    /// The largest MTU that it takes.
+    /// The largest MTU that the queue pair accepts.
     pub mtu: Mtu,
-    /// How many READs and atomics it takes, in each direction.
+    /// How many READs and atomics may be in flight in each direction.
     pub read_depth: u8,
 }
 
 impl Endpoint {
-    /// The size of [`to_bytes`](Self::to_bytes).
+    /// The length of an encoded endpoint.
     pub const ENCODED_LEN: usize = 32;
 
-    /// The endpoint of a C peer. It claims the largest MTU and a READ depth of 1: change those if you know better.
+    /// Builds the endpoint of a peer that does not use this crate. The MTU is 4096 and the READ depth is 1; set those
+    /// fields if you know the peer's values.
     pub fn new(qp_num: u32, psn: u32, lid: u16, gid: Option<Gid>) -> Self {
         Self { qp_num, psn, lid, gid, mtu: Mtu::B4096, read_depth: 1 }
     }
 
-    /// Encodes it. One byte each for the version (1), the MTU's C value and the READ depth; a zero byte; the queue pair
-    /// number and the sequence number in 4 bytes each and the LID in 2, big-endian; two zero bytes; the GID, or zeros.
+    /// Encodes the endpoint. Numbers are big-endian, and the other bytes are zero.
+    ///
+    /// | Offset | Bytes | Field |
+    /// |---|---|---|
+    /// | 0 | 1 | the format's version, 1 |
+    /// | 1 | 1 | the MTU, as an `ibv_mtu` |
+    /// | 2 | 1 | the READ depth |
+    /// | 4 | 4 | the queue pair's number |
+    /// | 8 | 4 | the packet sequence number |
+    /// | 12 | 2 | the LID |
+    /// | 16 | 16 | the GID, or zeros for none |
     pub fn to_bytes(self) -> [u8; Self::ENCODED_LEN] {
         let mut bytes = [0; Self::ENCODED_LEN];
         bytes[..3].copy_from_slice(&[VERSION, self.mtu.0 as u8, self.read_depth]);
@@ -74,7 +86,7 @@ impl Endpoint {
         bytes
     }
 
-    /// Decodes the start of `bytes`.
+    /// Decodes an endpoint from the start of `bytes`.
     ///
     /// # Errors
     /// [`Protocol`](crate::ErrorKind::Protocol) for too few bytes, another version, or a value out of range.
@@ -99,31 +111,27 @@ impl Endpoint {
     }
 }
 
-/// The GID that a queue pair has chosen, and the first sequence number of the connection that it is for. A reset
-/// changes that number, and so frees the choice.
-#[derive(Default)]
-pub(crate) struct ChosenGid(Mutex<Option<(u32, GidIdentity)>>);
-
 impl<T: Transport> QpControl<T> {
-    /// What a peer needs in order to reach this queue pair.
+    /// This queue pair's endpoint, to send to the peer.
     ///
-    /// A connection has one GID, which the first of this call, [`endpoint_towards`](Self::endpoint_towards),
-    /// [`path_to`](Self::path_to) and [`connect`](Self::connect) chooses. It stays until [`Qp::reset`](crate::Qp::reset),
-    /// wherever the port's table moves it. This call chooses the builder's [`gid_index`](crate::QpBuilder::gid_index),
-    /// or else [`Context::default_gid`](crate::Context::default_gid).
+    /// Its GID is the one at the builder's [`gid_index`](crate::QpBuilder::gid_index), or else
+    /// [`Context::default_gid`](crate::Context::default_gid). A connection has one GID, chosen by whichever of
+    /// `endpoint`, [`endpoint_towards`](Self::endpoint_towards), [`path_to`](Self::path_to) and
+    /// [`connect`](Self::connect) you call first. The queue pair keeps that GID until [`Qp::reset`](crate::Qp::reset),
+    /// even if the GID moves to another index of the port's table.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`];
-    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`].
+    /// - [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
     pub fn endpoint(&self) -> Result<Endpoint> {
         self.describe(None)
     }
 
-    /// Like [`endpoint`](Self::endpoint), with the GID of [`Context::gid_towards`](crate::Context::gid_towards). Use it
-    /// on a port with several networks, with the address that the endpoints are exchanged with.
+    /// Like [`endpoint`](Self::endpoint), with the GID that [`Context::gid_towards`](crate::Context::gid_towards) picks
+    /// for `peer`. Use this on a port that is in several networks, and pass the address that you exchange endpoints with.
     ///
     /// # Errors
-    /// As there.
+    /// As [`endpoint`](Self::endpoint).
     pub fn endpoint_towards(&self, peer: IpAddr) -> Result<Endpoint> {
         self.describe(Some(peer))
     }
@@ -142,7 +150,7 @@ impl<T: Transport> QpControl<T> {
         })
     }
 
-    /// Whether it keeps to one GID. A datagram's may suit its destination, since no peer checks it.
+    /// Whether the queue pair keeps to one GID. A datagram's source GID may vary, since no peer checks it.
     fn has_one_gid(&self) -> bool {
         !T::DATAGRAM || self.shared().settings.gid_index.is_some()
     }
@@ -158,7 +166,7 @@ impl<T: Transport> QpControl<T> {
         Ok(gid)
     }
 
-    /// Gives a path that needs a local GID and names none the present index of this queue pair's.
+    /// If `path` needs a local GID and names none, fills in the present index of this queue pair's GID.
     pub(crate) fn with_own_gid(&self, path: AhAttr) -> Result<AhAttr> {
         let (context, port) = (self.pd().context(), self.shared().settings.port);
         let is_open = path.gid_index.is_none() && path.port == port && self.has_one_gid();
@@ -178,7 +186,7 @@ impl<T: Transport> QpControl<T> {
         Ok(AhAttr { gid_index: Some(index as u8), ..path })
     }
 
-    /// The way from this queue pair to `peer`, with its GID, and the port and service level that it was built with.
+    /// The path to `peer`, from this queue pair's GID, with the port and service level that the queue pair was built with.
     ///
     /// # Errors
     /// If the port cannot be queried; [`NoDevice`](crate::ErrorKind::NoDevice) if it has lost the queue pair's GID.
@@ -194,13 +202,15 @@ impl<T: Transport> QpControl<T> {
 }
 
 impl<T: Connected> QpControl<T> {
-    /// Connects to `peer`, with the lower of the two MTUs and of the two READ depths. The peer does the same; what is
-    /// sent before it has is lost, or on a reliable connection retried after the
-    /// [`ack_timeout`](crate::QpBuilder::ack_timeout).
+    /// Connects to `peer`, which takes the queue pair through RTR to RTS. The connection uses the lower of the two MTUs,
+    /// and the lower of the two READ depths.
+    ///
+    /// The peer must connect too. A message sent before it has done so is lost, or on a reliable connection is retried
+    /// after the [`ack_timeout`](crate::QpBuilder::ack_timeout).
     ///
     /// # Errors
-    /// As [`modify`](Self::modify), which names the attribute; [`Unreachable`](crate::ErrorKind::Unreachable) if there
-    /// is no route to the peer's GID; as [`path_to`](Self::path_to).
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable) if there is no route to the peer's GID.
+    /// - As [`modify`](Self::modify), whose message names the attribute, and as [`path_to`](Self::path_to).
     #[doc(alias = "ibv_modify_qp")]
     pub fn connect(&self, peer: &Endpoint) -> Result<()> {
         let (local, settings) = (self.describe(peer.gid.map(Gid::ip))?, &self.shared().settings);

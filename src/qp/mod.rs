@@ -14,6 +14,7 @@ pub mod ext;
 pub(crate) mod failure;
 pub(crate) mod loan;
 pub(crate) mod pair;
+pub(crate) mod path;
 pub(crate) mod recv;
 pub(crate) mod scatter_to_cqe;
 pub(crate) mod send;

@@ -1,5 +1,6 @@
 //! The doors to C: objects that C code made, and queues without a ledger.
 
+mod ah;
 mod cm;
 pub(crate) mod queue;
 

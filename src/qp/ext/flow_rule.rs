@@ -1,12 +1,15 @@
-//! Which packets a flow takes, and how that is put to the device.
+//! Flow steering rules, and their C form.
 
 use std::net::IpAddr;
 
-use super::flow::FlowCounters;
+use super::counters::FlowCounters;
+use super::handle::FlowAttr;
+use crate::device::Context;
 use crate::error::{Result, error};
 use crate::sys;
 
-/// Which packets to [`steer`](crate::QpControl::steer): those that match everything that is set. Not run on a device.
+/// Selects the packets that [`QpControl::steer`](crate::QpControl::steer) delivers to a raw packet queue pair. A packet
+/// must match every field that is set. Not run on a device.
 ///
 /// ```no_run
 /// # use rdma_verbs::*;
@@ -33,7 +36,7 @@ pub struct FlowRule {
     vxlan: Option<u32>,
     tag: Option<u32>,
     discard: bool,
-    pub(crate) counters: Option<FlowCounters>,
+    counters: Option<FlowCounters>,
 }
 
 macro_rules! setters {
@@ -46,82 +49,82 @@ macro_rules! setters {
 }
 
 impl FlowRule {
-    /// A rule that matches every packet, until it is narrowed.
+    /// A rule that matches every packet. Narrow it with the other methods.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// The packets that no other rule takes.
+    /// A rule for the packets that no other rule takes.
     #[doc(alias = "IBV_FLOW_ATTR_ALL_DEFAULT")]
     pub fn unmatched() -> Self {
         Self { kind: sys::IBV_FLOW_ATTR_ALL_DEFAULT, ..Self::new() }
     }
 
-    /// The multicast packets that no other rule takes.
+    /// A rule for the multicast packets that no other rule takes.
     #[doc(alias = "IBV_FLOW_ATTR_MC_DEFAULT")]
     pub fn unmatched_multicast() -> Self {
         Self { kind: sys::IBV_FLOW_ATTR_MC_DEFAULT, ..Self::new() }
     }
 
-    /// A copy of every packet that passes the port.
+    /// A rule that takes a copy of every packet that passes the port.
     #[doc(alias = "IBV_FLOW_ATTR_SNIFFER")]
     pub fn sniffer() -> Self {
         Self { kind: sys::IBV_FLOW_ATTR_SNIFFER, ..Self::new() }
     }
 
     setters! {
-        /// Matches the sender's Ethernet address.
+        /// Matches the source MAC address.
         source_mac: [u8; 6];
-        /// Matches the receiver's Ethernet address.
+        /// Matches the destination MAC address.
         destination_mac: [u8; 6];
-        /// Matches the Ethernet type.
+        /// Matches the EtherType.
         ether_type: u16;
-        /// Matches the VLAN, up to 4,095.
+        /// Matches the VLAN ID, which is at most 4,095.
         vlan: u16;
-        /// Matches the network identifier, of 24 bits, in a VXLAN header.
+        /// Matches the 24-bit network identifier in a VXLAN header.
         vxlan: u32;
-        /// Gives the packets' completions this [`FlowTag`](crate::FlowTag).
+        /// Sets the [`FlowTag`](crate::FlowTag) that the completions of matching packets carry.
         tag: u32;
     }
 
-    /// Matches the first `prefix` bits of the sender's IP address.
+    /// Matches the first `prefix` bits of the source IP address.
     pub fn source_ip(self, ip: IpAddr, prefix: u8) -> Self {
         Self { ips: [Some((ip, prefix)), self.ips[1]], ..self }
     }
 
-    /// Matches the first `prefix` bits of the receiver's IP address.
+    /// Matches the first `prefix` bits of the destination IP address.
     pub fn destination_ip(self, ip: IpAddr, prefix: u8) -> Self {
         Self { ips: [self.ips[0], Some((ip, prefix))], ..self }
     }
 
-    /// Matches TCP, with those ports that are given.
+    /// Matches TCP packets. A port of `None` matches any port.
     pub fn tcp(self, source: Option<u16>, destination: Option<u16>) -> Self {
         Self { ports: Some((sys::IBV_FLOW_SPEC_TCP, source, destination)), ..self }
     }
 
-    /// Matches UDP, with those ports that are given.
+    /// Matches UDP packets. A port of `None` matches any port.
     pub fn udp(self, source: Option<u16>, destination: Option<u16>) -> Self {
         Self { ports: Some((sys::IBV_FLOW_SPEC_UDP, source, destination)), ..self }
     }
 
-    /// Rules with lower numbers are tried first; 0 by default.
+    /// Sets the priority. The device tries lower numbers first, and the default is 0.
     pub fn priority(self, priority: u16) -> Self {
         Self { priority, ..self }
     }
 
-    /// Takes only a copy, and leaves the packet to later rules too.
+    /// Delivers a copy of each matching packet, and lets later rules match the packet too.
     #[doc(alias = "IBV_FLOW_ATTR_FLAGS_DONT_TRAP")]
     pub fn pass_on(self) -> Self {
         Self { flags: sys::IBV_FLOW_ATTR_FLAGS_DONT_TRAP, ..self }
     }
 
-    /// Discards the packets, rather than delivering them.
+    /// Drops matching packets instead of delivering them.
     #[doc(alias = "IBV_FLOW_SPEC_ACTION_DROP")]
     pub fn discard(self) -> Self {
         Self { discard: true, ..self }
     }
 
-    /// Counts the packets.
+    /// Counts matching packets in `counters`.
     #[doc(alias = "IBV_FLOW_SPEC_ACTION_COUNT")]
     pub fn count(self, counters: &FlowCounters) -> Self {
         Self { counters: Some(counters.clone()), ..self }
@@ -143,63 +146,58 @@ impl FlowRule {
         }
     }
 
-    pub(crate) fn encode(&self, port: u8) -> Result<Encoded> {
+    pub(super) fn encode(&self, context: &Context, port: u8) -> Result<FlowAttr> {
+        let counters = self.counters.as_ref().map(|counters| &counters.0);
+        counters.map(|counters| context.same_as(counters.context(), "the FlowCounters")).transpose()?;
         self.check()?;
-        let mut rule = Encoded::new();
-        macro_rules! part {
-            ($type:ident, $kind:expr) => {{
-                // SAFETY: the struct is plain data, and the only one with a pointer comes first.
-                let part = unsafe { rule.append::<sys::$type>() };
-                (part.type_, part.size) = ($kind, size_of::<sys::$type>() as u16);
-                part
-            }};
-        }
-        if let Some(counters) = &self.counters {
-            part!(ibv_flow_spec_counter_action, sys::IBV_FLOW_SPEC_ACTION_COUNT).counters = counters.as_raw();
-        }
-        let actions = rule.parts;
-        let ip = self.ips.iter().flatten().next().map(|(ip, _)| *ip);
-        let link = self.source_mac.or(self.destination_mac).is_some() || self.ether_type.or(self.vlan).is_some();
-        // mlx4 wants every ordinary rule to begin with Ethernet.
-        if link || self.kind == sys::IBV_FLOW_ATTR_NORMAL {
-            let sys::ibv_flow_spec_eth { val, mask, .. } = part!(ibv_flow_spec_eth, sys::IBV_FLOW_SPEC_ETH);
-            (val.src_mac, mask.src_mac) = masked(self.source_mac, [0xff; 6]);
-            (val.dst_mac, mask.dst_mac) = masked(self.destination_mac, [0xff; 6]);
-            (val.ether_type, mask.ether_type) = masked(self.ether_type.map(u16::to_be), u16::MAX);
-            (val.vlan_tag, mask.vlan_tag) = masked(self.vlan.map(u16::to_be), 0xfff_u16.to_be());
-        }
-        let [source, destination] = self.ips.map(network);
-        if ip.is_some_and(|ip| ip.is_ipv4()) {
-            let sys::ibv_flow_spec_ipv4 { val, mask, .. } = part!(ibv_flow_spec_ipv4, sys::IBV_FLOW_SPEC_IPV4);
-            [val.src_ip, mask.src_ip] = source.map(|bits| ((bits >> 96) as u32).to_be());
-            [val.dst_ip, mask.dst_ip] = destination.map(|bits| ((bits >> 96) as u32).to_be());
-        } else if ip.is_some() {
-            let sys::ibv_flow_spec_ipv6 { val, mask, .. } = part!(ibv_flow_spec_ipv6, sys::IBV_FLOW_SPEC_IPV6);
-            [val.src_ip, mask.src_ip] = source.map(u128::to_be_bytes);
-            [val.dst_ip, mask.dst_ip] = destination.map(u128::to_be_bytes);
-        }
-        if let Some((protocol, source, destination)) = self.ports {
-            let sys::ibv_flow_spec_tcp_udp { val, mask, .. } = part!(ibv_flow_spec_tcp_udp, protocol);
-            (val.src_port, mask.src_port) = masked(source.map(u16::to_be), u16::MAX);
-            (val.dst_port, mask.dst_port) = masked(destination.map(u16::to_be), u16::MAX);
-        }
-        if let Some(id) = self.vxlan {
-            let tunnel = part!(ibv_flow_spec_tunnel, sys::IBV_FLOW_SPEC_VXLAN_TUNNEL);
-            (tunnel.val.tunnel_id, tunnel.mask.tunnel_id) = (id.to_be(), 0xff_ffff_u32.to_be());
-        }
-        if self.kind != sys::IBV_FLOW_ATTR_NORMAL && rule.parts > actions {
+        let mut rule = FlowAttr::new(self.kind, port, self.priority, self.flags, counters);
+        let actions = rule.spec_count();
+        self.encode_headers(&mut rule);
+        if self.kind != sys::IBV_FLOW_ATTR_NORMAL && rule.spec_count() > actions {
             return Err(error!(InvalidInput, "cannot add a flow steering rule: only FlowRule::new can match headers"));
         }
         if let Some(tag) = self.tag {
-            part!(ibv_flow_spec_action_tag, sys::IBV_FLOW_SPEC_ACTION_TAG).tag_id = tag;
+            rule.tag(|spec| spec.tag_id = tag);
         }
         if self.discard {
-            part!(ibv_flow_spec_action_drop, sys::IBV_FLOW_SPEC_ACTION_DROP);
+            rule.discard(|_| ());
         }
-        let (size, num_of_specs) = ((size_of::<sys::ibv_flow_attr>() + rule.used) as u16, rule.parts);
-        let Self { kind: type_, priority, flags, .. } = *self;
-        rule.attr = sys::ibv_flow_attr { comp_mask: 0, type_, size, priority, num_of_specs, port, flags };
         Ok(rule)
+    }
+
+    fn encode_headers(&self, rule: &mut FlowAttr) {
+        let link = self.source_mac.or(self.destination_mac).is_some() || self.ether_type.or(self.vlan).is_some();
+        // mlx4 wants every ordinary rule to begin with Ethernet.
+        if link || self.kind == sys::IBV_FLOW_ATTR_NORMAL {
+            rule.ethernet(|sys::ibv_flow_spec_eth { val, mask, .. }| {
+                (val.src_mac, mask.src_mac) = masked(self.source_mac, [0xff; 6]);
+                (val.dst_mac, mask.dst_mac) = masked(self.destination_mac, [0xff; 6]);
+                (val.ether_type, mask.ether_type) = masked(self.ether_type.map(u16::to_be), u16::MAX);
+                (val.vlan_tag, mask.vlan_tag) = masked(self.vlan.map(u16::to_be), 0xfff_u16.to_be());
+            });
+        }
+        let [source, destination] = self.ips.map(network);
+        match self.ips[0].or(self.ips[1]) {
+            Some((IpAddr::V4(_), _)) => rule.ipv4(|sys::ibv_flow_spec_ipv4 { val, mask, .. }| {
+                [val.src_ip, mask.src_ip] = source.map(|bits| ((bits >> 96) as u32).to_be());
+                [val.dst_ip, mask.dst_ip] = destination.map(|bits| ((bits >> 96) as u32).to_be());
+            }),
+            Some((IpAddr::V6(_), _)) => rule.ipv6(|sys::ibv_flow_spec_ipv6 { val, mask, .. }| {
+                [val.src_ip, mask.src_ip] = source.map(u128::to_be_bytes);
+                [val.dst_ip, mask.dst_ip] = destination.map(u128::to_be_bytes);
+            }),
+            None => {}
+        }
+        if let Some((protocol, source, destination)) = self.ports {
+            let fill = |sys::ibv_flow_spec_tcp_udp { val, mask, .. }: &mut _| {
+                (val.src_port, mask.src_port) = masked(source.map(u16::to_be), u16::MAX);
+                (val.dst_port, mask.dst_port) = masked(destination.map(u16::to_be), u16::MAX);
+            };
+            if protocol == sys::IBV_FLOW_SPEC_TCP { rule.tcp(fill) } else { rule.udp(fill) }
+        }
+        if let Some(id) = self.vxlan {
+            rule.vxlan(|spec| (spec.val.tunnel_id, spec.mask.tunnel_id) = (id.to_be(), 0xff_ffff_u32.to_be()));
+        }
     }
 }
 
@@ -221,36 +219,4 @@ fn network(network: Option<(IpAddr, u8)>) -> [u128; 2] {
         IpAddr::V6(ip) => ip.to_bits(),
     };
     [address & mask, mask]
-}
-
-/// An `ibv_flow_attr` with its parts right behind it, placed so that the first is aligned for a pointer.
-#[repr(C, align(8))]
-pub(crate) struct Encoded {
-    parts: u8,
-    attr: sys::ibv_flow_attr,
-    bytes: [u8; 256],
-    used: usize,
-}
-
-const _: () = assert!(std::mem::offset_of!(Encoded, bytes) == 24 && size_of::<sys::ibv_flow_attr>() == 20);
-
-impl Encoded {
-    fn new() -> Self {
-        Self { parts: 0, attr: Default::default(), bytes: [0; 256], used: 0 }
-    }
-
-    /// The next part, all zeros. Set it field by field: the kernel refuses padding that is not zero.
-    ///
-    /// # Safety
-    /// All zeros is a `T`, and the parts so far leave it aligned.
-    unsafe fn append<T>(&mut self) -> &mut T {
-        let bytes = &mut self.bytes[self.used..][..size_of::<T>()];
-        (self.used, self.parts) = (self.used + size_of::<T>(), self.parts + 1);
-        // SAFETY: the caller's promise.
-        unsafe { &mut *bytes.as_mut_ptr().cast() }
-    }
-
-    pub(crate) fn as_mut_ptr(&mut self) -> *mut sys::ibv_flow_attr {
-        std::ptr::from_mut(self).wrapping_byte_add(std::mem::offset_of!(Self, attr)).cast()
-    }
 }

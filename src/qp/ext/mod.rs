@@ -1,12 +1,15 @@
 //! Less common kinds of queue pair, and their tuning.
 
-pub(crate) mod flow;
-pub(crate) mod flow_rule;
+mod counters;
+mod flow;
+mod flow_rule;
+pub(crate) mod handle;
 pub(crate) mod thread_domain;
 pub(crate) mod tuning;
 pub(crate) mod xrc;
 
-pub use flow::{Flow, FlowCount, FlowCounters};
+pub use counters::{FlowCount, FlowCounters};
+pub use flow::Flow;
 pub use flow_rule::FlowRule;
 pub use thread_domain::{LocalQp, ThreadDomain};
 pub use tuning::{Ece, RateLimit};

@@ -1,5 +1,6 @@
 //! Options of a queue pair that only hardware has: connection options and pacing.
 
+use super::handle;
 use crate::device::Features;
 use crate::error::Result;
 use crate::qp::attr::{QpAttr, QpState};
@@ -7,16 +8,15 @@ use crate::qp::control::QpControl;
 use crate::qp::shared::QpShared;
 use crate::request::Transport;
 use crate::sys;
-use crate::util::{check, lock};
 
-/// Options of enhanced connection establishment (ECE), by which two cards of one maker agree on features such as
+/// Options for enhanced connection establishment (ECE), by which two cards from one vendor agree on features such as
 /// selective retransmission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "ibv_ece")]
 pub struct Ece {
-    /// The maker, whose own number this is.
+    /// The vendor's ID.
     pub vendor_id: u32,
-    /// Bits that only the maker's provider interprets.
+    /// Bits that only the vendor's provider interprets.
     pub options: u32,
 }
 
@@ -30,48 +30,42 @@ impl Ece {
     }
 }
 
-/// How fast a queue pair may send; for [`QpControl::limit_rate`]. The default is no limit.
+/// How fast a queue pair may send, for [`QpControl::limit_rate`]. The default is no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[doc(alias = "ibv_qp_rate_limit_attr")]
 pub struct RateLimit {
-    /// The rate, within [`rate_limits`](crate::Capabilities::rate_limits); 0 for no limit.
+    /// The rate, within [`rate_limits`](crate::Capabilities::rate_limits), or 0 for no limit.
     pub kilobits_per_second: u32,
-    /// The most bytes to send at the port's full speed; 0 leaves it to the device.
+    /// The most bytes to send back to back at the port's full speed, or 0 for the device's default.
     pub burst: u32,
-    /// The bytes in a typical packet; 0 for the MTU.
+    /// The size of a typical packet in bytes, or 0 for the MTU.
     pub packet: u16,
 }
 
 impl QpShared {
     pub(crate) fn set_ece(&self, ece: Ece) -> Result<()> {
-        // mlx5 keeps the options in plain fields, which modifying the queue pair uses too.
-        let _alone = lock(&self.state);
-        // SAFETY: the queue pair is alive.
-        check(unsafe { sys::ibv_set_ece(self.raw(), &mut ece.to_c()) })
+        handle::set_ece(self, ece.to_c())
             .map_err(|errno| self.context().failed(errno, "ibv_set_ece", format_args!("set ECE options {ece:x?}")))
     }
 }
 
 impl<T: Transport> QpControl<T> {
-    /// The options that the queue pair has, or before it is connected those that it can offer. Run on the mlx5 provider
-    /// over a model, and not on a card.
+    /// The queue pair's ECE options: before it is connected those that it can offer, and afterwards those in use. Run
+    /// on the mlx5 provider over a model, not on a card.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without ECE.
     #[doc(alias = "ibv_query_ece")]
     pub fn ece(&self) -> Result<Ece> {
-        let (_alone, mut ece) = (lock(&self.shared().state), sys::ibv_ece::default());
-        // SAFETY: the queue pair is alive and `ece` is writable.
-        check(unsafe { sys::ibv_query_ece(self.as_raw(), &mut ece) })
-            .map_err(|errno| self.pd().context().failed(errno, "ibv_query_ece", "query ECE options"))?;
-        Ok(Ece::from_c(ece))
+        let ece = handle::query_ece(self.shared()).map(Ece::from_c);
+        ece.map_err(|errno| self.pd().context().failed(errno, "ibv_query_ece", "query ECE options"))
     }
 
-    /// Asks for these options, normally the peer's, before connecting. The device keeps those that it has, and
-    /// [`ece`](Self::ece) then tells which. Run on the mlx5 provider over a model, and not on a card.
+    /// Asks for ECE options, normally the peer's. Call this before connecting. The device keeps the options that it
+    /// supports, and [`ece`](Self::ece) then returns them. Run on the mlx5 provider over a model, not on a card.
     ///
     /// # Errors
-    /// As [`ece`](Self::ece); [`InvalidInput`](crate::ErrorKind::InvalidInput) for another maker's options.
+    /// As [`ece`](Self::ece); [`InvalidInput`](crate::ErrorKind::InvalidInput) for another vendor's options.
     #[doc(alias = "ibv_set_ece")]
     pub fn set_ece(&self, ece: Ece) -> Result<()> {
         self.shared().set_ece(ece)?;
@@ -82,7 +76,8 @@ impl<T: Transport> QpControl<T> {
         Ok(())
     }
 
-    /// Paces a queue pair that is ready to send. mlx5 does so only for raw packets. Not run on a device.
+    /// Limits the send rate of a queue pair that is ready to send. mlx5 supports this only for raw packet queue pairs.
+    /// Not run on a device.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::RATE_LIMIT`];
@@ -96,9 +91,8 @@ impl<T: Transport> QpControl<T> {
             let limits = &context.capabilities().rate_limits;
             context.within("RateLimit::kilobits_per_second", rate_limit, *limits.start(), *limits.end())?;
         }
-        let mut attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
-        // SAFETY: the queue pair is alive.
-        check(unsafe { sys::ibv_modify_qp_rate_limit(self.as_raw(), &mut attr) }).map_err(|errno| {
+        let attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
+        handle::limit_rate(self.shared(), attr).map_err(|errno| {
             let action = &format!("set {limit:?} for a queue pair of the kind {}", T::NAME);
             context.failed(errno, "ibv_modify_qp_rate_limit", action)
         })
