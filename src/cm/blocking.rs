@@ -60,8 +60,8 @@ impl CmId {
     /// # Errors
     /// - [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has a route to the address (none has one to
     ///   127.0.0.1), or if the device's node GUID is 0.
-    /// - [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if the host does not
-    ///   answer.
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable) or [`TimedOut`](crate::ErrorKind::TimedOut) if the host does
+    ///   not answer.
     /// - As [`Context::open`](crate::Context::open) if this process cannot use the device.
     #[doc(alias("rdma_resolve_addr", "rdma_resolve_route"))]
     pub fn resolve(&self, address: SocketAddr, timeout: Duration) -> Result<()> {
@@ -81,8 +81,8 @@ impl CmId {
     /// [`Connection`](crate::Connection) does this for you.
     ///
     /// # On iWARP
-    /// siw's kernel calls have no timeout, so a thread makes them. After a timeout, that thread keeps the C objects, and
-    /// the queue pair's room in its completion queues, until the kernel has given up too.
+    /// siw's kernel calls have no timeout, so a thread makes them. After a timeout, that thread keeps the C objects,
+    /// and the queue pair's room in its completion queues, until the kernel has given up too.
     ///
     /// A siw server answers the request a moment before it starts to read the connection. A message that arrives in
     /// that moment is delivered only when more bytes follow. If your first message gets no reply, post a WRITE of zero
@@ -155,8 +155,8 @@ impl CmId {
     ///
     /// # Errors
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::MULTICAST`](crate::Features::MULTICAST).
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `group` is not a multicast address or is joined already, or
-    ///   if the identifier is not for datagrams.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `group` is not a multicast address or is joined already,
+    ///   or if the identifier is not for datagrams.
     /// - [`TimedOut`](crate::ErrorKind::TimedOut).
     #[doc(alias("rdma_join_multicast", "rdma_join_multicast_ex"))]
     pub fn join(

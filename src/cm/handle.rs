@@ -278,7 +278,8 @@ impl IdHandle {
         self.on_device(|_| Ok(()))?;
         // After a signal siw starts its TCP connection over, from a port that the first attempt may still hold.
         // SAFETY: the identifier is alive and has a device, and `data` outlives the call. librdmacm lets other threads
-        // read events meanwhile. `State` connects an identifier once, and changes nothing while the call runs.
+        // read events meanwhile. `State` connects an identifier once, and neither migrates it nor sets its ECE options
+        // while the call runs.
         wait::uninterrupted(|| check(unsafe { sys::rdma_connect(self.raw.get(), &mut with_data(qp, data)) }))
     }
 

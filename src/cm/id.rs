@@ -101,7 +101,8 @@ impl CmId {
     /// The device that the connection runs on. Create its protection domain, queues and memory regions on this context.
     ///
     /// # Errors
-    /// [`NotConnected`](crate::ErrorKind::NotConnected) until the identifier is resolved, or bound to a device's address.
+    /// [`NotConnected`](crate::ErrorKind::NotConnected) until the identifier is resolved, or bound to a device's
+    /// address.
     #[doc(alias("rdma_get_devices", "rdma_free_devices"))]
     pub fn context(&self) -> Result<Context> {
         self.with_state(State::context)
@@ -177,7 +178,8 @@ impl CmId {
     }
 
     /// Sets the [`Ece`] options to send when connecting or accepting, normally those of
-    /// [`QpControl::ece`](crate::QpControl::ece). On the client, the crate applies the server's answer to the queue pair.
+    /// [`QpControl::ece`](crate::QpControl::ece). On the client, the crate applies the server's answer to the queue
+    /// pair.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `vendor_id` is 0 or longer than 24 bits.

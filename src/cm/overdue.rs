@@ -2,7 +2,8 @@
 //!
 //! siw opens its TCP connection inside `rdma_connect`, and only a signal ends that early. Against a host that drops
 //! packets the call lasts two minutes, and destroying the identifier or the queue pair meanwhile blocks just as long.
-//! Once the request has gone out, destroying them still waits up to 10 s for the answer. Both waits are left to threads.
+//! Once the request has gone out, destroying them still waits up to 10 s for the answer. Both waits are left to
+//! threads.
 
 use std::sync::{Arc, mpsc};
 use std::thread::{self, JoinHandle};

@@ -128,7 +128,8 @@ impl<T: Transport> QpControl<T> {
     }
 
     /// Like [`endpoint`](Self::endpoint), with the GID that [`Context::gid_towards`](crate::Context::gid_towards) picks
-    /// for `peer`. Use this on a port that is in several networks, and pass the address that you exchange endpoints with.
+    /// for `peer`. Use this on a port that is in several networks, and pass the address that you exchange endpoints
+    /// with.
     ///
     /// # Errors
     /// As [`endpoint`](Self::endpoint).
@@ -186,7 +187,8 @@ impl<T: Transport> QpControl<T> {
         Ok(AhAttr { gid_index: Some(index as u8), ..path })
     }
 
-    /// The path to `peer`, from this queue pair's GID, with the port and service level that the queue pair was built with.
+    /// The path to `peer`, from this queue pair's GID, with the port and service level that the queue pair was built
+    /// with.
     ///
     /// # Errors
     /// If the port cannot be queried; [`NoDevice`](crate::ErrorKind::NoDevice) if it has lost the queue pair's GID.
@@ -202,8 +204,8 @@ impl<T: Transport> QpControl<T> {
 }
 
 impl<T: Connected> QpControl<T> {
-    /// Connects to `peer`, which takes the queue pair through RTR to RTS. The connection uses the lower of the two MTUs,
-    /// and the lower of the two READ depths.
+    /// Connects to `peer`, which takes the queue pair through RTR to RTS. The connection uses the lower of the two
+    /// MTUs, and the lower of the two READ depths.
     ///
     /// The peer must connect too. A message sent before it has done so is lost, or on a reliable connection is retried
     /// after the [`ack_timeout`](crate::QpBuilder::ack_timeout).

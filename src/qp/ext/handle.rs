@@ -202,7 +202,8 @@ impl FlowHandle {
     /// The caller has checked that the counters are of the queue pair's context.
     pub(super) fn create(qp: &Arc<QpShared>, mut rule: FlowAttr) -> Result<Self, i32> {
         let attr = (&raw mut rule).wrapping_byte_add(std::mem::offset_of!(FlowAttr, attr)).cast();
-        // SAFETY: the queue pair and the counters are alive, and `attr` is followed by as many specifications as it says.
+        // SAFETY: the queue pair and the counters are alive, and `attr` is followed by as many specifications as it
+        // says.
         let raw = Object::created(unsafe { sys::ibv_create_flow(qp.raw(), attr) })?;
         Ok(Self { raw, counters: rule.counters, qp: qp.clone() })
     }
