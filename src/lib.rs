@@ -125,7 +125,6 @@ mod connections {}
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}
 
-pub use datapath::Completions;
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use raw::{RawCq, RawQp};
 pub use util::Ownership;

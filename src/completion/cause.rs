@@ -1,10 +1,13 @@
-//! The first cause of a queue pair's failure, in a form small enough for its flushed completions to carry.
+//! Why a work request failed, in words.
 
 use std::fmt;
 
-use super::completion::Status;
+use super::op::Op;
+use super::status::Status;
 use crate::device::DeviceEventKind;
+use crate::error::{Error, ErrorKind};
 
+/// The first cause of a queue pair's failure, in a form small enough for its flushed completions to carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     /// It has not failed, or the device has flushed a request without saying why.
@@ -79,5 +82,46 @@ impl fmt::Display for Cause {
             Self::Reset => f.write_str("the queue pair was reset"),
             Self::Dropped => f.write_str("the queue pair was dropped"),
         }
+    }
+}
+
+impl Status {
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn error(self, op: Op, qp_num: u32, vendor_error: u32) -> Error {
+        let (cause, vendor_error) = Cause::unpack(self, vendor_error);
+        let flushed;
+        let (kind, advice) = match (self, op) {
+            (Self::FLUSHED, _) => {
+                flushed = format!("{cause}; until a drop or a reset, QpControl::failure has the details");
+                (ErrorKind::QpFailed, flushed.as_str())
+            }
+            (Self::RETRIES_EXCEEDED, _) => (
+                ErrorKind::Unreachable,
+                "the peer did not answer: it is gone or not connected, the link is down, or the two sides disagree on \
+                 GID or MTU; see QpBuilder::ack_timeout and QpBuilder::retries",
+            ),
+            (Self::RNR_RETRIES_EXCEEDED, _) => {
+                (ErrorKind::RequestFailed, "the peer posted no receive in time; see QpBuilder::rnr_retries")
+            }
+            (Self::REMOTE_ACCESS | Self::LOCAL_ACCESS, _) => (
+                ErrorKind::RemoteAccess,
+                "the key is wrong or no longer valid, the range is outside the region, or the region lacks that right",
+            ),
+            (Self::LOCAL_LENGTH | Self::LOCAL_OPERATION, Op::Recv) => {
+                (ErrorKind::RequestFailed, "most likely the message was longer than the receive; post larger buffers")
+            }
+            (Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION, Op::Send) => {
+                (ErrorKind::RequestFailed, "most likely the message was longer than the peer's receive")
+            }
+            (Self::REMOTE_INVALID_REQUEST, _) => (
+                ErrorKind::RequestFailed,
+                "the peer's queue pair does not allow the operation, or takes fewer READs at once",
+            ),
+            (Self::FATAL, _) => (ErrorKind::DeviceFailed, "see the kernel's log"),
+            _ => (ErrorKind::RequestFailed, "the queue pair has failed; connect anew"),
+        };
+        let vendor = if vendor_error == 0 { String::new() } else { format!(", vendor code {vendor_error:#x}") };
+        Error::new(kind, format!("{op} on queue pair {qp_num} failed: {self}{vendor} ({advice})"))
     }
 }

@@ -1,175 +1,13 @@
-//! What a request leaves behind.
-
-use std::fmt;
+//! The result of one work request.
 
 use super::cause::Cause;
-use crate::error::{Error, ErrorKind, Result};
+use super::cqe::{Cqe, IS_DATAGRAM};
+use super::op::Op;
+use super::status::Status;
+use crate::error::Result;
 use crate::memory::{Buf, Bufs};
 use crate::sys;
-use crate::util::{c_enum, debug_as, string};
-
-/// What a request was. It is the crate's own record, so it is right for failed requests too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-#[doc(alias("ibv_wc_opcode", "ibv_wc_read_opcode"))]
-pub enum Op {
-    /// A SEND.
-    #[doc(alias = "IBV_WC_SEND")]
-    Send = 0,
-    /// A receive.
-    #[doc(alias = "IBV_WC_RECV")]
-    Recv = 128,
-    /// An RDMA WRITE.
-    #[doc(alias = "IBV_WC_RDMA_WRITE")]
-    Write = 1,
-    /// An RDMA READ.
-    #[doc(alias = "IBV_WC_RDMA_READ")]
-    Read = 2,
-    /// A compare-and-swap.
-    #[doc(alias = "IBV_WC_COMP_SWAP")]
-    CompareSwap = 3,
-    /// A fetch-and-add.
-    #[doc(alias = "IBV_WC_FETCH_ADD")]
-    FetchAdd = 4,
-    /// The opening of a memory window.
-    #[doc(alias = "IBV_WC_BIND_MW")]
-    Lend = 5,
-    /// The closing of a memory window.
-    #[doc(alias = "IBV_WC_LOCAL_INV")]
-    Recall = 6,
-}
-
-impl Op {
-    /// Undoes `as u8`. The codes are those of `ibv_wc_opcode`.
-    #[inline(always)]
-    pub(crate) fn from_code(code: u8) -> Self {
-        match code {
-            0 => Self::Send,
-            1 => Self::Write,
-            2 => Self::Read,
-            3 => Self::CompareSwap,
-            4 => Self::FetchAdd,
-            5 => Self::Lend,
-            6 => Self::Recall,
-            _ => Self::Recv,
-        }
-    }
-}
-
-impl fmt::Display for Op {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Send => "a send",
-            Self::Recv => "a receive",
-            Self::Write => "a WRITE",
-            Self::Read => "a READ",
-            Self::CompareSwap => "a compare-and-swap",
-            Self::FetchAdd => "a fetch-and-add",
-            Self::Lend => "a window's binding",
-            Self::Recall => "a window's invalidation",
-        })
-    }
-}
-
-c_enum! {
-    /// How a request ended, as the device put it.
-    #[doc(alias("ibv_wc_status", "ibv_wc_status_str"))]
-    Status(u32) {
-        /// It was carried out.
-        #[doc(alias = "IBV_WC_SUCCESS")]
-        SUCCESS = sys::IBV_WC_SUCCESS,
-        /// The message did not fit the receive.
-        #[doc(alias = "IBV_WC_LOC_LEN_ERR")]
-        LOCAL_LENGTH = sys::IBV_WC_LOC_LEN_ERR,
-        /// The queue pair could not carry it out.
-        #[doc(alias = "IBV_WC_LOC_QP_OP_ERR")]
-        LOCAL_OPERATION = sys::IBV_WC_LOC_QP_OP_ERR,
-        /// Its memory was not registered for that.
-        #[doc(alias = "IBV_WC_LOC_PROT_ERR")]
-        LOCAL_PROTECTION = sys::IBV_WC_LOC_PROT_ERR,
-        /// The queue pair failed, or was reset or dropped, first.
-        #[doc(alias = "IBV_WC_WR_FLUSH_ERR")]
-        FLUSHED = sys::IBV_WC_WR_FLUSH_ERR,
-        /// The window could not be bound.
-        #[doc(alias = "IBV_WC_MW_BIND_ERR")]
-        WINDOW_BIND = sys::IBV_WC_MW_BIND_ERR,
-        /// The peer's answer made no sense.
-        #[doc(alias = "IBV_WC_BAD_RESP_ERR")]
-        BAD_RESPONSE = sys::IBV_WC_BAD_RESP_ERR,
-        /// The peer's WRITE with immediate broke access rights.
-        #[doc(alias = "IBV_WC_LOC_ACCESS_ERR")]
-        LOCAL_ACCESS = sys::IBV_WC_LOC_ACCESS_ERR,
-        /// The peer found the request invalid.
-        #[doc(alias = "IBV_WC_REM_INV_REQ_ERR")]
-        REMOTE_INVALID_REQUEST = sys::IBV_WC_REM_INV_REQ_ERR,
-        /// The peer refused access.
-        #[doc(alias = "IBV_WC_REM_ACCESS_ERR")]
-        REMOTE_ACCESS = sys::IBV_WC_REM_ACCESS_ERR,
-        /// The peer could not carry it out.
-        #[doc(alias = "IBV_WC_REM_OP_ERR")]
-        REMOTE_OPERATION = sys::IBV_WC_REM_OP_ERR,
-        /// The peer did not answer.
-        #[doc(alias = "IBV_WC_RETRY_EXC_ERR")]
-        RETRIES_EXCEEDED = sys::IBV_WC_RETRY_EXC_ERR,
-        /// The peer posted no receive.
-        #[doc(alias = "IBV_WC_RNR_RETRY_EXC_ERR")]
-        RNR_RETRIES_EXCEEDED = sys::IBV_WC_RNR_RETRY_EXC_ERR,
-        /// The device has failed.
-        #[doc(alias = "IBV_WC_FATAL_ERR")]
-        FATAL = sys::IBV_WC_FATAL_ERR,
-        /// Something else.
-        #[doc(alias = "IBV_WC_GENERAL_ERR")]
-        GENERAL = sys::IBV_WC_GENERAL_ERR,
-    }
-}
-
-impl fmt::Display for Status {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // SAFETY: the function returns a static string for any value.
-        f.pad(&unsafe { string(sys::ibv_wc_status_str(self.0)) })
-    }
-}
-
-impl Status {
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn error(self, op: Op, qp_num: u32, vendor_error: u32) -> Error {
-        let (cause, vendor_error) = Cause::unpack(self, vendor_error);
-        let flushed;
-        let (kind, advice) = match (self, op) {
-            (Self::FLUSHED, _) => {
-                flushed = format!("{cause}; until a drop or a reset, QpControl::failure has the details");
-                (ErrorKind::QpFailed, flushed.as_str())
-            }
-            (Self::RETRIES_EXCEEDED, _) => (
-                ErrorKind::Unreachable,
-                "the peer did not answer: it is gone or not connected, the link is down, or the two sides disagree on \
-                 GID or MTU; see QpBuilder::ack_timeout and QpBuilder::retries",
-            ),
-            (Self::RNR_RETRIES_EXCEEDED, _) => {
-                (ErrorKind::RequestFailed, "the peer posted no receive in time; see QpBuilder::rnr_retries")
-            }
-            (Self::REMOTE_ACCESS | Self::LOCAL_ACCESS, _) => (
-                ErrorKind::RemoteAccess,
-                "the key is wrong or no longer valid, the range is outside the region, or the region lacks that right",
-            ),
-            (Self::LOCAL_LENGTH | Self::LOCAL_OPERATION, Op::Recv) => {
-                (ErrorKind::RequestFailed, "most likely the message was longer than the receive; post larger buffers")
-            }
-            (Self::REMOTE_INVALID_REQUEST | Self::REMOTE_OPERATION, Op::Send) => {
-                (ErrorKind::RequestFailed, "most likely the message was longer than the peer's receive")
-            }
-            (Self::REMOTE_INVALID_REQUEST, _) => (
-                ErrorKind::RequestFailed,
-                "the peer's queue pair does not allow the operation, or takes fewer READs at once",
-            ),
-            (Self::FATAL, _) => (ErrorKind::DeviceFailed, "see the kernel's log"),
-            _ => (ErrorKind::RequestFailed, "the queue pair has failed; connect anew"),
-        };
-        let vendor = if vendor_error == 0 { String::new() } else { format!(", vendor code {vendor_error:#x}") };
-        Error::new(kind, format!("{op} on queue pair {qp_num} failed: {self}{vendor} ({advice})"))
-    }
-}
+use crate::util::debug_as;
 
 /// Who sent a datagram.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -189,10 +27,11 @@ pub struct Source {
     pub path_bits: u8,
 }
 
-/// Bits of `wc_flags` that are the crate's own.
-pub(crate) const IS_DATAGRAM: u32 = 1 << 31;
-
-/// The end of a request, and of any unsignalled ones before it, with their buffers. `F` is what an extended [`Cq`](crate::Cq) adds.
+/// The result of a work request, together with the buffers that it was posted with.
+///
+/// Check [`status`](Self::status) first, and take the buffers back with [`into_bufs`](Self::into_bufs). A completion
+/// also stands for the [unsignalled](crate::Request::signalled) requests before it, and has their buffers too. `F` is
+/// the [`Fields`](crate::Fields) of an extended completion queue.
 #[must_use]
 #[doc(alias = "ibv_wc")]
 pub struct Completion<F = ()> {
@@ -215,15 +54,31 @@ pub struct Completion<F = ()> {
 const _: () = assert!(size_of::<Completion>() <= 64, "an ordinary completion fits in a cache line");
 
 impl<F> Completion<F> {
-    /// Whether the request was carried out. On iWARP a successful SEND or WRITE has left, but may not have arrived.
+    /// The completion that `entry` reports. The status, the operation and the number of requests are the ledger's.
+    #[inline(always)]
+    pub(crate) fn new(
+        entry: &Cqe,
+        (status, op, requests): (u32, Op, u32),
+        (bufs, token): (Bufs, u64),
+        fields: Option<F>,
+    ) -> Self {
+        let Cqe { opcode, vendor_error, len, word, qp_num, flags, lid, service_level, path_bits, .. } = *entry;
+        let (status, source) = (Status(status), Source { qp_num: entry.source_qp, lid, service_level, path_bits });
+        Self { bufs, token, status, op, requests, qp_num, vendor_error, opcode, len, word, flags, source, fields }
+    }
+
+    /// Whether the request succeeded. On iWARP, success of a SEND or WRITE means that the data has left this machine,
+    /// and not that it has arrived.
     ///
     /// # Errors
-    /// [`QpFailed`](ErrorKind::QpFailed) for a flushed request, which may or may not have been carried out, with the
-    /// cause of the flush in its text;
-    /// [`Unreachable`](ErrorKind::Unreachable); [`RemoteAccess`](ErrorKind::RemoteAccess);
-    /// [`RequestFailed`](ErrorKind::RequestFailed). After any of them the queue pair has failed, except that a datagram
-    /// which was too long for its receive stops it only if the device does. So offer an MTU to peers that you do not
-    /// trust.
+    /// - [`QpFailed`](crate::ErrorKind::QpFailed) if the request was flushed. It may or may not have been carried out,
+    ///   and the text names the cause of the flush.
+    /// - [`Unreachable`](crate::ErrorKind::Unreachable) if the peer did not answer.
+    /// - [`RemoteAccess`](crate::ErrorKind::RemoteAccess) if the peer refused the rkey, the range or the operation.
+    /// - [`RequestFailed`](crate::ErrorKind::RequestFailed) otherwise.
+    ///
+    /// After any of these the queue pair has failed. The exception is a datagram that was too long for its receive,
+    /// which only some devices treat as fatal. Post receives of a whole MTU for peers that you do not trust.
     #[inline(always)]
     pub fn status(&self) -> Result<()> {
         if self.status == Status::SUCCESS {
@@ -233,33 +88,34 @@ impl<F> Completion<F> {
         }
     }
 
-    /// The status as the device put it.
+    /// The device's status code.
     #[inline]
     pub fn code(&self) -> Status {
         self.status
     }
 
-    /// The maker's own code for a failure.
+    /// The vendor's own code for a failure, or 0.
     #[doc(alias = "ibv_wc_read_vendor_err")]
     pub fn vendor_error(&self) -> u32 {
         if self.status == Status::SUCCESS { 0 } else { Cause::unpack(self.status, self.vendor_error).1 }
     }
 
-    /// What the request was.
+    /// The request's operation.
     #[inline]
     #[doc(alias = "ibv_wc_read_opcode")]
     pub fn op(&self) -> Op {
         self.op
     }
 
-    /// The number that the request was posted with.
+    /// The token that you posted the request with.
     #[inline]
     #[doc(alias = "wr_id")]
     pub fn token(&self) -> u64 {
         self.token
     }
 
-    /// How many requests have ended: this one, and the [unsignalled](crate::Request::signalled) ones before it.
+    /// How many requests this completion stands for: one, plus the [unsignalled](crate::Request::signalled) ones
+    /// before it.
     #[inline]
     pub fn requests(&self) -> u32 {
         self.requests
@@ -277,14 +133,15 @@ impl<F> Completion<F> {
         self.op == Op::Recv && self.status == Status::SUCCESS
     }
 
-    /// How many bytes a receive got; 0 for everything else.
+    /// The length of the message that a receive got, or 0 for any other completion.
     #[inline]
     #[doc(alias = "ibv_wc_read_byte_len")]
     pub fn received(&self) -> usize {
         if self.has_received() && self.opcode == sys::IBV_WC_RECV { self.len as usize } else { 0 }
     }
 
-    /// If a WRITE with an immediate value used up this receive: how many bytes it wrote. None are in the receive.
+    /// The length of the peer's WRITE, if a WRITE with an immediate value consumed this receive. The bytes are at the
+    /// WRITE's target, and not in the receive's buffers.
     #[inline]
     pub fn written(&self) -> Option<usize> {
         (self.has_received() && self.opcode == sys::IBV_WC_RECV_RDMA_WITH_IMM).then_some(self.len as usize)
@@ -302,7 +159,7 @@ impl<F> Completion<F> {
         self.has(sys::IBV_WC_WITH_IMM).then_some(u32::from_be(self.word))
     }
 
-    /// The key that the message invalidated. siw does not report it.
+    /// The rkey that the message invalidated. siw does not report it.
     #[inline]
     #[doc(alias = "ibv_wc_read_invalidated_rkey")]
     pub fn invalidated_key(&self) -> Option<u32> {
@@ -328,7 +185,8 @@ impl<F> Completion<F> {
         self.fields.as_ref()
     }
 
-    /// The request's buffers. After a receive each is as long as what it got, so empty after a failure.
+    /// The request's buffers. After a receive, each buffer's length is the number of bytes that landed in it, which is
+    /// zero after a failure.
     #[inline]
     pub fn bufs(&self) -> &Bufs {
         &self.bufs

@@ -1,18 +1,14 @@
 //! Making completion queues.
 
-use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use super::budget::Budget;
-use super::channel::CompletionChannel;
-use super::queue::{Cq, Mode};
-use super::shared::CqShared;
-use crate::completion::{Fields, fields};
+use super::queue::Cq;
+use crate::completion::Fields;
+use crate::datapath::{CompletionChannel, CqHandle, CqShared};
 use crate::device::{Context, Features};
 use crate::error::Result;
-use crate::raw::RawCq;
+use crate::ledger::Capacity;
 use crate::sys;
-use crate::util::{Object, Ownership};
 
 #[derive(Clone, Debug)]
 enum Channel {
@@ -34,8 +30,8 @@ pub struct CqBuilder {
 }
 
 impl Context {
-    /// Starts a completion queue of `depth` entries. It needs one for every request that the send and receive queues
-    /// reporting to it can hold: 32 for a queue pair with the default depths.
+    /// Starts building a completion queue of `depth` entries. The queue needs one entry for each work request that its
+    /// queue pairs can hold, which is 32 for a queue pair with the default depths.
     pub fn cq(&self, depth: u32) -> CqBuilder {
         CqBuilder { context: self.clone(), depth, channel: Channel::Own, vector: 0, overcommit: false }
     }
@@ -48,7 +44,7 @@ impl CqBuilder {
         self
     }
 
-    /// Makes a queue that can only be polled, and saves a channel's three file descriptors.
+    /// Gives the queue no channel, which saves three file descriptors. You can then poll it, but not sleep on it.
     pub fn no_channel(mut self) -> Self {
         self.channel = Channel::None;
         self
@@ -60,10 +56,11 @@ impl CqBuilder {
         self
     }
 
-    /// Admits queue pairs that are deeper than the queue, for many connections of which few are busy at once.
+    /// Allows queue pairs whose depths add up to more than the queue's. This suits many connections of which few are
+    /// busy at once.
     ///
-    /// Polling costs more, and an overflow fails the queue: no buffer is freed early, but those whose completion was
-    /// lost come back only when their queue pair is dropped.
+    /// Polling costs more, and the queue can overflow, which fails it. No buffer is freed early even then, but a buffer
+    /// whose completion was lost comes back only when its queue pair is dropped.
     ///
     /// A queue pair whose flushes might overflow the queue is dropped without being stopped first. A message that
     /// arrives just then can be lost, and a shared receive that it was filling stays until its `Srq` is closed.
@@ -79,7 +76,7 @@ impl CqBuilder {
     /// [`Exhausted`](crate::ErrorKind::Exhausted) without memory or file descriptors.
     #[doc(alias = "ibv_create_cq")]
     pub fn build(&self) -> Result<Cq> {
-        self.finish(None)
+        self.finish(false)
     }
 
     /// Creates a queue whose completions also have the [`Fields`] `F`, such as `Timestamp` or `(WallClock, Vlan)`.
@@ -96,27 +93,16 @@ impl CqBuilder {
         {
             self.context.require(Features::TIMESTAMPS, "completion timestamps")?;
         }
-        self.finish(Some(fields::flags::<F>(&self.context)))
+        self.finish(true)
     }
 
-    /// Creates a queue for [`RawQp`](crate::RawQp)s.
-    ///
-    /// # Errors
-    /// As [`build`](Self::build).
-    #[doc(alias = "ibv_create_cq")]
-    pub fn build_raw(&self) -> Result<RawCq> {
-        self.create(None).map(RawCq::new)
+    fn finish<F: Fields>(&self, extended: bool) -> Result<Cq<F>> {
+        let shared = self.create(extended.then_some((F::FLAGS, std::any::type_name::<F>())))?;
+        Ok(Cq::new(shared, matches!(self.channel, Channel::Own)))
     }
 
-    /// `extended` has the flags of an extended queue.
-    fn finish<F: Fields>(&self, extended: Option<u32>) -> Result<Cq<F>> {
-        let shared = self.create(extended.map(|flags| (flags, std::any::type_name::<F>())))?;
-        let own_channel = matches!(self.channel, Channel::Own);
-        Ok(Cq::new(shared, Mode { extended, own_channel, overcommit: self.overcommit }))
-    }
-
-    /// `extended` has the flags of an extended queue, and the name of its fields.
-    fn create(&self, extended: Option<(u32, &str)>) -> Result<Arc<CqShared>> {
+    /// An extended queue has `fields`, as flags and as the name of their type.
+    pub(crate) fn create(&self, fields: Option<(u32, &str)>) -> Result<Arc<CqShared>> {
         let Self { ref context, depth, vector, .. } = *self;
         let limits = context.capabilities();
         context.within("a completion queue's depth", depth, 1, limits.max_cq_depth)?;
@@ -128,61 +114,16 @@ impl CqBuilder {
             }
             Channel::None => None,
         };
-        let raw_channel = channel.as_ref().map_or(null_mut(), CompletionChannel::as_raw);
-        let raw = if let Some((flags, name)) = extended {
-            let mut attr = sys::ibv_cq_init_attr_ex {
-                cqe: depth,
-                channel: raw_channel,
-                comp_vector: vector,
-                wc_flags: flags.into(),
-                ..Default::default()
-            };
-            // SAFETY: the context and the channel are alive. An `ibv_cq_ex` begins with an `ibv_cq`.
-            Object::created(unsafe { sys::ibv_create_cq_ex(context.as_raw(), &mut attr) }.cast()).map_err(|errno| {
-                let name =
-                    name.replace("rdma_verbs::completion::fields::", "").replace("rdma_verbs::device::clock::", "");
-                let action = &format!("create an extended completion queue with the fields {name}");
+        let explain = |errno| match fields {
+            Some((_, name)) => {
+                let name: String = name.split_inclusive([':', '(', ' ']).filter(|part| !part.ends_with(':')).collect();
+                let action = format_args!("create an extended completion queue with the fields {name}");
                 context.failed(errno, "ibv_create_cq_ex", action)
-            })
-        } else {
-            // SAFETY: the context and the channel are alive.
-            let raw =
-                unsafe { sys::ibv_create_cq(context.as_raw(), depth as i32, null_mut(), raw_channel, vector as i32) };
-            Object::created(raw).map_err(|errno| {
-                context.failed(errno, "ibv_create_cq", format_args!("create a completion queue of depth {depth}"))
-            })
-        }?;
-        Ok(CqShared::new(context, raw, channel, Budget::new(depth, self.overcommit)))
-    }
-}
-
-/// # Safety
-/// `raw` is a live queue of `context` on `channel`.
-pub(crate) unsafe fn adopt(
-    context: &Context,
-    raw: NonNull<sys::ibv_cq>,
-    channel: Option<&CompletionChannel>,
-    ownership: Ownership,
-) -> Arc<CqShared> {
-    // SAFETY: the caller's promise.
-    let depth = unsafe { (*raw.as_ptr()).cqe }.unsigned_abs();
-    CqShared::new(context, Object::adopt(raw, ownership), channel.cloned(), Budget::new(depth, false))
-}
-
-impl Cq {
-    /// Wraps a queue that C code made. To sleep on it, give its `channel`, and wait on that.
-    ///
-    /// # Safety
-    /// `raw` is an empty queue of `context` on `channel`, not made single-threaded, that no queue pair reports to. From
-    /// now on only this crate uses it, and it stays alive as [`Ownership`] says.
-    pub unsafe fn from_raw(
-        context: &Context,
-        raw: NonNull<sys::ibv_cq>,
-        channel: Option<&CompletionChannel>,
-        ownership: Ownership,
-    ) -> Self {
-        // SAFETY: the caller's promise.
-        let shared = unsafe { adopt(context, raw, channel, ownership) };
-        Self::new(shared, Mode { extended: None, own_channel: false, overcommit: false })
+            }
+            None => context.failed(errno, "ibv_create_cq", format_args!("create a completion queue of depth {depth}")),
+        };
+        let (raw_channel, flags) = (channel.as_ref().map(CompletionChannel::handle), fields.map(|(flags, _)| flags));
+        let handle = CqHandle::create(context, (depth, vector), raw_channel, flags).map_err(explain)?;
+        Ok(CqShared::new(handle, channel, Capacity::new(depth, self.overcommit)))
     }
 }

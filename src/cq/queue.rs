@@ -1,167 +1,60 @@
 //! Completion queues.
 
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, compiler_fence};
 use std::time::Duration;
 
-use super::shared::CqShared;
 use crate::completion::{Completion, Fields};
-use crate::datapath::Completions;
-use crate::datapath::intake::Intake;
-use crate::datapath::poll_call::{BATCH, DETOUR};
-use crate::datapath::retire::Polled;
+use crate::datapath::{CqReader, CqShared};
 use crate::device::{Context, CqId, Features};
 use crate::error::{ErrorKind, Result, error};
-use crate::ledger::reclaim::Salvage;
-use crate::qp::loan;
+use crate::ledger::Completions;
 use crate::sys;
+use crate::util::debug_as;
 use crate::util::wait::Deadline;
-use crate::util::{check, debug_as, lock, tick};
 
-/// Where requests end and their buffers come back; from [`Context::cq`]. Any number of queue pairs can share one.
+/// A completion queue; from [`Context::cq`]. Any number of queue pairs can report to one.
 ///
-/// `F` is what an [extended](crate::CqBuilder::build_extended) queue adds to each completion. If the queue is dropped
-/// before its queue pairs, their buffers are freed when they are, and the receives that they took from an
-/// [`Srq`](crate::Srq) go back to that.
+/// `F` is the [`Fields`] that an [extended](crate::CqBuilder::build_extended) queue adds to each completion.
+///
+/// You may drop the queue before its queue pairs. Their buffers are then freed with them, and the receives that they
+/// took from an [`Srq`](crate::Srq) are posted to it again.
 #[doc(alias("ibv_cq", "ibv_cq_ex", "ibv_destroy_cq"))]
 #[doc(alias = "ibv_cq_ex_to_cq")]
 pub struct Cq<F: Fields = ()> {
-    polled: Polled<F>,
-    raw: *mut sys::ibv_cq,
-    pub(crate) shared: Arc<CqShared>,
-    mode: Mode,
-    salvage: Salvage,
+    reader: CqReader,
+    own_channel: bool,
     /// An event will come, or has come and is unread, for the next entry.
     armed: bool,
-    /// Entries since the queue was last empty. It can only have overflowed if they reach its depth.
-    streak: u64,
-    /// A [`tick`] from before the queue was last found empty on the slow path.
-    empty_at: u64,
+    fields: PhantomData<F>,
 }
-
-pub(crate) struct Mode {
-    /// The `IBV_WC_*` flags of an extended queue.
-    pub(crate) extended: Option<u32>,
-    pub(crate) own_channel: bool,
-    pub(crate) overcommit: bool,
-}
-
-// SAFETY: the pointers are to the queue, which `shared` keeps alive, and to memory that `self` owns. They are followed
-// only under `&mut self`.
-unsafe impl<F: Fields> Send for Cq<F> {}
-// SAFETY: as for `Send`.
-unsafe impl<F: Fields> Sync for Cq<F> {}
 
 impl<F: Fields> Cq<F> {
-    pub(crate) fn new(shared: Arc<CqShared>, mode: Mode) -> Self {
-        lock(&shared.inbox).intake = Intake::new::<F>(mode.extended);
-        let (polled, raw) = (Polled::new(shared.tray.clone()), shared.raw.get());
-        Self { polled, raw, shared, mode, salvage: Salvage::default(), armed: false, streak: 0, empty_at: 0 }
+    pub(crate) fn new(shared: Arc<CqShared>, own_channel: bool) -> Self {
+        Self { reader: CqReader::new(shared), own_channel, armed: false, fields: PhantomData }
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<CqShared> {
+        self.reader.shared()
     }
 
     /// Takes a batch of the completions that are ready, without waiting. An empty batch means that there are none.
-    /// Polling until a batch yields nothing gets back all the buffers of the queue pairs that have been dropped.
+    ///
+    /// After you drop a queue pair, poll until a batch yields nothing to get all its buffers back.
     ///
     /// # Errors
-    /// [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed, once what it still holds
-    /// has been handed out; [`InvalidInput`](crate::ErrorKind::InvalidInput) in a forked child; otherwise only if the
-    /// device has failed. A failed *request* is a completion.
+    /// A failed work request is not an error of this call, but a completion. The errors are:
+    ///
+    /// - [`CqOverrun`](crate::ErrorKind::CqOverrun) if an overcommitted queue has overflowed. The completions that it
+    ///   still holds come first.
+    /// - [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the provider cannot read the queue.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) in a forked child.
     #[inline(always)]
     #[doc(alias("ibv_poll_cq", "ibv_start_poll", "ibv_next_poll", "ibv_end_poll"))]
     pub fn poll(&mut self) -> Result<Completions<'_, F>> {
-        let any = self.refill()?;
-        Ok(self.polled.iter(any))
-    }
-
-    /// Returns whether there is something to hand out.
-    #[inline(always)]
-    fn refill(&mut self) -> Result<bool> {
-        // Keeps the compiler from carrying the batch's position round the caller's loop, which costs more than a load.
-        compiler_fence(Ordering::Acquire);
-        if !self.polled.is_used_up() {
-            return if self.polled.tray().is_detoured() { self.refill_slowly(DETOUR) } else { Ok(true) };
-        }
-        // SAFETY: `&mut self` makes this the poller, the queue is alive, and the batch is used up. Only the crate's
-        // queues report here. A ledger is held by its queue, and then by a notice until this queue has been empty.
-        match unsafe { self.polled.poll(self.raw) } {
-            0 => Ok(false),
-            code @ ..0 => self.refill_slowly(code),
-            _ => Ok(true),
-        }
-    }
-
-    /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows. `code` is
-    /// what the fast path got.
-    #[inline(never)]
-    #[cold]
-    fn refill_slowly(&mut self, code: i32) -> Result<bool> {
-        self.shared.raw.refuse_forked("poll a completion queue")?;
-        if code != DETOUR {
-            lock(&self.shared.inbox).intake.note_error(&self.shared, code.saturating_abs(), 1);
-        }
-        // A batch that yields nothing would pass for an empty queue, with buffers still to come.
-        while !self.polled.skip_markers() {
-            // SAFETY: the array has `BATCH` entries, all of which have been handed out.
-            let wcs = unsafe { std::slice::from_raw_parts_mut(self.polled.tray().wcs(), BATCH) };
-            self.polled.fields = [None; BATCH];
-            let mut count = self.salvage.make_up(wcs);
-            if count == 0 {
-                count = self.fetch(wcs);
-            }
-            if count == 0 {
-                count = self.salvage.make_up(wcs);
-            }
-            // SAFETY: as in `refill`; `Salvage` holds the ledgers of the entries that it made, and knows them to be done.
-            unsafe { self.polled.refilled(count) };
-            if count == 0 {
-                return self.check_health().map(|()| false);
-            }
-        }
-        Ok(true)
-    }
-
-    /// The error, if any, to give once the queue has nothing more to hand out.
-    fn check_health(&self) -> Result<()> {
-        match &lock(&self.shared.inbox).intake.broken {
-            _ if self.shared.overrun.load(Ordering::Relaxed) => Err(error!(
-                CqOverrun,
-                "a completion queue of depth {} on {} overflowed and lost completions: drop its queue pairs and poll \
-                 to get their buffers back, then use a deeper one or keep fewer requests in flight",
-                self.depth(),
-                self.context().name()
-            )),
-            Some(error) => Err(error.clone()),
-            None => Ok(()),
-        }
-    }
-
-    /// Reads the inbox, then takes entries until `wcs` is full or there are no more.
-    fn fetch(&mut self, wcs: &mut [sys::ibv_wc]) -> usize {
-        let shared = &*self.shared;
-        let mut inbox = lock(&shared.inbox);
-        self.salvage.take_notices(&mut inbox.notices);
-        let began = (!inbox.windows.is_empty()).then(tick);
-        let count = inbox.intake.read(shared, wcs, &mut self.polled.fields);
-        if shared.context.quirks().misplaced_invalidate_flag {
-            loan::mend_invalidate_flags(&mut wcs[..count]);
-        }
-        if began.is_some() {
-            loan::note_invalidations(&inbox.windows, &wcs[..count], self.empty_at);
-        } else if !self.mode.overcommit && self.salvage.is_idle() && !shared.overrun.load(Ordering::Relaxed) {
-            inbox.intake.open_fast_path(shared);
-        }
-        drop(inbox);
-
-        self.streak += count as u64;
-        if self.mode.overcommit && self.streak >= self.depth().into() {
-            shared.context.read_events();
-        }
-        if count < wcs.len() {
-            self.salvage.found_empty();
-            (self.streak, self.empty_at) = (0, began.unwrap_or(self.empty_at));
-        }
-        count
+        let any = self.reader.refill()?;
+        Ok(self.reader.completions(any))
     }
 
     /// Like [`poll`](Self::poll), but sleeps until there is a completion. The batch is empty once `timeout` has passed;
@@ -170,9 +63,9 @@ impl<F: Fields> Cq<F> {
     /// An empty batch also means that the queue is armed: its [file descriptor](Self::fd) becomes readable with the
     /// next completion. So an event loop calls `wait(Duration::ZERO)` until that happens, and then sleeps.
     ///
-    /// A peer that dies while only receives are posted causes no completion on InfiniBand and RoCE. Its
-    /// [`CmId`](crate::CmId) gets an event, and reading that flushes the receives. On siw the same goes for whatever is
-    /// posted after the peer has gone.
+    /// On InfiniBand and RoCE, a peer's death causes no completion while you have only receives posted. The
+    /// connection's [`CmId`](crate::CmId) gets an event instead, and reading that event flushes the receives. On siw,
+    /// the same holds for every request that you post after the peer has gone.
     ///
     /// # Errors
     /// As [`poll`](Self::poll); [`InvalidInput`](crate::ErrorKind::InvalidInput) unless the queue has a channel of its
@@ -181,14 +74,14 @@ impl<F: Fields> Cq<F> {
     pub fn wait(&mut self, timeout: impl Into<Option<Duration>>) -> Result<Completions<'_, F>> {
         // A device's removal may have brought buffers back, which come before the error.
         self.sleep_until_refilled(timeout.into()).or_else(|error| match error.kind() {
-            ErrorKind::DeviceFailed if self.refill()? => Ok(()),
+            ErrorKind::DeviceFailed if self.reader.refill()? => Ok(()),
             _ => Err(error),
         })?;
-        Ok(self.polled.iter(true))
+        Ok(self.reader.completions(true))
     }
 
-    /// Sleeps until there is a completion, and takes just that one. Its [`status`](Completion::status) is still to be
-    /// looked at.
+    /// Sleeps until there is a completion, and takes just that one. The request may have failed, so check its
+    /// [`status`](Completion::status).
     ///
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut) once `timeout` has passed; otherwise as [`wait`](Self::wait).
@@ -204,7 +97,7 @@ impl<F: Fields> Cq<F> {
     }
 
     fn sleep_until_refilled(&mut self, timeout: Option<Duration>) -> Result<()> {
-        if self.shared.channel.is_some() && !self.mode.own_channel {
+        if self.shared().channel.is_some() && !self.own_channel {
             return Err(error!(
                 InvalidInput,
                 "cannot wait on one completion queue of a shared channel, as that would take the others' events: use \
@@ -213,8 +106,8 @@ impl<F: Fields> Cq<F> {
         }
         let (mut deadline, mut expired) = (None, false);
         loop {
-            if self.refill()? {
-                if self.polled.skip_markers() {
+            if self.reader.refill()? {
+                if self.reader.has_completion() {
                     return Ok(());
                 }
                 continue;
@@ -224,7 +117,7 @@ impl<F: Fields> Cq<F> {
                 self.arm()?;
                 continue;
             }
-            let Some(channel) = self.shared.channel.as_ref().filter(|_| !expired) else { return Ok(()) };
+            let Some(channel) = self.reader.shared().channel.as_ref().filter(|_| !expired) else { return Ok(()) };
             if timeout == Some(Duration::ZERO) {
                 while channel.next()?.is_some() {
                     self.armed = false;
@@ -238,29 +131,29 @@ impl<F: Fields> Cq<F> {
         }
     }
 
-    /// Asks for one event on the queue's channel, at the next completion. Those that are there already raise none, so
-    /// poll until the queue is empty afterwards. [`wait`](Self::wait) does all this by itself.
+    /// Asks for one event on the queue's channel, at the next completion. Completions that are already in the queue
+    /// raise no event, so poll until it is empty afterwards. [`wait`](Self::wait) does all this by itself.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the queue has no channel.
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm(&mut self) -> Result<()> {
-        self.shared.arm(false).map(|()| self.armed = true)
+        self.shared().arm(false).map(|()| self.armed = true)
     }
 
-    /// Like [`arm`](Self::arm), but only for a message that its sender marked as solicited. Flushes do not count on
-    /// rxe. siw cannot tell such messages apart, so there every completion counts.
+    /// Like [`arm`](Self::arm), but only for a message that its sender marked as solicited. On rxe a flush
+    /// raises no such event. siw cannot tell solicited messages apart, so on siw every completion raises one.
     ///
     /// # Errors
     /// As [`arm`](Self::arm).
     #[doc(alias = "ibv_req_notify_cq")]
     pub fn arm_solicited(&mut self) -> Result<()> {
-        self.shared.arm(true).map(|()| self.armed = false)
+        self.shared().arm(true).map(|()| self.armed = false)
     }
 
     /// The descriptor of the queue's channel, for epoll and the like; see [`wait`](Self::wait).
     pub fn fd(&self) -> Option<BorrowedFd<'_>> {
-        self.shared.channel.as_ref().map(AsFd::as_fd)
+        self.shared().channel.as_ref().map(AsFd::as_fd)
     }
 
     /// Changes the depth. The completions in the queue stay.
@@ -272,13 +165,7 @@ impl<F: Fields> Cq<F> {
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let context = self.context();
         context.within("a completion queue's depth", depth, 1, context.capabilities().max_cq_depth)?;
-        self.shared.raw.refuse_forked("resize a completion queue")?;
-        let _no_drain = lock(&self.shared.inbox);
-        self.shared.budget.resize(depth, || {
-            // SAFETY: the queue is alive, and `&mut self` and the lock keep readers away.
-            check(unsafe { sys::ibv_resize_cq(self.raw, depth as i32) })
-                .map_err(|errno| context.failed(errno, "ibv_resize_cq", "resize a completion queue"))
-        })
+        self.reader.resize(depth)
     }
 
     /// Holds each event back until `count` completions have come or `period` has passed. Run on the mlx5 provider over
@@ -293,49 +180,31 @@ impl<F: Fields> Cq<F> {
         context.require(Features::CQ_MODERATION, "completion moderation")?;
         let cq_period = u16::try_from(period.as_micros())
             .map_err(|_| error!(InvalidInput, "a moderation period cannot be {period:?}: the most is 65.535ms"))?;
-        let moderate = sys::ibv_moderate_cq { cq_count: count, cq_period };
-        let mut attr = sys::ibv_modify_cq_attr { attr_mask: sys::IBV_CQ_ATTR_MODERATE, moderate };
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_modify_cq(self.raw, &mut attr) }).map_err(|errno| {
+        self.shared().handle.moderate(count, cq_period).map_err(|errno| {
             context.failed(errno, "ibv_modify_cq", format_args!("moderate to {count} completions or {period:?}"))
         })
     }
 
-    /// How many entries its queue pairs may reserve.
+    /// The number of entries, which the depths of its queue pairs may add up to.
     pub fn depth(&self) -> u32 {
-        self.shared.budget.depth()
+        self.shared().capacity.depth()
     }
 
-    /// What events call this queue.
+    /// The identifier by which channels and device events name this queue.
     pub fn id(&self) -> CqId {
-        self.shared.id()
+        self.shared().handle.id()
     }
 
     /// The device that the queue is on.
     pub fn context(&self) -> &Context {
-        &self.shared.context
+        self.shared().context()
     }
 
     /// The C object, valid while `self` lives. C code must neither poll it nor make queue pairs report to it: use a
     /// [`RawCq`](crate::RawCq) for that.
     #[doc(alias = "ibv_cq_ex_to_cq")]
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
-        self.raw
-    }
-}
-
-impl<F: Fields> Drop for Cq<F> {
-    fn drop(&mut self) {
-        if self.shared.raw.is_inherited() {
-            return std::mem::forget(std::mem::take(&mut self.salvage));
-        }
-        let unread = self.shared.tell(|inbox| {
-            inbox.closed = true;
-            // SAFETY: each ledger is held by its queue, or by a notice that is still here.
-            let abandoned = unsafe { inbox.intake.abandon(self.polled.unread()) };
-            (abandoned, std::mem::take(&mut inbox.notices), std::mem::take(&mut inbox.kept))
-        });
-        drop(unread);
+        self.shared().handle.raw.get()
     }
 }
 

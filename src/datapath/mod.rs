@@ -1,8 +1,36 @@
-//! Posting and polling.
+//! The data path: the only place that posts work requests and polls completions.
+//!
+//! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs.rs` hands it to the
+//! provider. What this folder offers to `cq` and `qp` is safe, and is in the crate's own types.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `send.rs`, `batch.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |
+//! | `poll.rs` | poll a completion queue, and hand the entries to the ledger |
+//! | `cq_shared.rs`, `poll_call.rs`, `channel.rs` | let other threads drain a completion queue, and wake its poller |
+//! | `verbs.rs` | the provider's functions for posting and polling |
+//! | `handle/` | own the C queues: create, modify and destroy them |
 
-pub(crate) mod intake;
-pub(crate) mod poll_call;
-pub(crate) mod provider;
-pub(crate) mod retire;
+mod batch;
+mod channel;
+mod cq_shared;
+mod handle;
+mod poll;
+mod poll_call;
+mod recv;
+mod send;
+mod verbs;
+mod window;
 
-pub use retire::Completions;
+pub use batch::Batch;
+pub use channel::CompletionChannel;
+
+pub(crate) use cq_shared::CqShared;
+pub(crate) use handle::{
+    ChannelHandle, CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle,
+    lock_numbers,
+};
+pub(crate) use poll::CqReader;
+pub(crate) use recv::{Receiver, SharedReceiver, repost};
+pub(crate) use send::Sender;
+pub(crate) use verbs::{ProviderCq, ProviderQp};

@@ -1,5 +1,5 @@
-//! The ledger, its retiring and its salvage under loom, which tries the orders and the stale reads that the memory
-//! model allows. Only the device and the posting call are stand-ins. Run with `scripts/loom`.
+//! The ledger under loom, which tries the orders of threads and the stale reads that the memory model allows. These
+//! tests call what the data path calls, and only the device is a stand-in. Run them with `scripts/loom`.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,317 +7,366 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64;
-use loom::thread::{spawn, yield_now};
+use loom::thread::{JoinHandle, spawn, yield_now};
 
-use super::reclaim::Salvage;
-use super::ring::{Ledger, NO_PIN, Pin, Slot};
-use super::state::class;
-use crate::completion::{Completion, Op};
-use crate::cq::shared::{Fate, Notice};
-use crate::datapath::poll_call::{BATCH, Tray};
-use crate::datapath::retire::Polled;
+use super::batch::Listed;
+use super::poller::Poller;
+use super::poster::{NoRoom, PoolPoster, PostFailure, Poster, QueuePair, Record, Room, Ticket};
+use super::reclaim::{Notice, Progress, Reclaimer};
+use super::ring::Ledger;
+use super::state::Uses;
+use crate::completion::{Cause, Completion, Cqe, Op};
+use crate::error::{Error, ErrorKind};
 use crate::memory::Bufs;
-use crate::request::admit::{Fault, vacancy};
 use crate::sys;
 
 const SUCCESS: u32 = sys::IBV_WC_SUCCESS;
 const FLUSHED: u32 = sys::IBV_WC_WR_FLUSH_ERR;
+const KEY: usize = 2;
+const REFUSED: PostFailure = PostFailure { errno: libc::EINVAL, call: "the device", refused: true };
 
-/// A work queue with its device. Tokens are below 4.
-struct Queue {
+/// A work queue's device. Tokens are below 4.
+struct Device {
     ledger: Arc<Ledger>,
     /// The completion queue. An entry is a `wr_id` with the status in the bits that its alignment leaves free. It
     /// orders the device before the poller and nothing else, so it hides no missing order in the ledger.
     entries: [AtomicU64; 4],
-    /// Each request's memory. The device uses it and then the program does, so loom reports an early return as a race.
+    /// Each request's memory. The device uses it and then the application does, so loom reports an early return as a
+    /// race.
     memory: [UnsafeCell<()>; 4],
 }
 
 // SAFETY: loom checks every access to the cells.
-unsafe impl Sync for Queue {}
+unsafe impl Sync for Device {}
 
-impl Queue {
+impl QueuePair for Device {
+    fn closed(&self, _: Op, _: u32) -> Error {
+        ErrorKind::QpFailed.into()
+    }
+
+    fn refused(&self, _: Op, _: PostFailure) -> Error {
+        ErrorKind::InvalidInput.into()
+    }
+
+    fn post_failed(&self, _: PostFailure) {
+        self.ledger.close(Cause::Post);
+    }
+
+    fn flush_again(&self) {}
+}
+
+impl Device {
     fn new(depth: u32) -> Arc<Self> {
-        let ledger = Ledger::new(depth, None, 0);
-        ledger.set_gate(2);
+        let ledger = Ledger::new(depth);
+        ledger.admit(KEY);
         Arc::new(Self { ledger, entries: Default::default(), memory: Default::default() })
-    }
-
-    /// Waits until a request may take the step at `slot`, unless the gate closes first.
-    fn admits(&self, slot: Slot) -> bool {
-        loop {
-            match vacancy(&self.ledger, slot) {
-                Err(Fault::Full) => yield_now(),
-                other => return other.is_ok(),
-            }
-        }
-    }
-
-    /// Posts as `SendQueue::post` does. `device` gets the `wr_id`, inside the provider's call and so before the commit.
-    /// `AFTER_RUN` follows a run of one.
-    fn post(&self, class: u8, pin: Pin, token: usize, device: impl FnOnce(u64)) -> bool {
-        let slot = self.ledger.head();
-        if !self.admits(slot) {
-            return false;
-        }
-        if class != class::SIGNALLED {
-            slot.tally((class == class::AFTER_RUN).into(), 1);
-        }
-        // SAFETY: one thread posts, and the slot has room.
-        unsafe { slot.fill(class, Op::Send, pin, Bufs::default(), token as u64) };
-        self.touch(token);
-        device(if class == class::UNSIGNALLED { self.ledger.markers()[0] } else { slot.wr_id() });
-        // SAFETY: the slot has been filled.
-        unsafe { self.ledger.commit(slot.next()) };
-        true
-    }
-
-    /// Posts as `SendQueue::batch` does: for each of `groups`, requests of which only the last is signalled. `device`
-    /// gets the groups' slots. Returns how many requests were taken before the gate closed.
-    fn batch(&self, groups: &[Range<usize>], device: impl FnOnce(&[Slot])) -> usize {
-        let was_open = self.ledger.begin_batch() != 0;
-        let (mut step, mut slots, mut taken) = (self.ledger.head(), Vec::new(), 0);
-        for tokens in groups {
-            let slot = step;
-            // SAFETY: one thread posts, and the slot at which it stands is free.
-            unsafe { slot.put_bufs(Bufs::default()) };
-            let admits = |step: Slot| (was_open && step.has_room()) || self.admits(step);
-            let count = tokens.clone().take_while(|_| admits(step).then(|| step = step.next()).is_some()).count();
-            if count == 0 {
-                break;
-            }
-            let class = match count {
-                _ if count < tokens.len() => class::UNSIGNALLED,
-                1 => class::SIGNALLED,
-                _ => class::AFTER_RUN,
-            };
-            slot.tally(0, count as u32);
-            // SAFETY: the slot has had room.
-            unsafe { slot.seal(class, Op::Send, NO_PIN, (tokens.start + count - 1) as u64) };
-            slots.push(slot);
-            taken += count;
-        }
-        groups.iter().cloned().flatten().take(taken).for_each(|token| self.touch(token));
-        device(&slots);
-        // SAFETY: the slots have been filled.
-        unsafe { self.ledger.commit(step) };
-        self.ledger.end_batch();
-        taken
     }
 
     fn touch(&self, token: usize) {
         self.memory[token].with_mut(|_| ());
     }
 
-    fn report(&self, entry: usize, wr_id: u64, status: u32) {
-        self.entries[entry].store(wr_id | u64::from(status), Release);
+    fn report(&self, entry: usize, id: u64, status: u32) {
+        self.entries[entry].store(id | u64::from(status), Release);
     }
 
-    /// Hands out `wcs` as a `Cq` does, and returns the tokens of the requests that they end.
-    fn retire(&self, wcs: &[sys::ibv_wc]) -> Vec<usize> {
-        let mut polled = Polled::<()>::new(Tray::new(sys::ibv_poll_cq));
-        // SAFETY: the entries fit, and name slots of the ledger, which outlives the batch.
-        unsafe {
-            polled.tray().wcs().copy_from(wcs.as_ptr(), wcs.len());
-            polled.refilled(wcs.len());
-        }
+    /// Hands out `entries`, and returns the tokens of the requests that they end.
+    fn complete(&self, entries: &mut [Cqe]) -> Vec<usize> {
+        let mut poller = Poller::new(entries.as_mut_ptr(), None);
+        // SAFETY: one thread polls, and the entries name slots of the ledger, which outlives the batch.
+        unsafe { poller.load(entries.as_mut_ptr(), entries.len()) };
         let ended = |done: Completion| done.token() as usize + 1 - done.requests() as usize..=done.token() as usize;
-        polled.iter(true).flat_map(ended).inspect(|&token| self.touch(token)).collect()
+        poller.completions(true).flat_map(ended).inspect(|&token| self.touch(token)).collect()
     }
 
-    /// Waits for an entry of the completion queue, and retires it.
+    /// Waits for an entry of the completion queue, and hands it out.
     fn poll(&self, entry: usize) -> Vec<usize> {
         loop {
             match self.entries[entry].load(Acquire) {
                 0 => yield_now(),
                 word => {
-                    let (wr_id, status) = (word & !63, word as u32 & 63);
-                    return self.retire(&[sys::ibv_wc { wr_id, status, ..Default::default() }]);
+                    return self.complete(&mut [Cqe { id: word & !63, status: word as u32 & 63, ..Cqe::default() }]);
                 }
             }
         }
     }
 
     /// What the poller does on hearing that the device has stopped.
-    fn salvage(&self) -> Vec<usize> {
-        let (mut salvage, mut wcs) = (Salvage::default(), [sys::ibv_wc::default(); BATCH]);
-        let notice = Notice { fate: Fate::Stopped, ledger: self.ledger.clone(), qp_num: 0, _keep: None };
-        salvage.take_notices(&mut vec![notice]);
-        salvage.found_empty();
-        let count = salvage.make_up(&mut wcs);
-        self.retire(&wcs[..count])
+    fn reclaim(&self) -> Vec<usize> {
+        let (mut reclaimer, mut entries, ledger) = (Reclaimer::default(), [Cqe::default(); 4], self.ledger.clone());
+        let notice = Notice { progress: Progress::Stopped, ledger, qp_num: 0, _reservation: None, _srq: None };
+        reclaimer.take_notices(&mut vec![notice]);
+        reclaimer.found_empty();
+        let count = reclaimer.flush(&mut entries);
+        self.complete(&mut entries[..count])
     }
 }
 
-/// Runs `work` on a thread of its own.
-fn beside<R: 'static>(queue: &Arc<Queue>, work: impl FnOnce(&Queue) -> R + 'static) -> loom::thread::JoinHandle<R> {
-    let queue = queue.clone();
-    spawn(move || work(&queue))
+/// A request of a batch is written down as its `wr_id`.
+impl Listed for u64 {
+    fn id(&self) -> u64 {
+        *self
+    }
+
+    fn signal(&mut self, id: u64) {
+        *self = id;
+    }
+}
+
+fn signalled(token: usize) -> Record {
+    let (bufs, token, uses) = (Bufs::default(), token as u64, Uses::NONE);
+    Record { bufs, token, op: Op::Send, uses, lone: false, has_header: false, quiet: false }
+}
+
+fn quiet(token: usize) -> Record {
+    Record { quiet: true, ..signalled(token) }
+}
+
+/// Waits for room, unless the queue closes first.
+fn wait_for(room: Room<'_>) -> bool {
+    loop {
+        match room.check() {
+            Err(NoRoom::Full) => yield_now(),
+            other => return other.is_ok(),
+        }
+    }
+}
+
+struct Queue {
+    poster: Poster<u64>,
+    device: Arc<Device>,
+}
+
+impl Queue {
+    fn new(depth: u32) -> (Self, Arc<Device>) {
+        let device = Device::new(depth);
+        let poster = Poster::new(device.clone(), device.ledger.clone(), false, |len| vec![0; len]);
+        (Self { poster, device: device.clone() }, device)
+    }
+
+    /// Runs `work` on a thread of its own.
+    fn beside<R: 'static>(mut self, work: impl FnOnce(&mut Self) -> R + 'static) -> JoinHandle<R> {
+        spawn(move || work(&mut self))
+    }
+
+    /// Returns whether the request was accepted. `give` gets its `wr_id`, inside the provider's call.
+    fn post_with(&mut self, record: Record, give: impl FnOnce(&Device, u64) -> Result<(), PostFailure>) -> bool {
+        let (cursor, token) = (self.poster.cursor(), record.token as usize);
+        let give = |ticket: Ticket<'_>| {
+            self.device.touch(token);
+            give(&self.device, ticket.id)
+        };
+        // SAFETY: there is room, and the stand-in tells the truth.
+        wait_for(cursor.room()) && unsafe { cursor.post(record, give) }.is_ok()
+    }
+
+    /// The device reports nothing.
+    fn post(&mut self, record: Record) -> bool {
+        self.post_with(record, |_, _| Ok(()))
+    }
+
+    /// The device reports the request in this `entry`, before the post has returned.
+    fn post_and_report(&mut self, record: Record, entry: usize, status: u32) {
+        assert!(self.post_with(record, |device, id| Ok(device.report(entry, id, status))));
+    }
+
+    /// Posts `groups` of requests, of each of which only the last is signalled. `give` gets their `wr_id`s, and returns
+    /// how many of them the provider takes. Returns how many were accepted before the queue closed.
+    fn batch(&mut self, groups: &[Range<usize>], give: impl FnOnce(&Device, &[u64]) -> usize) -> usize {
+        let (mut count, all) = (0, groups.iter().map(Range::len).sum());
+        // SAFETY: a request is pushed only once it has been admitted, the batch is finished, and the stand-in tells the
+        // truth.
+        unsafe {
+            let mut batch = self.poster.batch();
+            for (token, end) in groups.iter().flat_map(|tokens| tokens.clone().map(|token| (token, tokens.end))) {
+                let step = batch.step();
+                if !(batch.admits(step, KEY) || wait_for(batch.room(step))) {
+                    break;
+                }
+                let record = if token + 1 < end && batch.may_be_quiet() { quiet(token) } else { signalled(token) };
+                batch.push(step, record, |listed, ticket| *listed = ticket.id);
+                count += 1;
+            }
+            let give = |list: Range<*mut u64>| {
+                groups.iter().cloned().flatten().take(count).for_each(|token| self.device.touch(token));
+                let taken = give(&self.device, std::slice::from_raw_parts(list.start, count));
+                if taken < count { Err((REFUSED, list.start.add(taken))) } else { Ok(()) }
+            };
+            batch.finish(|| count < all, give);
+        }
+        count
+    }
 }
 
 #[test]
 fn slots_change_hands_as_the_ring_wraps() {
     loom::model(|| {
-        let queue = Queue::new(1);
-        let poster = beside(&queue, |queue| {
-            for token in 0..4 {
-                assert!(queue.post(class::SIGNALLED, NO_PIN, token, |id| queue.report(token, id, SUCCESS)));
-            }
-        });
-        (0..4).for_each(|token| assert_eq!(queue.poll(token), [token]));
+        let (queue, device) = Queue::new(1);
+        let poster = queue.beside(|queue| (0..4).for_each(|n| queue.post_and_report(signalled(n), n, SUCCESS)));
+        (0..4).for_each(|token| assert_eq!(device.poll(token), [token]));
         poster.join().unwrap();
-        assert_eq!(queue.ledger.busy(), 0);
+        assert_eq!(device.ledger.in_flight(), 0);
     });
 }
 
 #[test]
-fn a_run_retires_with_its_signalled_request_across_the_wrap() {
+fn a_run_completes_with_its_signalled_request_across_the_wrap() {
     loom::model(|| {
-        let queue = Queue::new(2);
-        let poster = beside(&queue, |queue| {
+        let (queue, device) = Queue::new(2);
+        let poster = queue.beside(|queue| {
             for run in 0..2 {
-                assert!(queue.post(class::UNSIGNALLED, NO_PIN, 2 * run, drop));
-                assert!(queue.post(class::AFTER_RUN, NO_PIN, 2 * run + 1, |id| queue.report(run, id, SUCCESS)));
+                assert!(queue.post(quiet(2 * run)));
+                // Half the queue has gone unsignalled, so the ledger signals this one.
+                queue.post_and_report(quiet(2 * run + 1), run, SUCCESS);
             }
         });
-        assert_eq!([queue.poll(0), queue.poll(1)], [[0, 1], [2, 3]]);
+        assert_eq!([device.poll(0), device.poll(1)], [[0, 1], [2, 3]]);
         poster.join().unwrap();
-        assert_eq!(queue.ledger.busy(), 0);
+        assert_eq!(device.ledger.in_flight(), 0);
     });
 }
 
-/// The entry of the unsignalled request names a marker, and retires nothing.
+/// The entry of the unsignalled request names a marker, and completes nothing.
 #[test]
 fn a_broken_run_takes_nothing_newer_with_it() {
     loom::model(|| {
-        let queue = Queue::new(2);
-        let poster = beside(&queue, |queue| {
-            assert!(queue.post(class::UNSIGNALLED, NO_PIN, 0, |id| queue.report(0, id, FLUSHED)));
-            assert!(queue.post(class::AFTER_RUN, NO_PIN, 1, |id| queue.report(1, id, FLUSHED)));
-            assert!(queue.post(class::UNSIGNALLED, NO_PIN, 2, drop));
-            assert!(queue.post(class::AFTER_RUN, NO_PIN, 3, |id| queue.report(2, id, FLUSHED)));
+        let (queue, device) = Queue::new(2);
+        let poster = queue.beside(|queue| {
+            queue.post_and_report(quiet(0), 0, FLUSHED);
+            queue.post_and_report(signalled(1), 1, FLUSHED);
+            assert!(queue.post(quiet(2)));
+            queue.post_and_report(signalled(3), 2, FLUSHED);
         });
-        assert_eq!([queue.poll(0), queue.poll(1), queue.poll(2)], [&[][..], &[0, 1], &[2, 3]]);
+        assert_eq!([device.poll(0), device.poll(1), device.poll(2)], [&[][..], &[0, 1], &[2, 3]]);
         poster.join().unwrap();
     });
 }
 
 #[test]
-fn a_completion_that_overtakes_retires_only_its_own_slot() {
+fn a_completion_that_overtakes_empties_only_its_own_slot() {
     loom::model(|| {
-        let queue = Queue::new(2);
-        let read = queue.ledger.head().wr_id();
-        let poster = beside(&queue, |queue| {
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |id| queue.report(0, id, SUCCESS)));
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 2, |id| queue.report(2, id, SUCCESS)));
+        let ((mut queue, device), mut slow) = (Queue::new(2), 0);
+        assert!(queue.post_with(signalled(0), |_, id| Ok(slow = id)));
+        let poster = queue.beside(|queue| {
+            queue.post_and_report(signalled(1), 0, SUCCESS);
+            queue.post_and_report(signalled(2), 2, SUCCESS);
         });
-        assert_eq!(queue.poll(0), [1]);
-        queue.report(1, read, SUCCESS);
-        assert_eq!([queue.poll(1), queue.poll(2)], [[0], [2]]);
+        assert_eq!(device.poll(0), [1]);
+        device.report(1, slow, SUCCESS);
+        assert_eq!([device.poll(1), device.poll(2)], [[0], [2]]);
         poster.join().unwrap();
     });
 }
 
 #[test]
-fn salvage_takes_no_request_that_is_still_being_posted() {
+fn no_request_is_reclaimed_while_it_is_being_posted() {
     loom::model(|| {
-        let queue = Queue::new(2);
-        assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
-        let poster = beside(&queue, |queue| {
-            (1..3).take_while(|&token| queue.post(class::SIGNALLED, NO_PIN, token, drop)).count()
-        });
-        queue.ledger.set_gate(0);
-        let mut back = queue.salvage();
+        let (mut queue, device) = Queue::new(2);
+        assert!(queue.post(signalled(0)));
+        let poster = queue.beside(|queue| (1..3).take_while(|&token| queue.post(signalled(token))).count());
+        device.ledger.close(Cause::Stopped);
+        let mut back = device.reclaim();
         let posted = 1 + poster.join().unwrap();
-        back.extend(queue.salvage());
+        back.extend(device.reclaim());
         assert_eq!(back, Vec::from_iter(0..posted));
     });
 }
 
-/// The provider refuses a request while the poller salvages.
+/// The provider refuses a request while the poller reclaims.
 #[test]
-fn a_request_is_either_withdrawn_or_salvaged() {
+fn a_request_is_either_withdrawn_or_reclaimed() {
     loom::model(|| {
-        let queue = Queue::new(3);
-        assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
-        let poster = beside(&queue, |queue| {
-            let slot = queue.ledger.head();
-            assert!(queue.admits(slot));
-            // SAFETY: one thread posts, the slot has room, and it is not committed.
-            unsafe {
-                slot.fill(class::SIGNALLED, Op::Send, NO_PIN, Bufs::default(), 3);
-                drop(slot.withdraw());
-            }
-            queue.touch(3);
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, drop));
+        let (mut queue, device) = Queue::new(3);
+        assert!(queue.post(signalled(0)));
+        let poster = queue.beside(|queue| {
+            assert!(!queue.post_with(signalled(3), |_, _| Err(REFUSED)));
+            queue.device.touch(3);
+            assert!(queue.post(signalled(1)));
         });
-        let mut back = queue.salvage();
+        let mut back = device.reclaim();
         poster.join().unwrap();
-        back.extend(queue.salvage());
+        back.extend(device.reclaim());
         assert_eq!(back, [0, 1]);
+    });
+}
+
+#[test]
+fn a_failed_post_that_may_still_run_stays_in_the_ledger() {
+    loom::model(|| {
+        let (queue, device) = Queue::new(2);
+        let poster = queue.beside(|queue| {
+            assert!(queue.post_with(signalled(0), |_, _| Err(PostFailure { refused: false, ..REFUSED })));
+            assert!(!queue.post(signalled(1)));
+        });
+        let mut back = device.reclaim();
+        poster.join().unwrap();
+        back.extend(device.reclaim());
+        assert_eq!(back, [0]);
     });
 }
 
 /// The second batch begins at the first one's last step, and wraps into the slot that the poller is emptying.
 #[test]
-fn requests_that_share_a_slot_retire_together_across_the_wrap() {
+fn requests_that_share_a_slot_complete_together_across_the_wrap() {
     loom::model(|| {
-        let queue = Queue::new(2);
-        let poster = beside(&queue, |queue| {
+        let (queue, device) = Queue::new(2);
+        let poster = queue.beside(|queue| {
             for (entry, tokens) in [0..2, 2..4].into_iter().enumerate() {
-                assert_eq!(queue.batch(&[tokens], |slots| queue.report(entry, slots[0].wr_id(), SUCCESS)), 2);
+                let give = |device: &Device, ids: &[u64]| {
+                    device.report(entry, ids[1], SUCCESS);
+                    ids.len()
+                };
+                assert_eq!(queue.batch(&[tokens], give), 2);
             }
         });
-        assert_eq!([queue.poll(0), queue.poll(1)], [[0, 1], [2, 3]]);
+        assert_eq!([device.poll(0), device.poll(1)], [[0, 1], [2, 3]]);
         poster.join().unwrap();
-        assert_eq!(queue.ledger.busy(), 0);
+        assert_eq!(device.ledger.in_flight(), 0);
     });
 }
 
 /// A batch fills slots past `head`, which look like committed ones.
 #[test]
-fn salvage_takes_nothing_from_a_batch_under_way() {
+fn nothing_is_reclaimed_from_a_batch_under_way() {
     loom::model(|| {
-        let queue = Queue::new(3);
-        let poster = beside(&queue, |queue| queue.batch(&[0..1, 1..3], |_| ()));
-        queue.ledger.set_gate(0);
-        let mut back = queue.salvage();
+        let (queue, device) = Queue::new(3);
+        let poster = queue.beside(|queue| queue.batch(&[0..1, 1..3], |_, ids| ids.len()));
+        device.ledger.close(Cause::Stopped);
+        let mut back = device.reclaim();
         let posted = poster.join().unwrap();
-        back.extend(queue.salvage());
+        back.extend(device.reclaim());
         assert_eq!(back, Vec::from_iter(0..posted));
     });
 }
 
 /// The provider takes the first request of a batch and refuses the others, which then have no completion to wait for.
 #[test]
-fn what_a_provider_refuses_of_a_batch_is_salvaged_once() {
+fn what_a_provider_refuses_of_a_batch_is_reclaimed_once() {
     loom::model(|| {
-        let queue = Queue::new(3);
-        let poster = beside(&queue, |queue| {
-            queue.batch(&[0..1, 1..3], |slots| {
-                queue.report(0, slots[0].wr_id(), SUCCESS);
-                // SAFETY: the batch has filled the slot, and has not ended.
-                unsafe { slots[1].demote() };
+        let (queue, device) = Queue::new(3);
+        let poster = queue.beside(|queue| {
+            queue.batch(&[0..1, 1..3], |device, ids| {
+                device.report(0, ids[0], SUCCESS);
+                1
             })
         });
-        let mut back = queue.poll(0);
-        back.extend(queue.salvage());
+        let mut back = device.poll(0);
+        back.extend(device.reclaim());
         assert_eq!(poster.join().unwrap(), 3);
-        back.extend(queue.salvage());
+        back.extend(device.reclaim());
         assert_eq!(back, [0, 1, 2]);
     });
 }
 
-/// Salvage makes room in a full ring. The poster must see the closed gate before it sees that room.
+/// Reclaiming makes room in a full ring. The poster must see that the queue is closed before it sees that room.
 #[test]
-fn a_salvaged_slot_is_not_filled_again() {
+fn a_reclaimed_slot_is_not_filled_again() {
     loom::model(|| {
-        let queue = Queue::new(1);
-        assert!(queue.post(class::SIGNALLED, NO_PIN, 0, drop));
-        let poster = beside(&queue, |queue| queue.post(class::SIGNALLED, NO_PIN, 1, drop));
-        queue.ledger.set_gate(0);
-        assert_eq!(queue.salvage(), [0]);
+        let (mut queue, device) = Queue::new(1);
+        assert!(queue.post(signalled(0)));
+        let poster = queue.beside(|queue| queue.post(signalled(1)));
+        device.ledger.close(Cause::Stopped);
+        assert_eq!(device.reclaim(), [0]);
         assert!(!poster.join().unwrap());
     });
 }
@@ -326,22 +375,48 @@ fn a_salvaged_slot_is_not_filled_again() {
 #[test]
 fn an_attachment_is_in_use_until_the_device_has_finished() {
     loom::model(|| {
-        let queue = Queue::new(1);
-        let slot = queue.ledger.head();
-        assert!(queue.post(class::SIGNALLED, 7, 0, drop));
-        let worker = beside(&queue, move |queue| {
+        let ((mut queue, device), mut first) = (Queue::new(1), 0);
+        assert!(queue.post_with(Record { uses: Uses(7), ..signalled(0) }, |_, id| Ok(first = id)));
+        let worker = queue.beside(move |queue| {
             // Memory 3 stands for the attached region.
-            queue.touch(3);
-            queue.report(0, slot.wr_id(), SUCCESS);
-            assert_eq!(queue.poll(0), [0]);
-            assert!(queue.post(class::SIGNALLED, NO_PIN, 1, |id| queue.report(1, id, SUCCESS)));
-            assert_eq!(queue.poll(1), [1]);
-            assert!(queue.post(class::SIGNALLED, 8, 2, drop));
+            queue.device.touch(3);
+            queue.device.report(0, first, SUCCESS);
+            assert_eq!(queue.device.poll(0), [0]);
+            queue.post_and_report(signalled(1), 1, SUCCESS);
+            assert_eq!(queue.device.poll(1), [1]);
+            assert!(queue.post(Record { uses: Uses(8), ..signalled(2) }));
         });
-        if !queue.ledger.uses(7) {
-            queue.touch(3);
+        if !device.ledger.uses(Uses(7)) {
+            device.touch(3);
         }
         worker.join().unwrap();
-        assert_eq!((queue.ledger.uses(7), queue.ledger.uses(8)), (false, true));
+        assert_eq!((device.ledger.uses(Uses(7)), device.ledger.uses(Uses(8))), (false, true));
+    });
+}
+
+/// The second receive overtakes the first, and the third takes its slot.
+#[test]
+fn a_shared_queue_reuses_the_slot_that_completed() {
+    loom::model(|| {
+        let (device, mut pool) = (Device::new(1), PoolPoster::default());
+        pool.resize(Some(device.ledger.clone()), 2);
+        let poster = {
+            let device = device.clone();
+            spawn(move || {
+                for (token, entry) in [(0, 2), (1, 0), (2, 1)] {
+                    let give = |ticket: Ticket<'_>| {
+                        device.touch(token);
+                        Ok(device.report(entry, ticket.id, SUCCESS))
+                    };
+                    let receive = || Record { op: Op::Recv, ..signalled(token) };
+                    // SAFETY: the stand-in tells the truth.
+                    while unsafe { pool.post(receive(), give, |_| unreachable!()) }.is_err() {
+                        yield_now();
+                    }
+                }
+            })
+        };
+        assert_eq!([device.poll(0), device.poll(1), device.poll(2)], [[1], [2], [0]]);
+        poster.join().unwrap();
     });
 }

@@ -1,10 +1,50 @@
-//! What the device has been given.
+//! The ledger holds the buffers of every work request that the device has been given, until the device is known to
+//! have finished with them. `docs/design.md` has the argument.
+//!
+//! A work queue has a ring of slots, and a request's `wr_id` is the address of its slot. Two roles share the ring, and
+//! each is held by one thread at a time through a `&mut`:
+//!
+//! - The **poster** owns the free slots. It fills the one at `head`, gives the request to the device, and moves `head`.
+//! - The **poller** owns the slots that are busy and behind `head`. It empties them.
+//!
+//! A slot changes hands by a release store to its state, which the other role reads with acquire. Nothing outside this
+//! folder can reach a slot, so these calls are the whole protocol:
+//!
+//! | Call | What it does |
+//! |---|---|
+//! | [`Cursor::post`], [`Cursor::post_on_window`] | post one request |
+//! | [`Poster::batch`], [`BatchPoster::push`], [`BatchPoster::finish`] | post several |
+//! | [`PoolPoster::post`] | posts to a shared receive queue, whose slots are a pool and not a ring |
+//! | [`Poller::load`], then [`Completions`] | turn the device's entries into completions |
+//! | [`Ledger::close`], a [`Notice`], then [`Reclaimer::flush`] | get back what a stopped queue will never report |
+//!
+//! The ring has one slot more than the queue is deep, and the poster moves on only to a free slot. Each request takes
+//! one step round the ring. In a batch, unsignalled requests and the signalled one after them share the first of their
+//! slots. The other slots stay free, and the poster cannot reach them again before the first has been emptied.
+//!
+//! An unsignalled request's `wr_id` is that of a *marker* outside the ring. So only the completion of a later
+//! signalled request can hand its buffers back, and its own error completion frees nothing.
 
+mod attachments;
+mod batch;
+mod binding;
+mod capacity;
 #[cfg(all(test, loom))]
-pub(crate) mod interleavings;
-pub(crate) mod reclaim;
-pub(crate) mod ring;
-pub(crate) mod scratch;
-pub(crate) mod slot;
-pub(crate) mod state;
-pub(crate) mod sync;
+mod interleavings;
+mod poller;
+mod poster;
+mod reclaim;
+mod ring;
+mod state;
+mod sync;
+
+pub(crate) use attachments::{Attachments, Hold};
+pub(crate) use batch::{BatchPoster, Listed, Step};
+pub(crate) use binding::{Binding, OpenWindows};
+pub(crate) use capacity::{Capacity, Reservation};
+pub use poller::Completions;
+pub(crate) use poller::{Abandoned, Poller};
+pub(crate) use poster::{NoRoom, PoolPoster, PostFailure, Poster, QueuePair, Record, Room, Ticket};
+pub(crate) use reclaim::{Notice, Progress, Reclaimer, SharedReservation};
+pub(crate) use ring::{Ledger, Owner, Unclaimed};
+pub(crate) use state::Uses;

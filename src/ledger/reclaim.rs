@@ -1,27 +1,52 @@
 //! Getting back the requests that the device will never report.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::ring::Slot;
+use super::capacity::Reservation;
+use super::ring::{Ledger, Owner, Slot};
 use super::state::class;
-use crate::cq::shared::{Fate, Notice};
+use crate::completion::Cqe;
 use crate::sys;
 
-/// The poller's record of work queues that have failed or ended.
+/// How far the device is with a work queue that has failed or ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// The queue is in the error state, and the device reports each request that it has not carried out.
+    Flushing,
+    /// The device has stopped working on the queue, and will report nothing that it has not reported yet.
+    Stopped,
+}
+
+/// A shared receive queue's entries in one completion queue. Every queue pair that links the two holds it.
+pub(crate) type SharedReservation = Arc<Mutex<Reservation>>;
+
+/// Tells the poller of a work queue that has failed or ended. The poller keeps it, and so all that it holds, until no
+/// entry in the completion queue can be from that work queue.
+pub(crate) struct Notice {
+    pub(crate) progress: Progress,
+    pub(crate) ledger: Arc<Ledger>,
+    pub(crate) qp_num: u32,
+    /// The entries that a queue pair which has ended may still take up.
+    pub(crate) _reservation: Option<Reservation>,
+    /// The shared receive queue that those entries may name.
+    pub(crate) _srq: Option<(SharedReservation, Arc<dyn Owner>)>,
+}
+
+/// The poller's record of the work queues that have failed or ended.
 #[derive(Default)]
-pub(crate) struct Salvage {
+pub(crate) struct Reclaimer {
     /// Entries that the device made for these may still be in the completion queue.
     fresh: Vec<Notice>,
     /// The completion queue has been empty since these came.
     drained: Vec<Notice>,
-    /// Slots to make up completions for, with their queue pair's number.
-    stranded: VecDeque<(Slot, u32)>,
-    /// Keeps the ledgers of those slots alive until the completions have been handed out.
+    /// The slots to flush, with their queue pair's number.
+    outstanding: VecDeque<(Slot, u32)>,
+    /// Keeps the ledgers of those slots alive until their completions have been handed out.
     held: Vec<Notice>,
 }
 
-impl Salvage {
+impl Reclaimer {
     pub(crate) fn is_idle(&self) -> bool {
         self.fresh.is_empty() && self.drained.is_empty() && self.held.is_empty()
     }
@@ -35,39 +60,39 @@ impl Salvage {
         self.drained.append(&mut self.fresh);
     }
 
-    /// Writes flushed entries for stranded slots, and returns how many.
+    /// Writes flushed entries for the requests that the device has left behind, and returns how many.
     ///
     /// Call it only when every entry polled so far has been handed out, and poll the device only when it returns 0.
-    pub(crate) fn make_up(&mut self, wcs: &mut [sys::ibv_wc]) -> usize {
-        if self.stranded.is_empty() {
+    pub(crate) fn flush(&mut self, entries: &mut [Cqe]) -> usize {
+        if self.outstanding.is_empty() {
             self.held.clear();
-            self.sweep();
+            self.search();
         }
-        let count = self.stranded.len().min(wcs.len());
-        for (wc, (slot, qp_num)) in wcs.iter_mut().zip(self.stranded.drain(..count)) {
-            *wc = sys::ibv_wc { wr_id: slot.wr_id(), status: sys::IBV_WC_WR_FLUSH_ERR, qp_num, ..Default::default() };
+        let count = self.outstanding.len().min(entries.len());
+        for (entry, (slot, qp_num)) in entries.iter_mut().zip(self.outstanding.drain(..count)) {
+            *entry = Cqe { id: slot.id(), status: sys::IBV_WC_WR_FLUSH_ERR, qp_num, ..Cqe::default() };
         }
         count
     }
 
-    fn sweep(&mut self) {
+    fn search(&mut self) {
         for notice in std::mem::take(&mut self.drained) {
             let ledger = &notice.ledger;
             let is_same = |other: &Notice| Arc::ptr_eq(&other.ledger, ledger);
-            let slots = if self.held.iter().any(is_same) { Some(Vec::new()) } else { ledger.stranded() };
-            // The batch will find the gate closed when it ends, and leave another notice.
+            let slots = if self.held.iter().any(is_same) { Some(Vec::new()) } else { ledger.outstanding() };
+            // A batch is under way. It will find the queue closed when it ends, and leave another notice.
             let Some(slots) = slots else {
                 self.fresh.push(notice);
                 continue;
             };
             // Unsignalled requests that went out before the failure are never flushed. They only read their memory,
             // and a queue pair in the error state sends nothing. For all others the device has the last word.
-            let awaits_flush =
-                notice.fate == Fate::Flushing && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
+            let awaits_flush = notice.progress == Progress::Flushing
+                && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
             if awaits_flush {
                 self.fresh.push(notice);
             } else if !slots.is_empty() {
-                self.stranded.extend(slots.into_iter().map(|slot| (slot, notice.qp_num)));
+                self.outstanding.extend(slots.into_iter().map(|slot| (slot, notice.qp_num)));
                 self.held.push(notice);
             }
         }

@@ -2,72 +2,86 @@
 
 use crate::completion::Op;
 
-/// How a slot is to be retired.
-pub(crate) mod class {
-    /// As `SIGNALLED`, for a request that has exactly one `Buf` and no pin; also such a receive with no routing header.
-    pub(crate) const LONE: u8 = 1;
+/// How a slot is to be emptied.
+pub(super) mod class {
+    /// As `SIGNALLED`, for a request with exactly one `Buf` and no attachment or routing header. Receives too.
+    pub(in crate::ledger) const LONE: u8 = 1;
     /// A signalled request that follows no unsignalled one, or a receive with no `Buf` and no routing header.
-    pub(crate) const SIGNALLED: u8 = 2;
+    pub(in crate::ledger) const SIGNALLED: u8 = 2;
     /// Unsignalled requests that no signalled one shares the slot with.
-    pub(crate) const UNSIGNALLED: u8 = 3;
-    /// A signalled request after unsignalled ones, in its own slot or in earlier ones, which finish with it.
-    pub(crate) const AFTER_RUN: u8 = 4;
+    pub(in crate::ledger) const UNSIGNALLED: u8 = 3;
+    /// A signalled request after a *run* of unsignalled ones, in its own slot or in earlier ones, which finish with it.
+    pub(in crate::ledger) const AFTER_RUN: u8 = 4;
     /// Any other receive.
-    pub(crate) const RECV: u8 = 5;
+    pub(in crate::ledger) const RECV: u8 = 5;
     /// A signalled request on a memory window. It may follow a run.
-    pub(crate) const LEASE: u8 = 6;
-    pub(crate) const MARKER: u8 = 7;
+    pub(in crate::ledger) const WINDOW: u8 = 6;
+    pub(in crate::ledger) const MARKER: u8 = 7;
 }
 
-/// A slot's class and operation, and whether it has a pin.
+/// Which of its queue's attachments a request uses: none, the one with this number, or any.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Uses(pub(super) u32);
+
+impl Uses {
+    pub(crate) const NONE: Self = Self(0);
+    pub(super) const ANY: Self = Self(u32::MAX);
+
+    /// What a request uses whose parts use `self` and `other`.
+    #[inline(always)]
+    pub(crate) fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::NONE, one) | (one, Self::NONE) => one,
+            _ if self == other => self,
+            _ => Self::ANY,
+        }
+    }
+}
+
+/// A slot's class and operation, and whether it uses an attachment.
 ///
-/// For the commonest requests it is laid out as the status and opcode that their success has in an `ibv_wc`, so that
+/// The state of a `LONE` slot is laid out as the status and opcode that its success has in a completion entry, so that
 /// one comparison shows the poller that nothing is out of the ordinary. Every other state is in the place of the
 /// status, as one that no device reports.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) struct State(pub(crate) u64);
+pub(super) struct State(pub(super) u64);
 
 impl State {
     const TAGGED: u32 = 0x7f00_0000;
-    const PINNED: u32 = 1 << 16;
-    pub(crate) const FREE: Self = Self::of_entry(Self::TAGGED, 0);
+    const ATTACHED: u32 = 1 << 16;
+    pub(super) const FREE: Self = Self::expecting(Self::TAGGED, 0);
 
-    /// The state that expects this status and opcode.
     #[inline(always)]
-    pub(crate) const fn of_entry(status: u32, opcode: u32) -> Self {
+    pub(super) const fn expecting(status: u32, opcode: u32) -> Self {
         Self(status as u64 | (opcode as u64) << 32)
     }
 
     #[inline(always)]
-    pub(crate) fn new(class: u8, op: Op, pinned: bool) -> Self {
+    pub(super) fn new(class: u8, op: Op, attached: bool) -> Self {
         if class == class::LONE {
-            return Self::of_entry(0, op as u32);
+            return Self::expecting(0, op as u32);
         }
-        Self::of_entry(Self::TAGGED | if pinned { Self::PINNED } else { 0 } | (op as u32) << 8 | u32::from(class), 0)
+        let attached = if attached { Self::ATTACHED } else { 0 };
+        Self::expecting(Self::TAGGED | attached | (op as u32) << 8 | u32::from(class), 0)
     }
 
     #[inline(always)]
-    fn is_tagged(self) -> bool {
-        self.0 as u32 != 0
+    pub(super) fn is_attached(self) -> bool {
+        self.0 as u32 & Self::ATTACHED != 0
     }
 
     #[inline(always)]
-    pub(crate) fn is_pinned(self) -> bool {
-        self.0 as u32 & Self::PINNED != 0
+    pub(super) fn class(self) -> u8 {
+        if self.0 as u32 != 0 { self.0 as u8 } else { class::LONE }
     }
 
     #[inline(always)]
-    pub(crate) fn class(self) -> u8 {
-        if self.is_tagged() { self.0 as u8 } else { class::LONE }
-    }
-
-    #[inline(always)]
-    pub(crate) fn op(self) -> Op {
+    pub(super) fn op(self) -> Op {
         Op::from_code((self.0 >> 8 | self.0 >> 32) as u8)
     }
 
     #[inline(always)]
-    pub(crate) fn is_free(self) -> bool {
+    pub(super) fn is_free(self) -> bool {
         self == Self::FREE
     }
 }

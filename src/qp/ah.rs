@@ -3,15 +3,13 @@
 use std::sync::Arc;
 
 use super::control::QpControl;
-use super::ext::handle::{self, AhHandle};
-pub use super::path::{AhAttr, Rate};
+use super::handle::{self, AhHandle};
+use super::path::{AhAttr, Rate};
 use crate::completion::Completion;
 use crate::device::Features;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::memory::Pd;
-use crate::request::Datagram;
-use crate::request::attach::Hold;
-use crate::request::request::Route;
+use crate::request::{Datagram, Destination};
 use crate::sys;
 use crate::util::debug_as;
 
@@ -69,42 +67,6 @@ impl Ah {
 
 debug_as!([] Ah, "Ah", |this| device: this.0.pd().context().name());
 
-/// A queue pair or multicast group that one local queue pair sends datagrams to; from [`QpControl::destination`].
-/// It can be dropped while they are in flight.
-///
-/// ```
-/// # use rdma_verbs::*;
-/// # let timeout = std::time::Duration::from_secs(30);
-/// # let mut contexts = Device::list()?.into_iter().filter_map(|device| device.open().ok());
-/// # let Some(context) = contexts.find(|context| context.capabilities().has(Features::UNRELIABLE)) else { return Ok(()) };
-/// let (pd, sends, mut receives) = (context.alloc_pd()?, context.cq(32).build()?, context.cq(32).build()?);
-/// let builder = pd.qp().datagram();
-/// let (mut sender, mut receiver) = (builder.build(&sends, &receives)?, builder.build(&sends, &receives)?);
-/// // The routing header needs no room in it.
-/// receiver.recv(pd.alloc(4)?.into_buf()?, 0)?;
-///
-/// let ah = pd.create_ah(&sender.path_to(&receiver.endpoint()?)?)?;
-/// let to = sender.destination(&ah, receiver.number(), receiver.qkey())?;
-/// sender.send_to(b"ping", &to, 0)?;
-/// let datagram = receives.wait_one(timeout)?;
-/// assert_eq!(datagram.source().map(|source| source.qp_num), Some(sender.number()));
-/// assert_eq!(datagram.into_bufs().next().as_deref(), Some(&b"ping"[..]));
-/// # Ok::<(), Error>(())
-/// ```
-pub struct Destination {
-    _hold: Hold<Ah>,
-    route: Route,
-}
-
-impl Destination {
-    #[inline(always)]
-    pub(crate) fn route(&self) -> Route {
-        self.route
-    }
-}
-
-debug_as!([] Destination, "Destination", |this| qp_num: this.route.qp_num, qkey: this.route.qkey);
-
 impl QpControl<Datagram> {
     /// Combines an address handle with a remote queue pair's number and Q_Key, for sending datagrams from this queue
     /// pair. This makes no system call.
@@ -117,11 +79,7 @@ impl QpControl<Datagram> {
         if ah.0.pd().key() != self.pd().key() {
             return Err(error!(InvalidInput, "the address handle is of another protection domain than the queue pair"));
         }
-        let hold = self.shared().attachments.hold(ah);
-        Ok(Destination {
-            route: Route { ah: ah.as_raw(), qp_num, qkey, queue: hold.queue, pin: hold.pin },
-            _hold: hold,
-        })
+        Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw()), qp_num, qkey))
     }
 
     /// The Q_Key that this queue pair was built with. Datagrams to it must carry that key.

@@ -1,14 +1,11 @@
-//! Querying and modifying a queue pair's attributes.
+//! A queue pair's states and attributes.
 
 use std::time::Duration;
 
-use super::ah::AhAttr;
-use super::control::QpControl;
-use super::{settings, transition};
-use crate::device::{Features, Mtu};
-use crate::error::{Result, error};
+use super::path::AhAttr;
+use super::settings;
+use crate::device::Mtu;
 use crate::memory::Access;
-use crate::request::Transport;
 use crate::sys;
 use crate::util::c_enum;
 
@@ -16,38 +13,39 @@ c_enum! {
     /// The state of a queue pair.
     #[doc(alias = "ibv_qp_state")]
     QpState(u32) {
-        /// It takes no requests.
+        /// The queue pair takes no work requests.
         #[doc(alias = "IBV_QPS_RESET")]
         RESET = sys::IBV_QPS_RESET,
-        /// It takes receives. A connected queue pair is built in this state.
+        /// The queue pair takes receives. A connected queue pair is built in this state.
         #[doc(alias = "IBV_QPS_INIT")]
         INIT = sys::IBV_QPS_INIT,
-        /// It receives.
+        /// The queue pair receives messages.
         #[doc(alias("RTR", "IBV_QPS_RTR"))]
         READY_TO_RECEIVE = sys::IBV_QPS_RTR,
-        /// It receives and sends.
+        /// The queue pair receives and sends.
         #[doc(alias("RTS", "IBV_QPS_RTS"))]
         READY_TO_SEND = sys::IBV_QPS_RTS,
-        /// It finishes the sends that have begun, and holds the rest back.
+        /// The queue pair finishes the sends that have begun, and holds the rest back.
         #[doc(alias("SQD", "IBV_QPS_SQD"))]
         DRAINING = sys::IBV_QPS_SQD,
         /// A send has failed on an unreliable queue pair.
         #[doc(alias = "IBV_QPS_SQE")]
         SEND_ERROR = sys::IBV_QPS_SQE,
-        /// It has failed.
+        /// The queue pair has failed.
         #[doc(alias = "IBV_QPS_ERR")]
         ERROR = sys::IBV_QPS_ERR,
     }
 }
 
-/// Changes for [`QpControl::modify`]. Connecting needs none of this: see [`QpControl::connect`].
+/// The changes for one call to [`QpControl::modify`](crate::QpControl::modify). You need none of this to connect, which
+/// [`QpControl::connect`](crate::QpControl::connect) and a [`CmId`](crate::CmId) do for you.
 #[derive(Clone, Copy, Debug, Default)]
 #[must_use]
 #[doc(alias("ibv_qp_attr", "ibv_qp_attr_mask"))]
 pub struct QpAttr {
     pub(crate) mask: u32,
     pub(crate) values: QpInfo,
-    notify_when_drained: bool,
+    pub(super) notify_when_drained: bool,
 }
 
 /// A queue pair's attributes. Those that its state or transport does not have mean nothing.
@@ -55,15 +53,15 @@ pub struct QpAttr {
 #[non_exhaustive]
 #[doc(alias = "ibv_qp_attr")]
 pub struct QpInfo {
-    /// Its state.
+    /// The queue pair's state.
     pub state: QpState,
     /// Whether sends are still under way in [`QpState::DRAINING`].
     pub draining: bool,
-    /// Its port.
+    /// The local port.
     pub port: u8,
-    /// Its partition.
+    /// The index of the partition key.
     pub pkey_index: u16,
-    /// The key of its datagrams.
+    /// The Q_Key of a datagram queue pair.
     pub qkey: u32,
     /// What the peer may do.
     pub access: Access,
@@ -77,7 +75,7 @@ pub struct QpInfo {
     pub send_psn: u32,
     /// The next packet sequence number expected.
     pub recv_psn: u32,
-    /// READs and atomics that it can have under way.
+    /// READs and atomics that this side can have under way.
     pub read_depth: u8,
     /// READs and atomics that the peer can have under way.
     pub peer_read_depth: u8,
@@ -92,7 +90,7 @@ pub struct QpInfo {
 }
 
 impl QpInfo {
-    fn from_c(attr: &sys::ibv_qp_attr) -> Self {
+    pub(super) fn from_c(attr: &sys::ibv_qp_attr) -> Self {
         Self {
             state: QpState(attr.qp_state),
             draining: attr.sq_draining != 0,
@@ -170,79 +168,5 @@ impl QpAttr {
     pub fn notify_when_drained(mut self) -> Self {
         self.notify_when_drained = true;
         self
-    }
-}
-
-impl<T: Transport> QpControl<T> {
-    /// Asks the device for the queue pair's state and attributes.
-    ///
-    /// # Errors
-    /// If the device has failed.
-    #[doc(alias = "ibv_query_qp")]
-    pub fn query(&self) -> Result<QpInfo> {
-        self.shared().query().map(|(attr, _)| QpInfo::from_c(&attr))
-    }
-
-    /// Changes the state, attributes, or both. [`QpState::ERROR`] does what [`fail`](Self::fail) does. Sends
-    /// that were held back while [`QpState::DRAINING`] go out on rxe only with the next post.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the attributes that are missing, not allowed in this
-    /// transition, or out of range, and for [`QpState::RESET`], which is [`Qp::reset`](crate::Qp::reset);
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, and for [`QpState::DRAINING`] on mlx5;
-    /// [`QpFailed`](crate::ErrorKind::QpFailed).
-    #[doc(alias = "ibv_modify_qp")]
-    pub fn modify(&self, changes: &QpAttr) -> Result<()> {
-        let target = (changes.mask & sys::IBV_QP_STATE != 0).then_some(changes.values.state);
-        match target {
-            Some(QpState::ERROR) => {
-                self.fail();
-                return Ok(());
-            }
-            Some(QpState::RESET) => return Err(error!(InvalidInput, "to reset a queue pair, call Qp::reset")),
-            _ => {}
-        }
-        self.pd().context().require(Features::CONNECT_BY_HAND, "changing a queue pair by hand; use a CmId")?;
-        if self.failure().is_none() {
-            let from = self.shared().last_state()?;
-            transition::check_mask(T::TYPE, from, target.unwrap_or(from), changes.mask)?;
-        }
-        self.apply(changes)
-    }
-
-    /// Makes changes whose transition is known to be allowed.
-    pub(crate) fn apply(&self, changes: &QpAttr) -> Result<()> {
-        let (context, QpAttr { mask, values, notify_when_drained }) = (self.pd().context(), changes);
-        transition::check_values(context, self.shared().settings.port, changes)?;
-        let attr = sys::ibv_qp_attr {
-            qp_state: values.state.0,
-            port_num: values.port,
-            pkey_index: values.pkey_index,
-            qkey: values.qkey,
-            qp_access_flags: values.access.to_c(),
-            ah_attr: if mask & sys::IBV_QP_AV == 0 {
-                Default::default()
-            } else {
-                self.with_own_gid(values.path)?.to_c(context)?
-            },
-            path_mtu: values.mtu.0,
-            dest_qp_num: values.peer_qp_num,
-            sq_psn: values.send_psn,
-            rq_psn: values.recv_psn,
-            max_rd_atomic: values.read_depth,
-            max_dest_rd_atomic: values.peer_read_depth,
-            timeout: settings::ack_timeout_code(values.ack_timeout),
-            retry_cnt: values.retries,
-            min_rnr_timer: settings::rnr_delay_code(values.rnr_delay),
-            rnr_retry: values.rnr_retries,
-            en_sqd_async_notify: (*notify_when_drained).into(),
-            ..Default::default()
-        };
-        let notify = if *notify_when_drained { sys::IBV_QP_EN_SQD_ASYNC_NOTIFY } else { 0 };
-        self.shared().modify(&attr, mask | notify, |errno| transition::refusal(context, errno, changes))?;
-        if mask & sys::IBV_QP_STATE != 0 && values.state == QpState::READY_TO_SEND {
-            self.shared().open();
-        }
-        Ok(())
     }
 }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::settings::Settings;
-use super::srq::queue::Srq;
-use super::srq::shared::SrqShared;
+use super::srq::{Srq, SrqShared};
 use crate::device::Mtu;
 use crate::memory::{Access, Pd};
 use crate::request::{Datagram, RawPacket, Reliable, Transport, Unreliable, XrcSend};
@@ -34,7 +33,7 @@ pub struct QpBuilder<T: Transport = Reliable> {
 }
 
 impl Pd {
-    /// Starts a reliable queue pair.
+    /// Starts building a queue pair, which is reliable (RC) unless you choose another transport.
     pub fn qp(&self) -> QpBuilder {
         let settings = Settings {
             send_depth: 16,

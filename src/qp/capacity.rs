@@ -3,26 +3,22 @@
 //! Devices report no limit for inline data, and the real limit of a depth depends on the size of an entry. A provider
 //! answers a request for too much with a bare `EINVAL`, or grants less and says so only in the attributes.
 
-use std::ptr::null_mut;
-
 use super::builder::QpBuilder;
-use super::end::lock_numbers;
-use super::scatter_to_cqe::{self, Unscattered};
-use super::shared::{Created, RECV, SEND};
+use crate::datapath::{Domain, Parents, QpHandle, QpSpec};
 use crate::device::Features;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::memory::Pd;
 use crate::request::Transport;
 use crate::sys;
-use crate::util::Object;
 
 const DEFAULT_INLINE: u32 = 64;
 /// No device takes this much inline. Some providers' arithmetic overflows on far larger numbers.
 const TOO_MUCH_INLINE: u32 = 4096;
 
 impl Pd {
-    /// The most that [`QpBuilder::max_inline`] can be; a very deep send queue may allow less. Devices do not report it,
-    /// so the first call finds it by trial.
+    /// The largest value for [`QpBuilder::max_inline`] on this device. A very deep send queue may allow less.
+    ///
+    /// Devices do not report this limit, so the first call finds it by creating queue pairs.
     ///
     /// # Errors
     /// If no queue pair can be created.
@@ -31,12 +27,12 @@ impl Pd {
         if let Some(&known) = context.max_inline_cache().get() {
             return Ok(known as usize);
         }
-        let cq = context.cq(2).no_channel().build_raw()?;
-        let (domain, cqs) = (self.as_raw(), [cq.as_raw(); 2]);
+        let cq = context.cq(2).no_channel().create(None)?;
+        let parents = &builder.parents(&[cq.clone(), cq], Domain::None);
         let most = if context.capabilities().has(Features::RELIABLE) {
-            Order { builder: &builder, domain, cqs }.most_inline(TOO_MUCH_INLINE)
+            Negotiation { builder: &builder, parents }.most_inline(TOO_MUCH_INLINE)
         } else {
-            Order { builder: &builder.datagram(), domain, cqs }.most_inline(TOO_MUCH_INLINE)
+            Negotiation { builder: &builder.datagram(), parents }.most_inline(TOO_MUCH_INLINE)
         };
         let most = most.map_err(|errno| context.failed(errno, "ibv_create_qp", "create a queue pair"))?;
         Ok(*context.max_inline_cache().get_or_init(|| most) as usize)
@@ -52,11 +48,10 @@ fn bisect(mut least: u32, mut fails: u32, works: impl Fn(u32) -> bool) -> u32 {
     least
 }
 
-/// A queue pair to be created. The domain and the completion queues are alive as long as this is.
-pub(crate) struct Order<'a, T: Transport> {
-    pub(crate) builder: &'a QpBuilder<T>,
-    pub(crate) domain: *mut sys::ibv_pd,
-    pub(crate) cqs: [*mut sys::ibv_cq; 2],
+/// A queue pair to be created.
+pub(super) struct Negotiation<'a, T: Transport> {
+    pub(super) builder: &'a QpBuilder<T>,
+    pub(super) parents: &'a Parents,
 }
 
 /// The capacities other than inline data, each with the builder's name for it.
@@ -68,9 +63,9 @@ const CAPACITIES: [Capacity; 4] = [
     ("recv_depth", |cap| &mut cap.max_recv_wr),
 ];
 
-impl<T: Transport> Order<'_, T> {
+impl<T: Transport> Negotiation<'_, T> {
     /// The queue pair, and how many bytes it takes inline.
-    pub(crate) fn fill(&self) -> Result<(Created, u32)> {
+    pub(super) fn run(&self) -> Result<(QpHandle, u32)> {
         let asked = self.builder.settings.max_inline;
         let mut inline = asked.unwrap_or(DEFAULT_INLINE);
         let mut created = self.create(inline);
@@ -83,7 +78,7 @@ impl<T: Transport> Order<'_, T> {
         let (created, granted) = created.map_err(|errno| self.explain(errno))?;
         match asked {
             Some(asked) if asked > inline.min(granted) => {
-                self.discard(created);
+                drop(created);
                 let (name, depth) = (self.builder.pd.context().name(), self.builder.settings.send_depth);
                 let most = self.most_inline(asked).unwrap_or(0);
                 Err(error!(
@@ -174,83 +169,22 @@ impl<T: Transport> Order<'_, T> {
         }
     }
 
-    fn create(&self, inline: u32) -> Result<(Created, u32), i32> {
+    fn create(&self, inline: u32) -> Result<(QpHandle, u32), i32> {
         self.create_with(self.capacities(inline))
     }
 
     /// Creates a queue pair and destroys it again. Returns the inline data that it was granted.
     fn try_out(&self, cap: sys::ibv_qp_cap) -> Result<u32, i32> {
-        let (created, inline) = self.create_with(cap)?;
-        self.discard(created);
-        Ok(inline)
-    }
-
-    fn discard(&self, created: Created) {
-        // SAFETY: the queue pair was just made, and nothing else knows of it.
-        self.builder.pd.context().destroy(&created.raw, |raw| unsafe { sys::ibv_destroy_qp(raw) });
+        self.create_with(cap).map(|(_, inline)| inline)
     }
 
     /// The queue pair, and the inline data that it was granted. Less of anything else counts as a refusal.
-    fn create_with(&self, mut cap: sys::ibv_qp_cap) -> Result<(Created, u32), i32> {
-        let QpBuilder { pd, srq, flags, .. } = self.builder;
-        let (context, quirks) = (pd.context(), pd.context().quirks());
-        let attr = sys::ibv_qp_init_attr_ex {
-            send_cq: self.cqs[SEND],
-            recv_cq: self.cqs[RECV],
-            srq: srq.as_ref().map_or(null_mut(), |srq| srq.raw()),
-            cap,
-            qp_type: T::TYPE,
-            comp_mask: sys::IBV_QP_INIT_ATTR_PD | if *flags == 0 { 0 } else { sys::IBV_QP_INIT_ATTR_CREATE_FLAGS },
-            create_flags: *flags,
-            pd: self.domain,
-            ..Default::default()
-        };
-        let scatters = matches!(T::TYPE, sys::IBV_QPT_RC | sys::IBV_QPT_UC) && scatter_to_cqe::is_on(context);
-        let unscattered = Unscattered::of(context).filter(|_| scatters && (srq.is_some() || cap.max_recv_sge > 1));
-        let attempt = |mut attr: sys::ibv_qp_init_attr_ex, wr_api| {
-            let _numbers = lock_numbers(context);
-            // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, the last call is
-            // `ibv_create_qp`.
-            let raw = Object::created(unsafe {
-                match unscattered {
-                    Some(provider) => provider.create_qp(context, &mut attr),
-                    None => sys::ibv_create_qp_ex(context.as_raw(), &mut attr),
-                }
-            })?;
-            let scatters = [false, scatters && unscattered.is_none()];
-            Ok::<_, i32>((Created { wr_api, scatters, ..Created::plain(raw) }, attr.cap))
-        };
-        // With `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair rather than be refused.
-        let with_wr_api = (quirks.wr_api && !T::XRC && T::TYPE != sys::IBV_QPT_RAW_PACKET).then(|| {
-            let comp_mask = attr.comp_mask | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
-            let send_ops_flags = operations(T::TYPE, context.capabilities().features).into();
-            attempt(sys::ibv_qp_init_attr_ex { comp_mask, send_ops_flags, ..attr }, true)
-        });
-        let (created, mut granted) = with_wr_api.and_then(Result::ok).map_or_else(|| attempt(attr, false), Ok)?;
+    fn create_with(&self, mut cap: sys::ibv_qp_cap) -> Result<(QpHandle, u32), i32> {
+        let spec = QpSpec { kind: T::TYPE, flags: self.builder.flags, cap };
+        let (handle, mut granted) = QpHandle::create(self.parents, spec)?;
         if CAPACITIES.iter().any(|(_, field)| field(&mut granted) < field(&mut cap)) {
-            self.discard(created);
             return Err(libc::EINVAL);
         }
-        Ok((created, if quirks.ignores_inline { 0 } else { granted.max_inline_data }))
-    }
-}
-
-/// Every operation that can be posted. mlx5 sizes its queue entries from this, for `ibv_post_send` too.
-fn operations(kind: u32, features: Features) -> u32 {
-    let when = |needed: Features, flags: u32| if features.intersects(needed) { flags } else { 0 };
-    let sends = sys::IBV_QP_EX_WITH_SEND | sys::IBV_QP_EX_WITH_SEND_WITH_IMM;
-    let connected = sends
-        | sys::IBV_QP_EX_WITH_RDMA_WRITE
-        | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
-        | when(Features::SEND_WITH_INVALIDATE, sys::IBV_QP_EX_WITH_SEND_WITH_INV)
-        | when(Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_BIND_MW);
-    let reliable = connected
-        | sys::IBV_QP_EX_WITH_RDMA_READ
-        | when(Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_LOCAL_INV)
-        | when(Features::ATOMICS, sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
-    match kind {
-        sys::IBV_QPT_RC => reliable,
-        sys::IBV_QPT_UC => connected,
-        _ => sends,
+        Ok((handle, if self.parents.pd.context().quirks().ignores_inline { 0 } else { granted.max_inline_data }))
     }
 }

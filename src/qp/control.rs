@@ -5,16 +5,17 @@ use std::sync::Arc;
 
 use super::attr::{QpAttr, QpState};
 use super::shared::QpShared;
-use crate::completion::Op;
-use crate::completion::cause::Cause;
+use crate::completion::{Cause, Op};
 use crate::device::{Features, Gid};
 use crate::error::{Error, Result, error};
 use crate::memory::Pd;
 use crate::request::{Attachable, Attached, Datagram, Reliable, Transport};
 use crate::sys;
-use crate::util::{check, debug_as, lock};
+use crate::util::{debug_as, lock};
 
-/// Connects, inspects and stops a queue pair. [`Qp`](crate::Qp), its halves and [`RawQp`](crate::RawQp) deref to it.
+/// Everything about a queue pair but posting: connecting, inspecting and stopping it.
+///
+/// [`Qp`](crate::Qp), its halves and [`RawQp`](crate::RawQp) deref to it.
 pub struct QpControl<T: Transport = Reliable> {
     shared: Arc<QpShared>,
     transport: PhantomData<T>,
@@ -47,46 +48,50 @@ impl<T: Transport> QpControl<T> {
         self.apply(&QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn()))
     }
 
-    /// The number by which peers and completions know it.
+    /// The queue pair's number (QPN), by which peers and completions name it.
     #[doc(alias = "qp_num")]
     pub fn number(&self) -> u32 {
         self.shared.number
     }
 
-    /// The domain that it is in.
+    /// The protection domain that the queue pair is in.
     pub fn pd(&self) -> &Pd {
-        &self.shared.parents.pd
+        self.shared.pd()
     }
 
-    /// The most bytes that it sends inline.
+    /// The longest `&[u8]` that you can post, which is sent inline.
     pub fn max_inline(&self) -> usize {
         self.shared.settings.max_inline.unwrap_or(0) as usize
     }
 
     /// Lets requests on this queue pair name [`Span`](crate::Span)s of a [`Frozen`](crate::Frozen) or
-    /// [`Shared`](crate::Shared) region. It makes no system call. A peer needs no attachment to reach a region.
+    /// [`Shared`](crate::Shared) region. It makes no system call. You need no attachment to let a peer
+    /// reach a region.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a region of another domain.
     pub fn attach<R: Attachable>(&self, region: &R) -> Result<Attached<R>> {
-        self.shared.attachments.attach(self.pd(), region)
+        Attached::new(&self.shared.attachments, self.pd(), region)
     }
 
-    /// Stops the queue pair for good, and drains it: every request in flight completes, most as flushed.
+    /// Moves the queue pair to the error state. Every work request in flight then completes, most of them as flushed,
+    /// and later posts are refused.
     #[doc(alias("IBV_QPS_ERR", "drain", "flush"))]
     pub fn fail(&self) {
         self.shared.fail(Cause::Stopped, || error!(QpFailed, "the program stopped it"));
     }
 
-    /// Why the queue pair failed, if the crate has learnt that it did: from a completion, a connection event or a
-    /// device event. It is the first cause. While only flushed requests have been seen, it says that the cause is not
-    /// known yet.
+    /// The first cause of the queue pair's failure, or `None` if it is not known to have failed.
+    ///
+    /// The crate learns of a failure from a completion, a connection event or a device event. While it has seen only
+    /// flushed requests, the error says that the cause is not known yet.
     pub fn failure(&self) -> Option<Error> {
         self.shared.failure()
     }
 
-    /// Whether the bytes of one `op` land in this side's memory in order, so that the last shows that all are there.
-    /// Only [`Op::Send`], [`Op::Write`] and [`Op::Read`] can, and never in a region with relaxed ordering.
+    /// Whether the bytes of one `op` land in local memory in order, so that seeing the last byte proves that all have
+    /// arrived. That can be true only for [`Op::Send`], [`Op::Write`] and [`Op::Read`], and never holds in a region
+    /// with relaxed ordering.
     #[doc(alias = "ibv_query_qp_data_in_order")]
     pub fn data_in_order(&self, op: Op) -> bool {
         let opcode = match op {
@@ -95,8 +100,7 @@ impl<T: Transport> QpControl<T> {
             Op::Read => sys::IBV_WR_RDMA_READ,
             _ => return false,
         };
-        // SAFETY: the queue pair is alive.
-        unsafe { sys::ibv_query_qp_data_in_order(self.as_raw(), opcode, 0) == 1 }
+        self.shared.handle.has_data_in_order(opcode)
     }
 
     /// The C object, valid while `self` lives. C code must not post to it or reset it, unless it is a
@@ -135,8 +139,8 @@ impl QpShared {
         }
         let groups = &mut lock(&self.state).groups;
         if !groups.contains(&(gid, lid)) {
-            // SAFETY: the queue pair is alive.
-            check(unsafe { sys::ibv_attach_mcast(self.raw(), &gid.to_c(), lid) })
+            self.handle
+                .set_member((gid, lid), true)
                 .map_err(|errno| self.context().failed(errno, "ibv_attach_mcast", format_args!("join {gid}")))?;
             groups.push((gid, lid));
         }
@@ -148,8 +152,8 @@ impl QpShared {
         let Some(at) = groups.iter().position(|&group| group == (gid, lid)) else {
             return Err(error!(InvalidInput, "queue pair {} is not in the group {gid}", self.number));
         };
-        // SAFETY: the queue pair is alive.
-        check(unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_c(), lid) })
+        self.handle
+            .set_member((gid, lid), false)
             .map_err(|errno| self.context().failed(errno, "ibv_detach_mcast", format_args!("leave {gid}")))?;
         groups.swap_remove(at);
         Ok(())

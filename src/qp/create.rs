@@ -1,29 +1,25 @@
 //! Making a queue pair from its settings.
 
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::builder::QpBuilder;
-use super::capacity::Order;
+use super::capacity::Negotiation;
 use super::control::QpControl;
 use super::pair::Qp;
-use super::scatter_to_cqe;
 use super::settings::Settings;
-use super::shared::{self, Created, Parents, QpShared, RECV, SEND};
+use super::shared::{self, QpShared, Resources};
 use crate::completion::Fields;
 use crate::cq::Cq;
-use crate::cq::shared::CqShared;
+use crate::datapath::{CqShared, Domain, Parents, QpHandle, RECV, SEND};
 use crate::device::{Features, LinkLayer, Mtu, Protocol};
 use crate::error::{Result, error};
-use crate::memory::{Access, Pd};
-use crate::raw::{RawCq, RawQp};
+use crate::memory::Access;
 use crate::request::Transport;
 use crate::sys;
-use crate::util::{Object, Ownership};
 
 impl<T: Transport> QpBuilder<T> {
-    /// Creates the queue pair. Receives can be posted at once, and sends once it is connected. The two completion
-    /// queues can be the same.
+    /// Creates the queue pair. You can post receives at once, and sends once it is connected. The two completion
+    /// queues can be the same one.
     ///
     /// # Errors
     /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall), with both sizes; [`InvalidInput`](crate::ErrorKind::InvalidInput)
@@ -31,51 +27,35 @@ impl<T: Transport> QpBuilder<T> {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device lacks the transport.
     #[doc(alias("ibv_create_qp", "ibv_create_qp_ex", "rdma_create_qp", "rdma_create_qp_ex"))]
     pub fn build<A: Fields, B: Fields>(&self, send_cq: &Cq<A>, recv_cq: &Cq<B>) -> Result<Qp<T>> {
-        self.build_in(self.pd.as_raw(), send_cq, recv_cq)
+        self.build_in(Domain::None, [send_cq.shared().clone(), recv_cq.shared().clone()])
     }
 
-    /// `domain` is the builder's protection domain, or a parent domain of it that the builder's `Pd` keeps alive.
-    pub(crate) fn build_in<A: Fields, B: Fields>(
-        &self,
-        domain: *mut sys::ibv_pd,
-        send_cq: &Cq<A>,
-        recv_cq: &Cq<B>,
-    ) -> Result<Qp<T>> {
+    pub(super) fn build_in(&self, domain: Domain, cqs: [Arc<CqShared>; 2]) -> Result<Qp<T>> {
         let depths = [self.settings.send_depth, if self.has_receives() { self.settings.recv_depth } else { 0 }];
-        self.finish(domain, [send_cq.shared.clone(), recv_cq.shared.clone()], depths).map(Qp::new)
+        self.create(domain, cqs, depths).map(Qp::new)
     }
 
-    /// Creates a queue pair for `unsafe` posting, with your own `wr_id`s and pointers.
-    ///
-    /// # Errors
-    /// As [`build`](Self::build), except that the completion queues' depths are not checked;
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with an [`srq`](Self::srq).
-    #[doc(alias = "ibv_create_qp")]
-    pub fn build_raw(&self, send_cq: &RawCq, recv_cq: &RawCq) -> Result<RawQp<T>> {
-        if self.srq.is_some() {
-            return Err(error!(InvalidInput, "a RawQp cannot use an Srq, whose receives must complete on a Cq"));
-        }
-        self.finish(self.pd.as_raw(), [send_cq.shared.clone(), recv_cq.shared.clone()], [0; 2]).map(RawQp::new)
-    }
-
-    pub(crate) fn has_receives(&self) -> bool {
+    pub(super) fn has_receives(&self) -> bool {
         self.srq.is_none() && !T::XRC
     }
 
     /// `depths` are those of the ledgers.
-    fn finish(&self, domain: *mut sys::ibv_pd, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<QpControl<T>> {
-        let mut settings = self.checked()?;
-        let (parents, books) = self.prepare(cqs, depths)?;
-        let (created, inline) =
-            Order { builder: self, domain, cqs: parents.cqs.each_ref().map(|cq| cq.raw.get()) }.fill()?;
-        settings.max_inline = Some(inline);
-        // SAFETY: just created from these.
-        let control = QpControl::new(unsafe { QpShared::new(created, parents, settings, books) });
+    pub(crate) fn create(&self, domain: Domain, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<QpControl<T>> {
+        let (settings, parents) = (self.checked()?, &self.parents(&cqs, domain));
+        let resources = self.resources(cqs, depths)?;
+        let (handle, inline) = Negotiation { builder: self, parents }.run()?;
+        let control =
+            QpControl::new(QpShared::new(handle, Settings { max_inline: Some(inline), ..settings }, resources));
         control.initialise().map(|()| control)
     }
 
+    pub(crate) fn parents(&self, cqs: &[Arc<CqShared>; 2], domain: Domain) -> Parents {
+        let (cqs, srq) = (cqs.each_ref().map(|cq| cq.handle.clone()), self.srq.as_ref().map(|srq| srq.handle.clone()));
+        Parents { cqs, srq, domain, pd: self.pd.clone() }
+    }
+
     /// The settings, held against the device's limits.
-    pub(crate) fn checked(&self) -> Result<Settings> {
+    pub(super) fn checked(&self) -> Result<Settings> {
         let (context, mut settings) = (self.pd.context(), self.settings);
         let limits = context.capabilities();
         let needed = match T::TYPE {
@@ -118,41 +98,50 @@ impl<T: Transport> QpBuilder<T> {
         Ok(settings)
     }
 
-    /// Everything that can fail before the C object exists.
-    pub(crate) fn prepare(&self, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<(Parents, shared::Books)> {
+    /// `depths` are those of the ledgers.
+    pub(super) fn resources(&self, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<Resources> {
         for cq in &cqs {
-            self.pd.context().same_as(&cq.context, "the completion queue")?;
-            cq.raw.refuse_forked("create a queue pair on a completion queue")?;
+            self.pd.context().same_as(cq.context(), "the completion queue")?;
+            cq.handle.raw.refuse_forked("create a queue pair on a completion queue")?;
         }
         let [send, recv] = depths;
         let action = &format!("create a queue pair with send_depth = {send} and recv_depth = {recv}");
         let reservations = if Arc::ptr_eq(&cqs[SEND], &cqs[RECV]) {
-            let mut both = cqs[SEND].budget.reserve(send.saturating_add(recv), action)?;
+            let mut both = cqs[SEND].capacity.reserve(send.saturating_add(recv), action)?;
             [both.split_off(send), both]
         } else {
-            [cqs[SEND].budget.reserve(send, action)?, cqs[RECV].budget.reserve(recv, action)?]
+            [cqs[SEND].capacity.reserve(send, action)?, cqs[RECV].capacity.reserve(recv, action)?]
         };
-        let srq = self.srq.as_ref().map(|srq| srq.join(&self.pd, &cqs[RECV], T::DATAGRAM)).transpose()?;
-        Ok((Parents { cqs, srq, pd: self.pd.clone() }, (shared::ledgers(&self.pd, T::TYPE, depths)?, reservations)))
+        let srq = self.srq.as_ref().map(|srq| srq.link(&self.pd, &cqs[RECV], T::DATAGRAM)).transpose()?;
+        Ok(Resources { cqs, srq, ledgers: shared::ledgers(&self.pd, T::TYPE, depths)?, reservations })
     }
 
-    /// Wraps a C queue pair in whatever state it is. After an error it is still the caller's.
-    ///
-    /// # Safety
-    /// `raw` is a live queue pair of this domain and these completion queues.
-    pub(crate) unsafe fn adopt(
+    /// Takes over a C queue pair in whatever state it is. After an error it is C's again.
+    pub(crate) fn adopt(&self, handle: QpHandle, cqs: [Arc<CqShared>; 2], with_ledgers: bool) -> Result<QpControl<T>> {
+        let (attr, settings, resources) = match self.inspect(&handle, cqs, with_ledgers) {
+            Ok(found) => found,
+            Err(error) => {
+                handle.release();
+                return Err(error);
+            }
+        };
+        let (shared, context) = (QpShared::new(handle, settings, resources), self.pd.context());
+        // The drivers of iWARP cards report a READ depth of 0 whatever it is.
+        let is_told = context.capabilities().protocol != Protocol::IWARP || context.quirks().announces_read_depth;
+        shared.resume(attr.qp_state, is_told.then_some(attr.max_rd_atomic));
+        Ok(QpControl::new(shared))
+    }
+
+    fn inspect(
         &self,
-        (raw, ownership): (NonNull<sys::ibv_qp>, Ownership),
+        handle: &QpHandle,
         cqs: [Arc<CqShared>; 2],
         with_ledgers: bool,
-    ) -> Result<QpControl<T>> {
-        let context = self.pd.context();
-        let (attr, init) = shared::query(context, raw.as_ptr(), T::TYPE)?;
-        // SAFETY: the caller's promise.
-        let (kind, srq) = unsafe { ((*raw.as_ptr()).qp_type, (*raw.as_ptr()).srq) };
-        if kind != T::TYPE || (with_ledgers && !srq.is_null()) {
+    ) -> Result<(sys::ibv_qp_attr, Settings, Resources)> {
+        if handle.kind != T::TYPE || (with_ledgers && handle.has_srq) {
             return Err(error!(InvalidInput, "the C queue pair is not a {} one with its own receive queue", T::NAME));
         }
+        let (context, (attr, init)) = (self.pd.context(), shared::query(handle)?);
         let (cap, port) = (init.cap, attr.port_num.max(1));
         let settings = Settings {
             send_depth: cap.max_send_wr,
@@ -166,20 +155,10 @@ impl<T: Transport> QpBuilder<T> {
             mtu: self.pd.context().port(port)?.mtu,
             ..self.checked()?
         };
-        let (parents, books) =
-            self.prepare(cqs, if with_ledgers { [cap.max_send_wr, cap.max_recv_wr] } else { [0; 2] })?;
-        // With `sq_sig_all`, mlx5 delivers the results of short READs in the completion queue too.
-        let scatters = [matches!(kind, sys::IBV_QPT_RC | sys::IBV_QPT_UC) && scatter_to_cqe::is_on(context); 2];
-        let created = Created { scatters, ..Created::plain(Object::adopt(raw, ownership)) };
-        // SAFETY: the caller's promise.
-        let shared = unsafe { QpShared::new(created, parents, settings, books) };
-        // The drivers of iWARP cards report a READ depth of 0 whatever it is.
-        let is_told = context.capabilities().protocol != Protocol::IWARP || context.quirks().announces_read_depth;
-        shared.resume(attr.qp_state, is_told.then_some(attr.max_rd_atomic));
-        Ok(QpControl::new(shared))
-    }
-
-    pub(crate) fn with_defaults(pd: &Pd) -> Self {
-        pd.qp().with_transport()
+        Ok((
+            attr,
+            settings,
+            self.resources(cqs, if with_ledgers { [cap.max_send_wr, cap.max_recv_wr] } else { [0; 2] })?,
+        ))
     }
 }

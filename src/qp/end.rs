@@ -4,46 +4,37 @@
 //! completion queues, make the C call, drain them again, and leave the ledgers to the pollers.
 
 use std::mem::ManuallyDrop;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 use std::time::Duration;
 
-use super::loan::Lease;
-use super::shared::{QpShared, RECV, SEND, State, ledgers};
-use crate::completion::cause::Cause;
-use crate::cq::budget::Reservation;
-use crate::cq::shared::{Fate, Notice};
+use super::shared::{QpShared, State, ledgers};
+use crate::completion::Cause;
+use crate::datapath::{RECV, SEND, lock_numbers};
 use crate::error::{Result, error};
-use crate::ledger::ring::Ledger;
+use crate::ledger::{Binding, Ledger, Notice, Progress, Reservation};
 use crate::memory::MwType;
 use crate::sys;
-use crate::util::lock;
+use crate::util::{lock, trace};
 
 /// How long a card is given to finish with the shared receive that a stopped queue pair was filling.
 const LAST_RECEIVE: Duration = Duration::from_secs(1);
 /// The same, once a wait on this device has been in vain: some drivers never send the event.
 const LAST_RECEIVE_UNANNOUNCED: Duration = Duration::from_millis(5);
 
-/// Keeps a new queue pair from getting the number of one whose entries are still to be drained, where the provider
-/// would take them for its own.
-pub(crate) fn lock_numbers(context: &crate::Context) -> Option<MutexGuard<'static, ()>> {
-    static NUMBERS: Mutex<()> = Mutex::new(());
-    context.quirks().stale_entries.then(|| lock(&NUMBERS))
-}
-
 impl QpShared {
     /// Closes the windows of these types that were lent through the queue pair, unless that cannot be stopped.
     ///
-    /// Dropping the result can run the program's code.
-    fn revoke_leases(&self, kinds: &[MwType], cause: Cause) -> Vec<Arc<Lease>> {
-        let leases: Vec<_> = lock(&self.state).leases.iter().filter_map(Weak::upgrade).collect();
-        for lease in leases.iter().filter(|lease| kinds.contains(&lease.kind())) {
+    /// Dropping the result can run the application's code.
+    fn revoke_windows(&self, kinds: &[MwType], cause: Cause) -> Vec<Arc<Binding>> {
+        let bindings: Vec<_> = lock(&self.state).bindings.iter().filter_map(Weak::upgrade).collect();
+        for binding in bindings.iter().filter(|binding| kinds.contains(&binding.kind)) {
             // A binding that is still queued must not run once its window's key is free for another.
             self.stop(cause);
             if lock(&self.state).is_stopped() {
-                lease.revoke();
+                binding.revoke();
             }
         }
-        leases
+        bindings
     }
 
     fn stop(&self, cause: Cause) {
@@ -54,12 +45,12 @@ impl QpShared {
     fn may_report(&self, state: &State, side: usize) -> bool {
         // Without a failure every completion retires its slot, so none is left if all are free.
         let ledger = &state.ledgers[side];
-        (ledger.depth() > 0 && (state.failure.is_some() || ledger.busy() > 0))
-            || (side == RECV && self.parents.srq.is_some())
+        (ledger.depth() > 0 && (state.failure.is_some() || ledger.in_flight() > 0))
+            || (side == RECV && self.srq.is_some())
     }
 
     fn drain(&self, sides: [bool; 2]) {
-        let cqs = &self.parents.cqs;
+        let cqs = &self.cqs;
         if sides[RECV] {
             cqs[RECV].drain();
         }
@@ -72,7 +63,7 @@ impl QpShared {
     /// receive that is. No lock may be held.
     fn await_last_receive(&self) {
         let (context, state) = (self.context(), lock(&self.state));
-        let may_hold_one = self.parents.srq.is_some() && state.has_received;
+        let may_hold_one = self.srq.is_some() && state.has_received;
         let stopped = state.is_stopped();
         drop(state);
         if may_hold_one && stopped && !context.quirks().keeps_completions {
@@ -86,14 +77,14 @@ impl QpShared {
     /// Takes the queue pair to RESET, and gives it new ledgers. Nobody may be posting.
     pub(crate) fn reset(self: &Arc<Self>) -> Result<()> {
         let context = self.context();
-        self.raw.refuse_forked("reset a queue pair")?;
+        self.handle.object().refuse_forked("reset a queue pair")?;
         self.stop(Cause::Reset);
-        drop(self.revoke_leases(&[MwType::One, MwType::Two], Cause::Reset));
+        drop(self.revoke_windows(&[MwType::One, MwType::Two], Cause::Reset));
         let old = lock(&self.state).ledgers.clone();
-        let fresh = ledgers(&self.parents.pd, self.kind, old.each_ref().map(|ledger| ledger.depth()))?;
+        let fresh = ledgers(self.pd(), self.kind, old.each_ref().map(|ledger| ledger.depth()))?;
         let reserve = |side: usize| {
             let action = format_args!("reset a queue pair before its flushed requests have been polled");
-            self.parents.cqs[side].budget.reserve(old[side].busy(), action)
+            self.cqs[side].capacity.reserve(old[side].in_flight(), action)
         };
         let reservations = [reserve(SEND)?, reserve(RECV)?];
         self.await_last_receive();
@@ -103,17 +94,18 @@ impl QpShared {
         self.drain(sides);
 
         let mut state = lock(&self.state);
-        self.dislodge_receive(&state, Cause::Reset);
+        self.recover_receive(&state, Cause::Reset);
         self.set_reset().map_err(|errno| context.failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
         state.begin_anew(fresh);
-        let leases = std::mem::take(&mut state.leases);
+        let bindings = std::mem::take(&mut state.bindings);
         context.hub().forget_last_request(self.raw().addr());
         drop(state);
         self.drain(sides);
         self.hand_over(old, reservations, sides);
         self.adopt_ledgers();
+        trace!(debug, qp = self.number, "queue pair reset");
         // They are still open if the device refused the error state.
-        leases.iter().filter_map(Weak::upgrade).for_each(|lease| lease.revoke());
+        bindings.iter().filter_map(Weak::upgrade).for_each(|binding| binding.revoke());
         Ok(())
     }
 
@@ -126,9 +118,9 @@ impl QpShared {
     fn hand_over(&self, ledgers: [Arc<Ledger>; 2], reservations: [Reservation; 2], sides: [bool; 2]) {
         for (side, (ledger, reservation)) in ledgers.into_iter().zip(reservations).enumerate() {
             if sides[side] {
-                let keep = Box::new((reservation, self.parents.srq.clone().filter(|_| side == RECV)));
-                let notice = Notice { fate: Fate::Stopped, ledger, qp_num: self.number, _keep: Some(keep) };
-                self.parents.cqs[side].notify(notice);
+                let (progress, qp_num, _reservation) = (Progress::Stopped, self.number, Some(reservation));
+                let _srq = self.srq.clone().filter(|_| side == RECV).map(|link| (link.reservation, link.srq as _));
+                self.cqs[side].notify(Notice { progress, ledger, qp_num, _reservation, _srq });
             }
         }
     }
@@ -137,10 +129,10 @@ impl QpShared {
     /// provider's deleting its entries.
     fn stop_for_good(&self, ledgers: &[Arc<Ledger>; 2], sides: [bool; 2]) {
         // The flushes must not overflow a queue that others use.
-        let cqs = &self.parents.cqs;
+        let cqs = &self.cqs;
         let has_room = |side: usize| {
             let reporting = ledgers.iter().zip(cqs).filter(|(_, cq)| Arc::ptr_eq(cq, &cqs[side]));
-            cqs[side].budget.has_room_for_flushes(reporting.map(|(ledger, _)| ledger.busy()).sum())
+            cqs[side].capacity.has_room_for_flushes(reporting.map(|(ledger, _)| ledger.in_flight()).sum())
         };
         // The rxe of Linux 6.1 flushes a half-filled shared receive, and forgets it if it is not stopped first.
         let may_lose_one = !self.context().quirks().keeps_completions || self.may_hold_receive(&lock(&self.state));
@@ -154,18 +146,18 @@ impl QpShared {
 
 impl Drop for QpShared {
     fn drop(&mut self) {
-        if self.raw.is_inherited() {
+        if self.handle.object().is_inherited() {
             // A batch that was polled before the fork may still name their slots.
             let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
-            return std::mem::forget((state.ledgers.clone(), self.parents.clone()));
+            return std::mem::forget((state.ledgers.clone(), self.cqs.clone(), self.srq.clone()));
         }
         // Kept to the end, so that a panic in a `Memory`'s drop cannot skip the destruction. Some devices cannot
         // destroy a queue pair that has a window of type 2. One of type 1 belongs to the domain, and stays open.
-        let _leases = self.revoke_leases(&[MwType::Two], Cause::Dropped);
-        let (context, ledgers) = (self.context(), lock(&self.state).ledgers.clone());
+        let _bindings = self.revoke_windows(&[MwType::Two], Cause::Dropped);
+        let (context, ledgers) = (self.context().clone(), lock(&self.state).ledgers.clone());
         // Leaked unless the end is reached. Reading events and draining can drop another queue, and so a `Memory` that
         // panics.
-        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.parents.clone()));
+        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.cqs.clone(), self.srq.clone()));
         let sides = || [SEND, RECV].map(|side| self.may_report(&lock(&self.state), side));
         self.stop_for_good(&ledgers, sides());
         self.await_last_receive();
@@ -174,22 +166,23 @@ impl Drop for QpShared {
 
         context.hub().unwatch(self.raw().addr());
         let mut state = lock(&self.state);
-        self.dislodge_receive(&state, Cause::Dropped);
-        for (gid, lid) in state.groups.drain(..) {
-            // SAFETY: the queue pair is alive. If this fails so does the destruction, which is handled.
-            unsafe { sys::ibv_detach_mcast(self.raw(), &gid.to_c(), lid) };
+        self.recover_receive(&state, Cause::Dropped);
+        for group in state.groups.drain(..) {
+            // If this fails so does the destruction, which is handled.
+            let _ = self.handle.set_member(group, false);
         }
-        let numbers = lock_numbers(context);
-        // SAFETY: both halves and every other user hold this, so none is left.
-        if !context.destroy(&self.raw, |raw| unsafe { (self.destroy)(raw) }) {
+        let numbers = lock_numbers(&context);
+        if !self.handle.destroy() {
+            trace!(error, qp = self.number, "queue pair cannot be destroyed, so its buffers are leaked");
             let reservations = state.reservations.each_mut().map(|all| all.split_off(u32::MAX));
             return std::mem::forget(reservations);
         }
         // The provider of a removed device has deleted nothing, so this is before any region is let go.
         self.drain(sides);
         drop(numbers);
-        let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].busy()));
+        let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].in_flight()));
         drop(state);
+        trace!(debug, qp = self.number, "queue pair destroyed");
         self.hand_over(ledgers, reservations, sides);
         drop(ManuallyDrop::into_inner(in_use));
         self.attachments.set_ledgers(Vec::new());

@@ -5,8 +5,7 @@ use std::net::IpAddr;
 use super::attr::{QpAttr, QpState};
 use super::control::QpControl;
 use super::path::AhAttr;
-pub(crate) use super::path::ChosenGid;
-use super::transition::attributes_of;
+use super::settings::attributes_of;
 use crate::device::{Features, Gid, GidIdentity, Mtu};
 use crate::error::{Result, error};
 use crate::request::{Connected, Transport};
@@ -158,7 +157,7 @@ impl<T: Transport> QpControl<T> {
 
     fn own_gid(&self, peer: Option<IpAddr>) -> Result<GidIdentity> {
         let shared = self.shared();
-        let (psn, mut chosen) = (shared.psn(), lock(&shared.chosen_gid.0));
+        let (psn, mut chosen) = (shared.psn(), lock(&shared.chosen_gid));
         if let Some((_, gid)) = chosen.filter(|&(made_for, _)| made_for == psn && self.has_one_gid()) {
             return Ok(gid);
         }

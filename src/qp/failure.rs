@@ -1,44 +1,42 @@
 //! A queue pair's failure: stopping the device, keeping the first cause, and telling the pollers.
 
+use std::sync::Arc;
+
 use super::attr::QpState;
-use super::shared::{QpShared, State, WeakQp};
-use crate::completion::cause::Cause;
-use crate::completion::{Op, Status};
-use crate::cq::shared::{Fate, Notice};
+use super::shared::{Failure, QpShared, State, WeakQp};
+use crate::completion::{Cause, Cqe, Op, Status};
 use crate::device::{DeviceEventKind, Protocol, Watcher};
 use crate::error::{Error, ErrorKind, error};
+use crate::ledger::{Ledger, Notice, Owner, PostFailure, Progress, QueuePair};
 use crate::sys;
-use crate::util::{check, lock};
-
-pub(crate) struct Failure {
-    cause: Cause,
-    pub(crate) error: Error,
-    /// The device has taken the move to the error state, or has failed altogether.
-    pub(crate) stopped: bool,
-}
+use crate::util::{lock, trace};
 
 impl WeakQp {
     /// Fails the queue pair because its connection has ended.
     pub(crate) fn fail(&self, error: impl FnOnce() -> Error) {
         if let Some(qp) = self.qp.upgrade() {
-            qp.fail_in(Some(self.epoch), Cause::Connection, error);
-        }
-    }
-
-    /// A request for `op` has completed with an error.
-    pub(crate) fn request_failed(&self, op: Op, wc: &sys::ibv_wc) {
-        let (Some(qp), status) = (self.qp.upgrade(), Status(wc.status)) else { return };
-        // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps going.
-        let is_long_datagram = (qp.kind, op, status) == (sys::IBV_QPT_UD, Op::Recv, Status::LOCAL_LENGTH);
-        if status == Status::FLUSHED {
-            qp.fail_in(Some(self.epoch), Cause::Unknown, || unexplained(&qp));
-        } else if !(is_long_datagram && qp.device_state() == Some(QpState::READY_TO_SEND)) {
-            qp.fail_in(Some(self.epoch), Cause::Request(status), || status.error(op, wc.qp_num, wc.vendor_err));
+            qp.fail_if(|state| state.epoch == self.epoch, Cause::Connection, error);
         }
     }
 }
 
-pub(crate) fn unexplained(qp: &QpShared) -> Error {
+impl Owner for QpShared {
+    fn request_failed(&self, ledger: &Ledger, op: Op, entry: &mut Cqe) -> Option<Arc<Ledger>> {
+        // A reset gives the queue pair new ledgers.
+        let is_current = |state: &State| state.ledgers.iter().any(|current| std::ptr::eq(&**current, ledger));
+        let status = Status(entry.status);
+        // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps going.
+        let is_long_datagram = (self.kind, op, status) == (sys::IBV_QPT_UD, Op::Recv, Status::LOCAL_LENGTH);
+        if status == Status::FLUSHED {
+            self.fail_if(is_current, Cause::Unknown, || unexplained(self));
+        } else if !(is_long_datagram && self.device_state() == Some(QpState::READY_TO_SEND)) {
+            self.fail_if(is_current, Cause::Request(status), || status.error(op, entry.qp_num, entry.vendor_error));
+        }
+        None
+    }
+}
+
+fn unexplained(qp: &QpShared) -> Error {
     error!(
         QpFailed,
         "{} stopped queue pair {} and has given no reason yet (most likely the connection ended, the peer broke access \
@@ -50,21 +48,28 @@ pub(crate) fn unexplained(qp: &QpShared) -> Error {
 
 impl QpShared {
     pub(crate) fn fail(&self, cause: Cause, error: impl FnOnce() -> Error) {
-        self.fail_in(None, cause, error);
+        self.fail_if(|_| true, cause, error);
     }
 
-    /// Does nothing if the queue pair has been reset since `epoch`.
-    fn fail_in(&self, epoch: Option<u64>, cause: Cause, error: impl FnOnce() -> Error) {
-        if self.raw.is_forked() {
+    /// Does nothing unless the failure `is_current`, which one from before a reset is not.
+    fn fail_if(&self, is_current: impl FnOnce(&State) -> bool, cause: Cause, error: impl FnOnce() -> Error) {
+        if self.handle.object().is_forked() {
             return;
         }
         let mut state = lock(&self.state);
-        if epoch.is_some_and(|epoch| epoch != state.epoch) {
+        if !is_current(&state) {
             return;
         }
         let stopped = state.is_stopped();
         if state.failure.as_ref().is_none_or(|first| first.cause == Cause::Unknown && cause.explains_a_flush()) {
-            state.failure = Some(Failure { cause, error: error(), stopped });
+            let error = error();
+            match cause {
+                Cause::Request(_) | Cause::Event(_) | Cause::Post => {
+                    trace!(warn, qp = self.number, %error, "queue pair failed")
+                }
+                _ => trace!(debug, qp = self.number, %error, "queue pair stopped"),
+            }
+            state.failure = Some(Failure { cause, error, stopped });
             state.ledgers.iter().for_each(|ledger| ledger.close(cause));
         }
         if !stopped && self.flush(&mut state) == Err(libc::EIO) {
@@ -82,48 +87,12 @@ impl QpShared {
         let is_dead = context.hub().has_failed();
         self.set_state(sys::IBV_QPS_ERR).or_else(|errno| if is_dead { Ok(()) } else { Err(errno) })?;
         failure.stopped = true;
-        let fate = if is_dead || context.quirks().stops_without_flushing { Fate::Stopped } else { Fate::Flushing };
-        for (ledger, cq) in state.ledgers.iter().zip(&self.parents.cqs).filter(|(ledger, _)| ledger.depth() > 0) {
-            cq.notify(Notice { fate, ledger: ledger.clone(), qp_num: self.number, _keep: None });
+        let flushes = !(is_dead || context.quirks().stops_without_flushing);
+        let progress = if flushes { Progress::Flushing } else { Progress::Stopped };
+        for (ledger, cq) in state.ledgers.iter().zip(&self.cqs).filter(|(ledger, _)| ledger.depth() > 0) {
+            cq.notify(Notice { progress, ledger: ledger.clone(), qp_num: self.number, _reservation: None, _srq: None });
         }
         Ok(())
-    }
-
-    /// For a request that was posted as the queue pair failed. Neither siw nor, for a receive, rxe flushes it, and only
-    /// a notice brings back an unsignalled one. A batch finds the gate closed before the connection too.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn flush_again(&self) {
-        if !self.raw.is_forked() {
-            let _ = self.flush(&mut lock(&self.state));
-        }
-    }
-
-    /// The provider failed a post, and the request stays in the ledger.
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn post_failed(&self, code: i32, call: &str) {
-        let errno = check(code).err().unwrap_or(0);
-        self.fail(Cause::Post, || self.context().failed(errno, call, "post a request"));
-        self.flush_again();
-    }
-
-    /// The error for a request that the provider has refused, although the crate had checked it.
-    ///
-    /// cxgb4's and erdma's refuse whatever is posted once the peer has closed the connection, with a bare error number.
-    #[cold]
-    pub(crate) fn refused(&self, op: Op, errno: i32, call: &str) -> Error {
-        let is_iwarp = self.context().capabilities().protocol == Protocol::IWARP;
-        match self.device_state() {
-            Some(QpState::ERROR | QpState::SEND_ERROR) => self.fail(Cause::Unknown, || unexplained(self)),
-            // This is what iWARP calls a connection that is closing.
-            Some(QpState::DRAINING) if is_iwarp => self.fail(Cause::Unknown, || unexplained(self)),
-            _ => {}
-        }
-        match self.failure() {
-            Some(cause) => self.has_failed(op, &cause),
-            None => self.context().failed(errno, call, format_args!("post {op}")),
-        }
     }
 
     fn device_state(&self) -> Option<QpState> {
@@ -141,10 +110,42 @@ impl QpShared {
         known().map(|(_, error)| error)
     }
 
-    /// Why a queue of this `depth` admits no request.
-    #[cold]
-    pub(crate) fn closed(&self, op: Op, depth: u32) -> Error {
-        if let Err(error) = self.raw.refuse_forked(format_args!("post {op}")) {
+    fn has_failed(&self, op: Op, cause: &Error) -> Error {
+        cause.retold(ErrorKind::QpFailed, format!("cannot post {op}: queue pair {} has failed: {cause}", self.number))
+    }
+}
+
+impl QueuePair for QpShared {
+    /// For a request that was posted as the queue pair failed. Neither siw nor, for a receive, rxe flushes it, and only
+    /// a notice brings back an unsignalled one. A batch finds the queue closed before the connection too.
+    fn flush_again(&self) {
+        if !self.handle.object().is_forked() {
+            let _ = self.flush(&mut lock(&self.state));
+        }
+    }
+
+    fn post_failed(&self, PostFailure { errno, call, .. }: PostFailure) {
+        self.fail(Cause::Post, || self.context().failed(errno, call, "post a request"));
+        self.flush_again();
+    }
+
+    /// cxgb4's and erdma's providers refuse whatever is posted once the peer has closed the connection, with a bare error number.
+    fn refused(&self, op: Op, PostFailure { errno, call, .. }: PostFailure) -> Error {
+        let is_iwarp = self.context().capabilities().protocol == Protocol::IWARP;
+        match self.device_state() {
+            Some(QpState::ERROR | QpState::SEND_ERROR) => self.fail(Cause::Unknown, || unexplained(self)),
+            // This is what iWARP calls a connection that is closing.
+            Some(QpState::DRAINING) if is_iwarp => self.fail(Cause::Unknown, || unexplained(self)),
+            _ => {}
+        }
+        match self.failure() {
+            Some(cause) => self.has_failed(op, &cause),
+            None => self.context().failed(errno, call, format_args!("post {op}")),
+        }
+    }
+
+    fn closed(&self, op: Op, depth: u32) -> Error {
+        if let Err(error) = self.handle.object().refuse_forked(format_args!("post {op}")) {
             return error;
         }
         match (op, self.failure()) {
@@ -160,10 +161,6 @@ impl QpShared {
                 self.number
             ),
         }
-    }
-
-    fn has_failed(&self, op: Op, cause: &Error) -> Error {
-        cause.retold(ErrorKind::QpFailed, format!("cannot post {op}: queue pair {} has failed: {cause}", self.number))
     }
 }
 

@@ -1,108 +1,38 @@
 //! Queue pairs.
 
 use std::ops::Deref;
-use std::ptr::NonNull;
 
-use super::batch::Batch;
-use super::builder::QpBuilder;
 use super::control::QpControl;
-use super::recv::RecvQueue;
-use super::send::{SendQueue, short_forms};
-use super::shared::{RECV, SEND};
-use crate::completion::Fields;
-use crate::cq::Cq;
+use super::halves::{RecvQueue, SendQueue};
+use super::posting::{receiving, sending};
 use crate::device::Features;
 use crate::error::{Refused, Result, error};
-use crate::memory::Pd;
-use crate::request::{Carries, Gather, PostError, Reliable, Request, Scatter, Transport};
-use crate::sys;
-use crate::util::{Ownership, debug_as, lock};
+use crate::request::{Reliable, Transport};
+use crate::util::debug_as;
 
-/// A send queue and a receive queue; from [`Pd::qp`]. It derefs to [`QpControl`], which connects and inspects it.
+/// A queue pair: a send queue and a receive queue. Build one with [`Pd::qp`](crate::Pd::qp). It derefs to
+/// [`QpControl`], which connects and inspects it.
 ///
-/// The buffers of every request that is accepted come back in exactly one completion. That holds also when the queue
-/// pair fails, or is reset or dropped: a request that had finished keeps its result, and any other is reported as
-/// flushed. The device has stopped using their memory when the drop or the reset returns.
+/// Posting moves a work request's buffers into the queue, and they come back in exactly one completion. That holds even
+/// if the queue pair fails, or you reset or drop it: a request that had finished keeps its result, and any other
+/// completes as flushed. By the time a drop or a reset returns, the device has stopped using the buffers.
 #[doc(alias("ibv_qp", "ibv_qp_ex", "ibv_destroy_qp", "rdma_destroy_qp"))]
 #[doc(alias = "ibv_qp_to_qp_ex")]
 pub struct Qp<T: Transport = Reliable> {
-    pub(crate) send: SendQueue<T>,
-    recv: RecvQueue<T>,
+    pub(super) send: SendQueue<T>,
+    pub(super) recv: RecvQueue<T>,
 }
+
+sending!(Qp, send);
+receiving!(Qp, recv);
 
 impl<T: Transport> Qp<T> {
     pub(crate) fn new(control: QpControl<T>) -> Self {
-        let ledgers = lock(&control.shared().state).ledgers.clone();
-        let recv = RecvQueue::new(QpControl::new(control.shared().clone()), ledgers[RECV].clone());
-        Self { send: SendQueue::new(control, ledgers[SEND].clone()), recv }
+        Self { recv: RecvQueue::new(QpControl::new(control.shared().clone())), send: SendQueue::new(control) }
     }
 
-    /// Takes over a queue pair that C code made, connected or not. All its requests will be signalled.
-    ///
-    /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if its transport is not `T` or it has a shared receive queue;
-    /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall). It is still the caller's then.
-    ///
-    /// # Safety
-    /// `raw` is a queue pair of `pd` that reports to these completion queues, has never had a request posted, and is
-    /// not in a thread domain. From now on only this crate uses and destroys it. On mlx5, one that takes receives of
-    /// more than one segment was made with `MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE`, or its peer sends no message
-    /// that is longer than its receive: the provider would copy the rest to the segments of an earlier one.
-    pub unsafe fn from_raw<A: Fields, B: Fields>(
-        pd: &Pd,
-        raw: NonNull<sys::ibv_qp>,
-        send_cq: &Cq<A>,
-        recv_cq: &Cq<B>,
-    ) -> Result<Self> {
-        let cqs = [send_cq.shared.clone(), recv_cq.shared.clone()];
-        // SAFETY: the caller's promise.
-        unsafe { QpBuilder::with_defaults(pd).adopt((raw, Ownership::Owned), cqs, true) }.map(Self::new)
-    }
-
-    /// Offers memory for the next message; see [`RecvQueue::recv`].
-    ///
-    /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias("ibv_post_recv", "rdma_post_recv", "rdma_post_recvv"))]
-    pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        self.recv.recv(into, token)
-    }
-
-    short_forms!();
-
-    /// Posts a request with options; see [`SendQueue::post`].
-    ///
-    /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias = "ibv_post_send")]
-    pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
-    where
-        T: Carries<O>,
-    {
-        self.send.post(request)
-    }
-
-    /// Posts several requests with one doorbell; see [`SendQueue::batch`].
-    ///
-    /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias("ibv_wr_start", "ibv_wr_complete", "ibv_post_send"))]
-    pub fn batch<'data, R>(
-        &mut self,
-        fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
-    ) -> Result<R, PostError> {
-        self.send.batch(fill)
-    }
-
-    /// How many requests of the send queue have not been handed back; see [`SendQueue::in_flight`].
-    pub fn in_flight(&self) -> u32 {
-        self.send.in_flight()
-    }
-
-    /// Separates the halves, for different threads. The queue pair lives until both are dropped.
+    /// Separates the send queue from the receive queue, so that different threads can post to them.
+    /// The queue pair lives until both are dropped.
     pub fn split(self) -> (SendQueue<T>, RecvQueue<T>) {
         (self.send, self.recv)
     }
@@ -121,13 +51,15 @@ impl<T: Transport> Qp<T> {
         Ok(Self { send, recv })
     }
 
-    /// Makes the queue pair as it was when built, to connect it anew. Requests in flight complete as flushed, the
-    /// windows that were lent through it close, and its attachments stay. Its [`endpoint`](QpControl::endpoint) has a new sequence number, so give
-    /// that to the peer again.
+    /// Returns the queue pair to the state in which it was built, so that you can connect it again.
     ///
-    /// It keeps its number, which rdma_cm on the peer's machine remembers while the earlier connection is open and for
-    /// some seconds after. Until then a [`CmId`](crate::CmId) that connects it to that machine is
-    /// [`Rejected`](crate::ErrorKind::Rejected) as stale, unseen by the listener. So with rdma_cm, build a new one.
+    /// Work requests in flight complete as flushed, the memory windows that were lent through it close, and its
+    /// attachments stay. Its [`endpoint`](QpControl::endpoint) gets a new sequence number, so send that to the peer
+    /// again.
+    ///
+    /// With rdma_cm, build a new queue pair instead. A reset keeps the queue pair's number, which the peer's machine
+    /// remembers until some seconds after the earlier connection has closed. Until then it rejects a
+    /// [`CmId`](crate::CmId) that connects with that number as stale, and its listener sees nothing.
     ///
     /// # Errors
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP and on Intel's cards, where nothing changes;

@@ -1,8 +1,6 @@
 //! Paths from a local port to a remote one.
 
-use std::sync::Mutex;
-
-use crate::device::{Context, Gid, GidIdentity, GidType};
+use crate::device::{Context, Gid, GidType};
 use crate::error::{Result, error};
 use crate::sys;
 use crate::util::c_enum;
@@ -111,8 +109,3 @@ impl AhAttr {
         Ok(attr)
     }
 }
-
-/// The GID that a queue pair has chosen, with the first packet sequence number of the connection that it is for. A
-/// reset changes that number, and so frees the choice.
-#[derive(Default)]
-pub(crate) struct ChosenGid(pub(super) Mutex<Option<(u32, GidIdentity)>>);

@@ -1,9 +1,10 @@
-//! A queue pair's settings, and how times are encoded for the device.
+//! A queue pair's settings, which attributes each transport has, and how times are encoded for the device.
 
 use std::time::Duration;
 
 use crate::device::Mtu;
 use crate::memory::Access;
+use crate::sys::*;
 
 /// What a [`QpBuilder`](crate::QpBuilder) collects, and its queue pair keeps for connecting.
 #[derive(Clone, Copy, Debug)]
@@ -28,6 +29,19 @@ pub(crate) struct Settings {
     pub(crate) service_level: u8,
     pub(crate) traffic_class: u8,
     pub(crate) qkey: u32,
+}
+
+/// The attributes that a transport has at all.
+pub(crate) fn attributes_of(kind: u32) -> u32 {
+    const COMMON: u32 = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_SQ_PSN;
+    match kind {
+        IBV_QPT_UD => COMMON | IBV_QP_QKEY,
+        IBV_QPT_UC => COMMON | IBV_QP_ACCESS_FLAGS | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
+        IBV_QPT_XRC_SEND => !(IBV_QP_QKEY | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
+        IBV_QPT_XRC_RECV => !(IBV_QP_QKEY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY),
+        IBV_QPT_RAW_PACKET => IBV_QP_PORT,
+        _ => !IBV_QP_QKEY,
+    }
 }
 
 /// The time that an acknowledgement timeout's code stands for; 0 is forever.

@@ -1,108 +1,81 @@
 //! The part of a queue pair that its halves share: the C object, its state, and which of its queues are open.
 
 use std::hash::{BuildHasher, RandomState};
-use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
-use super::attr::QpState;
-use super::failure::Failure;
-use super::loan::Lease;
-use super::recv::PostRecv;
-use super::send::PostSend;
-use super::settings::Settings;
-use super::srq::shared::Seat;
-use super::transition::attributes_of;
-use crate::completion::cause::Cause;
-use crate::cq::budget::Reservation;
-use crate::cq::shared::CqShared;
-use crate::device::{Context, Gid};
+use super::settings::{Settings, attributes_of};
+use super::srq::SrqLink;
+use crate::completion::Cause;
+use crate::datapath::{CqShared, QpHandle, RECV, SEND};
+use crate::device::{Context, Gid, GidIdentity};
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::ledger::ring::{Ledger, Owner};
-use crate::memory::{Access, GRH_LEN, Pd};
-use crate::request::admit::Rules;
-use crate::request::attach::Attachments;
+use crate::ledger::{Attachments, Binding, Ledger, Reservation};
+use crate::memory::Pd;
+use crate::request::Limits;
 use crate::sys;
-use crate::util::{InChild, Object, check, lock};
-
-/// Indexes what a queue pair has two of.
-pub(crate) const SEND: usize = 0;
-pub(crate) const RECV: usize = 1;
-
-/// A C queue pair, and what has to be known of its creation.
-pub(crate) struct Created {
-    pub(crate) raw: Object<sys::ibv_qp>,
-    /// It has every `ibv_wr_*` operation of its transport.
-    pub(crate) wr_api: bool,
-    /// For each queue: the provider copies what arrives with the processor. See `scatter_to_cqe.rs`.
-    pub(crate) scatters: [bool; 2],
-    pub(crate) destroy: DestroyQp,
-}
-
-pub(crate) type DestroyQp = unsafe extern "C" fn(*mut sys::ibv_qp) -> i32;
-
-impl Created {
-    /// One without `ibv_wr_*` or scatter-to-CQE.
-    pub(crate) fn plain(raw: Object<sys::ibv_qp>) -> Self {
-        Self { raw, wr_api: false, scatters: [false; 2], destroy: sys::ibv_destroy_qp }
-    }
-}
+use crate::util::{InChild, lock, trace};
 
 pub(crate) struct QpShared {
-    pub(crate) raw: Object<sys::ibv_qp>,
-    wr_api: bool,
-    scatters: [bool; 2],
-    pub(crate) destroy: DestroyQp,
+    /// Comes first, so that it lets go of its parents before the fields below do.
+    pub(crate) handle: QpHandle,
     pub(crate) number: u32,
     /// The `IBV_QPT_*` value.
     pub(crate) kind: u32,
     pub(crate) settings: Settings,
-    pub(crate) chosen_gid: super::endpoint::ChosenGid,
+    /// The local GID, and the first sequence number of the connection that it was chosen for. A reset changes that
+    /// number, and so frees the choice.
+    pub(super) chosen_gid: Mutex<Option<(u32, GidIdentity)>>,
     /// Where [`psn`](Self::psn) starts.
     psn_seed: u32,
-    can_read: AtomicBool,
-    pub(crate) attachments: Arc<Attachments>,
-    pub(crate) state: Mutex<State>,
-    pub(crate) parents: Parents,
+    pub(super) can_read: Arc<AtomicBool>,
+    pub(super) attachments: Arc<Attachments>,
+    pub(super) state: Mutex<State>,
+    pub(super) cqs: [Arc<CqShared>; 2],
+    pub(super) srq: Option<SrqLink>,
 }
 
-/// What must outlive the C object.
-#[derive(Clone)]
-pub(crate) struct Parents {
-    pub(crate) cqs: [Arc<CqShared>; 2],
-    /// The shared receive queue, and its place in the completion queue.
-    pub(crate) srq: Option<Arc<Seat>>,
-    pub(crate) pd: Pd,
+/// What a queue pair needs besides its C object. All of it is made first, since any of it can fail.
+pub(super) struct Resources {
+    pub(super) cqs: [Arc<CqShared>; 2],
+    pub(super) srq: Option<SrqLink>,
+    pub(super) ledgers: [Arc<Ledger>; 2],
+    /// The ledgers' entries in the completion queues.
+    pub(super) reservations: [Reservation; 2],
 }
 
-/// The ledgers of a queue pair, and their entries in its completion queues.
-pub(crate) type Books = ([Arc<Ledger>; 2], [Reservation; 2]);
+pub(super) struct Failure {
+    pub(super) cause: Cause,
+    pub(super) error: Error,
+    /// The device has taken the move to the error state, or has failed altogether.
+    pub(super) stopped: bool,
+}
 
-pub(crate) struct State {
+pub(super) struct State {
     /// Counts resets, after which the queue pair is as good as another one.
-    pub(crate) epoch: u64,
-    pub(crate) failure: Option<Failure>,
+    pub(super) epoch: u64,
+    pub(super) failure: Option<Failure>,
     /// It has been ready to receive.
-    pub(crate) has_received: bool,
+    pub(super) has_received: bool,
     /// It is connected, or an identifier is connecting it.
     claimed: bool,
-    pub(crate) ledgers: [Arc<Ledger>; 2],
-    /// Closes their gates in a forked child.
+    pub(super) ledgers: [Arc<Ledger>; 2],
+    /// Closes the ledgers in a forked child.
     in_child: Option<InChild>,
-    pub(crate) reservations: [Reservation; 2],
-    pub(crate) groups: Vec<(Gid, u16)>,
+    pub(super) reservations: [Reservation; 2],
+    pub(super) groups: Vec<(Gid, u16)>,
     /// The windows that were lent through it, and may be open.
-    pub(crate) leases: Vec<Weak<Lease>>,
+    pub(super) bindings: Vec<Weak<Binding>>,
 }
 
 impl State {
     /// Whether the queue pair has failed, and the device is known to run none of its requests.
-    pub(crate) fn is_stopped(&self) -> bool {
+    pub(super) fn is_stopped(&self) -> bool {
         self.failure.as_ref().is_some_and(|failure| failure.stopped)
     }
 
     /// The queue pair has been reset.
-    pub(crate) fn begin_anew(&mut self, ledgers: [Arc<Ledger>; 2]) {
+    pub(super) fn begin_anew(&mut self, ledgers: [Arc<Ledger>; 2]) {
         (self.epoch, self.ledgers, self.failure) = (self.epoch + 1, ledgers, None);
         (self.claimed, self.has_received) = (false, false);
     }
@@ -122,28 +95,21 @@ impl WeakQp {
 }
 
 /// Closed ledgers of these depths.
-pub(crate) fn ledgers(pd: &Pd, kind: u32, depths: [u32; 2]) -> Result<[Arc<Ledger>; 2]> {
+pub(super) fn ledgers(pd: &Pd, kind: u32, depths: [u32; 2]) -> Result<[Arc<Ledger>; 2]> {
     let datagrams = kind == sys::IBV_QPT_UD && depths[RECV] > 0;
-    Ok([Ledger::new(depths[SEND], None, 0), receive_ledger(pd, depths[RECV], datagrams, 0)?])
+    Ok([Ledger::new(depths[SEND]), Ledger::for_receives(pd, depths[RECV], datagrams, 0)?])
 }
 
-/// Each slot can keep a list of `kept_sges` segments.
-pub(crate) fn receive_ledger(pd: &Pd, depth: u32, datagrams: bool, kept_sges: u32) -> Result<Arc<Ledger>> {
-    let headers = datagrams.then(|| pd.alloc_shared((depth as usize + 1) * GRH_LEN, Access::empty()));
-    Ok(Ledger::new(depth, headers.transpose()?, kept_sges))
+impl AsRef<QpHandle> for QpShared {
+    fn as_ref(&self) -> &QpHandle {
+        &self.handle
+    }
 }
 
 impl QpShared {
-    /// # Safety
-    /// `raw` is a live queue pair of `parents` with no request outstanding, created with at least `settings`.
-    pub(crate) unsafe fn new(
-        Created { raw, wr_api, scatters, destroy }: Created,
-        parents: Parents,
-        settings: Settings,
-        (ledgers, reservations): Books,
-    ) -> Arc<Self> {
-        // SAFETY: the caller's promise.
-        let (number, kind) = unsafe { ((*raw.get()).qp_num, (*raw.get()).qp_type) };
+    /// `handle` has no request outstanding, and was created on these `resources` with at least these `settings`.
+    pub(super) fn new(handle: QpHandle, settings: Settings, resources: Resources) -> Arc<Self> {
+        let (Resources { cqs, srq, ledgers, reservations }, number) = (resources, handle.number);
         let state = State {
             epoch: 0,
             failure: None,
@@ -153,38 +119,37 @@ impl QpShared {
             in_child: None,
             reservations,
             groups: Vec::new(),
-            leases: Vec::new(),
+            bindings: Vec::new(),
         };
         let shared = Arc::new(Self {
-            raw,
-            wr_api,
-            scatters,
-            destroy,
             number,
-            kind,
+            kind: handle.kind,
+            handle,
             settings,
             chosen_gid: Default::default(),
             psn_seed: RandomState::new().hash_one(number) as u32,
-            can_read: AtomicBool::new(false),
+            can_read: Arc::default(),
             attachments: Attachments::new(),
             state: Mutex::new(state),
-            parents,
+            cqs,
+            srq,
         });
         shared.context().hub().watch(shared.raw().addr(), Arc::<Self>::downgrade(&shared));
         shared.adopt_ledgers();
+        trace!(debug, device = shared.context().name(), qp = number, "queue pair created");
         shared
     }
 
-    pub(crate) fn adopt_ledgers(self: &Arc<Self>) {
-        let (link, ledgers) = (self.link(), lock(&self.state).ledgers.clone());
+    pub(super) fn adopt_ledgers(self: &Arc<Self>) {
+        let ledgers = lock(&self.state).ledgers.clone();
         for ledger in &ledgers {
-            ledger.owner.get_or_init(|| Owner::Qp(link.clone()));
+            ledger.set_owner(Arc::<Self>::downgrade(self));
         }
-        if let Some(seat) = &self.parents.srq {
-            seat.enrol(self.number, &ledgers[RECV]);
+        if let Some(link) = &self.srq {
+            link.srq.add_consumer(self.number, &ledgers[RECV]);
         }
-        let gates = ledgers.clone();
-        let in_child = InChild::new(move || gates.iter().for_each(|ledger| ledger.set_gate(0)));
+        let inherited = ledgers.clone();
+        let in_child = InChild::new(move || inherited.iter().for_each(|ledger| ledger.admit(0)));
         let _earlier = lock(&self.state).in_child.replace(in_child);
         self.can_read.store(self.settings.read_depth > 0, Ordering::Relaxed);
         self.attachments.set_ledgers(ledgers.into());
@@ -213,100 +178,68 @@ impl QpShared {
         self.link()
     }
 
+    pub(crate) fn pd(&self) -> &Pd {
+        self.handle.pd()
+    }
+
     pub(crate) fn context(&self) -> &Context {
-        self.parents.pd.context()
+        self.pd().context()
     }
 
     pub(crate) fn has_srq(&self) -> bool {
-        // SAFETY: the queue pair is alive, and the field never changes.
-        !unsafe { (*self.raw()).srq }.is_null()
+        self.handle.has_srq
     }
 
-    #[inline]
     pub(crate) fn raw(&self) -> *mut sys::ibv_qp {
-        self.raw.get()
+        self.handle.as_ptr()
     }
 
-    pub(crate) fn raw_ex(&self) -> *mut sys::ibv_qp_ex {
-        // SAFETY: the queue pair is alive.
-        if self.wr_api { unsafe { sys::ibv_qp_to_qp_ex(self.raw()) } } else { null_mut() }
-    }
-
-    /// The provider's function, which the header's `ibv_post_send` looks up on every call.
-    pub(crate) fn post_send(&self) -> PostSend {
-        // SAFETY: the table is filled when the context is opened.
-        unsafe { (*self.context().as_raw()).ops.post_send }.unwrap_or(sys::ibv_post_send)
-    }
-
-    pub(crate) fn post_recv(&self) -> PostRecv {
-        // SAFETY: as in `post_send`.
-        unsafe { (*self.context().as_raw()).ops.post_recv }.unwrap_or(sys::ibv_post_recv)
-    }
-
-    pub(crate) fn send_rules(&self) -> Rules {
-        let (limits, Settings { max_send_sge, max_inline, mtu, .. }) = (self.context().capabilities(), self.settings);
-        Rules {
-            max_read_sge: max_send_sge.min(limits.max_sge_rd),
+    pub(super) fn send_limits(&self) -> Limits {
+        let (device, Settings { max_send_sge, max_inline, mtu, .. }) = (self.context().capabilities(), self.settings);
+        Limits {
+            max_read_sge: max_send_sge.min(device.max_sge_rd),
             max_inline: max_inline.unwrap_or(0),
-            max_len: if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { limits.max_message },
+            max_len: if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { device.max_message },
             host_sources: self.kind == sys::IBV_QPT_RAW_PACKET,
-            ..Rules::for_receives(&self.parents.pd, &self.attachments, max_send_sge, self.scatters[SEND])
+            ..Limits::for_receives(self.pd(), &self.attachments, max_send_sge, false)
         }
     }
 
-    pub(crate) fn recv_rules(&self) -> Rules {
-        Rules::for_receives(&self.parents.pd, &self.attachments, self.settings.max_recv_sge, self.scatters[RECV])
-    }
-
-    #[inline]
-    pub(crate) fn can_read(&self) -> bool {
-        self.can_read.load(Ordering::Relaxed)
-    }
-
-    pub(crate) fn set_state(&self, qp_state: u32) -> Result<(), i32> {
-        self.modify_raw(&sys::ibv_qp_attr { qp_state, ..Default::default() }, sys::IBV_QP_STATE)
-    }
-
-    pub(crate) fn modify_raw(&self, attr: &sys::ibv_qp_attr, mask: u32) -> Result<(), i32> {
-        if self.raw.is_inherited() {
-            return Err(libc::EPERM);
-        }
-        // SAFETY: the queue pair is alive.
-        check(unsafe { sys::ibv_modify_qp(self.raw(), &mut { *attr }, mask as i32) })
+    pub(super) fn set_state(&self, qp_state: u32) -> Result<(), i32> {
+        self.handle.modify(&sys::ibv_qp_attr { qp_state, ..Default::default() }, sys::IBV_QP_STATE)
     }
 
     /// Modifies a queue pair that has not failed, to any state but RESET and ERR. `explain` words a refusal.
     pub(crate) fn modify(&self, attr: &sys::ibv_qp_attr, mask: u32, explain: impl FnOnce(i32) -> Error) -> Result<()> {
-        self.raw.refuse_forked("change a queue pair")?;
+        self.handle.object().refuse_forked("change a queue pair")?;
         let mut state = lock(&self.state);
         if let Some(Failure { error, .. }) = &state.failure {
             let message = format!("cannot change queue pair {}, which has failed: {error}", self.number);
             return Err(error.retold(ErrorKind::QpFailed, message));
         }
-        self.modify_raw(attr, mask).map_err(explain)?;
+        self.handle.modify(attr, mask).map_err(explain)?;
+        if mask & sys::IBV_QP_STATE != 0 {
+            trace!(debug, qp = self.number, state = attr.qp_state, "queue pair changed state");
+        }
         state.has_received |= mask & sys::IBV_QP_STATE != 0 && attr.qp_state != sys::IBV_QPS_INIT;
         if mask & sys::IBV_QP_MAX_QP_RD_ATOMIC != 0 {
             self.can_read.store(attr.max_rd_atomic > 0, Ordering::Relaxed);
         }
-        state.ledgers[RECV].set_gate(self.parents.pd.key());
+        state.ledgers[RECV].admit(self.pd().key());
         Ok(())
     }
 
     pub(crate) fn query(&self) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr)> {
-        // libibverbs writes the state into the C object.
-        let _alone = lock(&self.state);
-        query(self.context(), self.raw(), self.kind)
+        query(&self.handle)
     }
 
     /// The state that the queue pair was last given. Not every provider can be asked for it.
-    pub(crate) fn last_state(&self) -> Result<QpState> {
+    pub(crate) fn last_state(&self) -> Result<u32> {
         // Other processes can change this kind.
         if self.kind == sys::IBV_QPT_XRC_RECV {
             self.query()?;
         }
-        let _alone = lock(&self.state);
-        // SAFETY: the queue pair is alive, and the calls that write the field are made under the lock.
-        Ok(QpState(unsafe { (*self.raw()).state }))
+        Ok(self.handle.last_state())
     }
 
     /// Admits sends from now on. The queue pair is ready to send.
@@ -328,30 +261,25 @@ impl QpShared {
             _ => return self.fail(Cause::Unknown, || error!(QpFailed, "it was in the error state")),
         };
         let mut state = lock(&self.state);
-        if state.failure.is_some() || self.raw.is_forked() {
+        if state.failure.is_some() || self.handle.object().is_forked() {
             return;
         }
         if admitting.contains(&SEND) {
             (state.claimed, state.has_received) = (true, true);
             read_depth.inspect(|&depth| self.can_read.store(depth > 0, Ordering::Relaxed));
         }
-        admitting.iter().for_each(|&side| state.ledgers[side].set_gate(self.parents.pd.key()));
+        admitting.iter().for_each(|&side| state.ledgers[side].admit(self.pd().key()));
     }
 }
 
-/// The attributes of a queue pair of this `kind`; those that its state or transport lacks mean nothing.
-pub(crate) fn query(
-    context: &Context,
-    raw: *mut sys::ibv_qp,
-    kind: u32,
-) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr)> {
+/// The attributes of a queue pair. Those that its state or transport lacks mean nothing.
+pub(super) fn query(handle: &QpHandle) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr)> {
     const EVERYTHING: u32 = (sys::IBV_QP_DEST_QPN << 1) - 1;
     // EFA's driver refuses to be asked for more than the transport has.
-    let mask = attributes_of(kind) & EVERYTHING | sys::IBV_QP_STATE | sys::IBV_QP_CAP;
-    let (mut attr, mut init) = (sys::ibv_qp_attr::default(), Default::default());
-    // SAFETY: callers pass a live queue pair, and both results are writable.
-    check(unsafe { sys::ibv_query_qp(raw, &mut attr, mask as i32, &mut init) })
-        .map_err(|errno| context.failed(errno, "ibv_query_qp", "query a queue pair"))?;
+    let mask = attributes_of(handle.kind) & EVERYTHING | sys::IBV_QP_STATE | sys::IBV_QP_CAP;
+    let context = handle.pd().context();
+    let (mut attr, init) =
+        handle.query(mask).map_err(|errno| context.failed(errno, "ibv_query_qp", "query a queue pair"))?;
     if context.quirks().swapped_read_depths {
         std::mem::swap(&mut attr.max_rd_atomic, &mut attr.max_dest_rd_atomic);
     }

@@ -1,6 +1,7 @@
 //! Which attributes each change of a queue pair's state takes. The kernel enforces this, but only says EINVAL.
 
 use super::attr::{QpAttr, QpState, names};
+use super::settings::attributes_of;
 use crate::device::{Context, Mtu};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::sys::{self, *};
@@ -22,19 +23,6 @@ fn rules(from: QpState, to: QpState) -> Option<(u32, u32)> {
         (IBV_QPS_SQD, IBV_QPS_SQD) => (0, LOCAL | IBV_QP_AV | RESPONDER | REQUESTER),
         _ => return None,
     })
-}
-
-/// The attributes that a transport has at all.
-pub(crate) fn attributes_of(kind: u32) -> u32 {
-    const COMMON: u32 = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_SQ_PSN;
-    match kind {
-        IBV_QPT_UD => COMMON | IBV_QP_QKEY,
-        IBV_QPT_UC => COMMON | IBV_QP_ACCESS_FLAGS | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
-        IBV_QPT_XRC_SEND => !(IBV_QP_QKEY | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
-        IBV_QPT_XRC_RECV => !(IBV_QP_QKEY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY),
-        IBV_QPT_RAW_PACKET => IBV_QP_PORT,
-        _ => !IBV_QP_QKEY,
-    }
 }
 
 pub(crate) fn check_mask(kind: u32, from: QpState, to: QpState, mask: u32) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ptr::NonNull;
 
 use crate::memory::Pd;
 use crate::qp::Ah;
-use crate::qp::ext::handle::AhHandle;
+use crate::qp::AhHandle;
 use crate::sys;
 use crate::util::Ownership;
 

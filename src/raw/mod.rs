@@ -1,7 +1,8 @@
-//! The doors to C: objects that C code made, and queues without a ledger.
+//! Working with C code: objects that it made, and queues without a ledger.
 
+mod adopt;
 mod ah;
 mod cm;
-pub(crate) mod queue;
+mod queue;
 
 pub use queue::{RawCq, RawQp};

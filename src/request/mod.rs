@@ -1,12 +1,38 @@
-//! Work requests and their data.
+//! Work requests: what to do, and with which memory.
+//!
+//! The short forms on a queue pair, such as [`Qp::send`](crate::Qp::send), cover plain requests. Build a [`Request`]
+//! when you need an option:
+//!
+//! ```no_run
+//! # use rdma_verbs::*;
+//! # fn demo(qp: &mut Qp, header: Buf, body: Buf, remote: RemoteSlice) -> Result<()> {
+//! qp.post(Request::write([header, body], remote).immediate(7).token(42))?;
+//! # Ok(()) }
+//! ```
+//!
+//! | To find out | See |
+//! |---|---|
+//! | what a request can send, and what it can fill | [`Gather`], [`Scatter`] |
+//! | how many requests can use one region at once | [`Attached`], [`Span`] |
+//! | which operations each kind of queue pair has | [`Transport`], [`Carries`] |
+//! | how to get the buffers of a refused request back | [`PostError`] |
 
-pub(crate) mod admit;
-pub(crate) mod attach;
-pub(crate) mod request;
-pub(crate) mod segments;
-pub(crate) mod transport;
+mod attach;
+mod destination;
+mod limits;
+pub mod op;
+mod refusal;
+#[allow(clippy::module_inception)]
+mod request;
+mod segments;
+mod transport;
 
 pub use attach::{Attachable, Attached, Span, Writable};
-pub use request::{PostError, Request, op};
+pub use destination::Destination;
+pub use request::{PostError, Request};
 pub use segments::{Gather, Scatter};
 pub use transport::{Carries, Connected, Datagram, RawPacket, Reliable, Transport, Unreliable, XrcRecv, XrcSend};
+
+pub(crate) use limits::{Limits, SgList, Violation};
+pub(crate) use refusal::QueueInfo;
+pub(crate) use request::Header;

@@ -1,17 +1,17 @@
-//! Requests for the send queue.
+//! Work requests for the send queue.
 
 use std::marker::PhantomData;
 
+use super::destination::{Destination, Route};
+use super::op;
 use super::segments::{Gather, Scatter};
 use crate::completion::Op;
 use crate::error::{Error, Refused};
-use crate::ledger::ring::{NO_PIN, Pin};
 use crate::memory::{Bufs, RemoteSlice};
-use crate::qp::Destination;
 use crate::sys;
 use crate::util::debug_as;
 
-/// A refused request: why, and its buffers. Nothing of it was or will be carried out, and it has no completion.
+/// The error of a post, together with the request's buffers. The device never saw the request, so no completion comes.
 pub type PostError = Refused<Bufs>;
 
 /// Lets `?` work on other calls inside a [`batch`](crate::SendQueue::batch).
@@ -21,63 +21,32 @@ impl From<Error> for PostError {
     }
 }
 
-/// The operations, as types, so that one which a transport lacks does not compile.
-pub mod op {
-    /// A SEND to the connected peer.
-    #[derive(Debug)]
-    pub enum Send {}
-
-    /// A SEND to a [`Destination`](crate::Destination).
-    #[derive(Debug)]
-    pub struct SendTo<'a>(std::marker::PhantomData<&'a ()>);
-
-    /// An RDMA WRITE.
-    #[derive(Debug)]
-    pub enum Write {}
-
-    /// An RDMA READ.
-    #[derive(Debug)]
-    pub enum Read {}
-
-    /// A compare-and-swap or a fetch-and-add.
-    #[derive(Debug)]
-    pub enum Atomic {}
-
-    /// The operation `O`, on an extended reliable connection.
-    #[derive(Debug)]
-    pub struct ToSrq<O>(std::marker::PhantomData<O>);
-}
-
-/// Where a datagram goes. On XRC `qp_num` is the peer's shared receive queue.
-#[derive(Clone, Copy)]
-pub(crate) struct Route {
-    pub(crate) ah: *mut sys::ibv_ah,
-    pub(crate) qp_num: u32,
-    pub(crate) qkey: u32,
-    pub(crate) queue: u64,
-    pub(crate) pin: Pin,
-}
-
-// SAFETY: the handle is only passed to the provider, and a borrow of its `Destination` keeps it alive.
-unsafe impl Send for Route {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Route {}
-
 /// A request without its data. After inlining most of it is constant, and the rest is in registers.
 #[derive(Clone, Copy)]
 pub(crate) struct Header {
     pub(crate) op: Op,
+    /// The `IBV_WR_*` value, and the `IBV_SEND_*` flags.
     pub(crate) opcode: u32,
     pub(crate) flags: u32,
     /// The immediate value in network order, or the key to invalidate.
     pub(crate) word: u32,
     pub(crate) remote: RemoteSlice,
+    /// What an atomic compares with or adds, and what it swaps in.
     pub(crate) operands: [u64; 2],
     pub(crate) route: Route,
     pub(crate) token: u64,
 }
 
-/// A request with options, for [`post`](crate::SendQueue::post) or a [`Batch`](crate::Batch).
+impl Header {
+    /// A signalled request with no options.
+    #[inline(always)]
+    pub(crate) fn new(op: Op, opcode: u32, remote: Option<RemoteSlice>) -> Self {
+        let (flags, remote) = (sys::IBV_SEND_SIGNALED, remote.unwrap_or(RemoteSlice { addr: 0, len: 0, rkey: 0 }));
+        Self { op, opcode, flags, word: 0, remote, operands: [0; 2], route: Route::NONE, token: 0 }
+    }
+}
+
+/// A work request for the send queue, with its options. Give it to [`post`](crate::SendQueue::post) or a [`Batch`](crate::Batch).
 ///
 /// ```no_run
 /// # use rdma_verbs::*;
@@ -96,17 +65,7 @@ pub struct Request<O, S> {
 impl<O, S> Request<O, S> {
     #[inline(always)]
     fn new(op: Op, opcode: u32, data: S, remote: Option<RemoteSlice>) -> Self {
-        let header = Header {
-            op,
-            opcode,
-            flags: sys::IBV_SEND_SIGNALED,
-            word: 0,
-            remote: remote.unwrap_or(RemoteSlice { addr: 0, len: 0, rkey: 0 }),
-            operands: [0; 2],
-            route: Route { ah: std::ptr::null_mut(), qp_num: 0, qkey: 0, queue: 0, pin: NO_PIN },
-            token: 0,
-        };
-        Self { header, data, op: PhantomData }
+        Self { header: Header::new(op, opcode, remote), data, op: PhantomData }
     }
 
     #[inline(always)]
@@ -115,7 +74,7 @@ impl<O, S> Request<O, S> {
         self
     }
 
-    /// Sets the number that the completion carries; 0 unless set. The crate does not look at it.
+    /// Sets the token, a number of your choice that the request's completion carries. It is 0 by default.
     #[inline(always)]
     #[doc(alias = "wr_id")]
     pub fn token(mut self, token: u64) -> Self {
@@ -143,14 +102,14 @@ impl<O, S> Request<O, S> {
 }
 
 impl<S: Gather> Request<op::Send, S> {
-    /// A message for the peer's next receive.
+    /// A SEND: a message that lands in the peer's next posted receive.
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND", "ibv_wr_send"))]
     pub fn send(data: S) -> Self {
         Self::new(Op::Send, sys::IBV_WR_SEND, data, None)
     }
 
-    /// Closes the peer's window `rkey` as the message arrives. It takes the place of an immediate value. Needs
+    /// Invalidates the peer's memory window `rkey` as the message arrives. This replaces any immediate value. Needs
     /// [`Features::SEND_WITH_INVALIDATE`](crate::Features::SEND_WITH_INVALIDATE).
     #[inline(always)]
     #[doc(alias("IBV_WR_SEND_WITH_INV", "ibv_wr_send_inv"))]
@@ -160,7 +119,7 @@ impl<S: Gather> Request<op::Send, S> {
 }
 
 impl<'a, S: Gather> Request<op::SendTo<'a>, S> {
-    /// A datagram.
+    /// A SEND of one datagram to `to`.
     #[inline(always)]
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn send_to(data: S, to: &'a Destination) -> Self {
@@ -171,7 +130,8 @@ impl<'a, S: Gather> Request<op::SendTo<'a>, S> {
 }
 
 impl<S: Gather> Request<op::Write, S> {
-    /// Copies `data` to the start of `to`. The peer's program is not told.
+    /// An RDMA WRITE of `data` to the start of `to`. The peer gets no completion, unless you add an
+    /// [`immediate`](Self::immediate) value.
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_WRITE", "ibv_wr_rdma_write"))]
     pub fn write(data: S, to: RemoteSlice) -> Self {
@@ -180,11 +140,11 @@ impl<S: Gather> Request<op::Write, S> {
 }
 
 impl<S: Scatter> Request<op::Read, S> {
-    /// Fills the length of `into` from the start of `from`. See
-    /// [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF) for where it can land.
+    /// An RDMA READ from the start of `from`, of as many bytes as `into` is long. A device without
+    /// [`Features::READ_INTO_BUF`](crate::Features::READ_INTO_BUF) reads only into a [`Shared`](crate::Shared) region.
     ///
-    /// Do not probe a siw peer with a READ of no bytes: one that is busy sending answers wrongly, and the connection ends.
-    /// On a network that loses or reorders packets, see
+    /// Do not probe a siw peer with a READ of no bytes. A siw device that is busy sending answers it wrongly, which
+    /// ends the connection. On a network that loses or reorders packets, see
     /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
     #[inline(always)]
     #[doc(alias("IBV_WR_RDMA_READ", "ibv_wr_rdma_read"))]
@@ -194,8 +154,10 @@ impl<S: Scatter> Request<op::Read, S> {
 }
 
 impl<S: Scatter> Request<op::Atomic, S> {
-    /// Replaces the aligned 64-bit word at the start of `at` with `new` if it equals `expected`. What it held lands in
-    /// `old`, which is 8 bytes long, in this machine's byte order. On a network that loses or repeats packets, see
+    /// An atomic that replaces the aligned 64-bit word at the start of `at` with `new`, if the word equals `expected`.
+    /// The word's earlier value lands in `old`, which must be 8 bytes long, in this machine's byte order.
+    ///
+    /// On a network that loses or repeats packets, see
     /// [`Features::TRUE_READ_STATUS`](crate::Features::TRUE_READ_STATUS).
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_CMP_AND_SWP", "ibv_wr_atomic_cmp_swp"))]
@@ -205,7 +167,7 @@ impl<S: Scatter> Request<op::Atomic, S> {
         request
     }
 
-    /// Adds `amount`, wrapping around; otherwise like [`compare_swap`](Self::compare_swap).
+    /// An atomic that adds `amount` to the word, wrapping around. Otherwise it is like [`compare_swap`](Self::compare_swap).
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
     pub fn fetch_add(old: S, at: RemoteSlice, amount: u64) -> Self {
@@ -218,19 +180,20 @@ impl<S: Scatter> Request<op::Atomic, S> {
 macro_rules! outgoing_options {
     ($op:ty, $with_immediate:ident, $alias:literal) => {
         impl<S> Request<$op, S> {
-            /// Adds a value that the peer's receive completion carries; a WRITE then uses up a receive. A C peer sees
-            /// it in network byte order. Needs [`Features::IMMEDIATES`](crate::Features::IMMEDIATES).
+            /// Adds a 32-bit value for the peer's receive completion to carry. A WRITE with such a value consumes one
+            /// of the peer's receives. A C peer sees the value in network byte order. Needs
+            /// [`Features::IMMEDIATES`](crate::Features::IMMEDIATES).
             #[inline(always)]
             #[doc(alias = $alias)]
             pub fn immediate(self, value: u32) -> Self {
                 self.with_word(sys::$with_immediate, value.to_be())
             }
 
-            /// Chooses whether the device reports this request, as it does unless told otherwise.
+            /// Chooses whether the request gets a completion of its own, as it does by default.
             ///
-            /// An unsignalled request costs less, and has no completion of its own: its buffers, and its failure if any,
-            /// come with that of the next signalled request, so end a burst with one. The crate signals a request
-            /// by itself when half the queue's depth has gone unsignalled, and on siw from 4 KiB on.
+            /// An unsignalled request costs less. Its buffers, and its failure if any, come with the completion of
+            /// the next signalled request, so end each burst with one. The crate signals a request anyway once half
+            /// the queue's depth has gone unsignalled. On siw it signals every request of 4 KiB or more.
             #[inline(always)]
             #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
             pub fn signalled(mut self, signalled: bool) -> Self {

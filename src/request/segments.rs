@@ -1,10 +1,11 @@
-//! What a request's data can be.
+//! What the data of a work request can be.
 
 use super::attach::{Attachable, Span, Writable};
 use crate::memory::{Buf, Bufs};
 
-pub(crate) mod sealed {
-    use crate::{Buf, Bufs};
+pub(super) mod sealed {
+    use crate::ledger::Uses;
+    use crate::memory::{Buf, Bufs};
 
     /// One piece of a request's data.
     #[derive(Debug)]
@@ -18,9 +19,9 @@ pub(crate) mod sealed {
     }
 
     #[derive(Clone, Copy, Debug)]
-    pub enum Origin {
+    pub(crate) enum Origin {
         Buf { key: usize },
-        Span { queue: u64, pin: u32, remotely_writable: bool },
+        Span { queue: u64, uses: Uses, remotely_writable: bool },
         Inline,
     }
 
@@ -49,7 +50,7 @@ pub(crate) mod sealed {
 
 use sealed::{Origin, Registered, Segment, Segments};
 
-/// Data that a SEND or WRITE can take:
+/// The data that a SEND or WRITE can take.
 ///
 /// | Type | What happens to it |
 /// |---|---|
@@ -65,7 +66,7 @@ use sealed::{Origin, Registered, Segment, Segments};
 )]
 pub trait Gather: Segments {}
 
-/// Memory that a receive, READ or atomic can fill: what [`Gather`] lists, without inline data and frozen regions.
+/// The memory that a receive, READ or atomic can fill. It is any [`Gather`] but inline data and spans of frozen regions.
 #[diagnostic::on_unimplemented(
     message = "the device cannot write into `{Self}`",
     note = "post a `Buf` by value, or a `Span` of an attached `Shared`"
@@ -82,6 +83,12 @@ fn segment_of(buf: &Buf, whole: bool) -> Segment {
         origin: Origin::Buf { key: buf.key() },
         on_host: true,
     }
+}
+
+#[inline(always)]
+fn segment_of_span<R: Attachable>(span: &Span<'_, R>) -> Segment {
+    let Span { addr, len, lkey, queue, uses, remotely_writable, .. } = *span;
+    Segment { addr, len, lkey, origin: Origin::Span { queue, uses, remotely_writable }, on_host: R::ON_HOST }
 }
 
 impl Segments for Buf {
@@ -122,14 +129,14 @@ impl Segments for Bufs {
 impl<R: Attachable> Segments for Span<'_, R> {
     #[inline(always)]
     fn visit(&self, _: bool, visit: &mut impl FnMut(Segment)) {
-        visit(self.segment());
+        visit(segment_of_span(self));
     }
 }
 
 impl<R: Attachable> Segments for &[Span<'_, R>] {
     #[inline(always)]
     fn visit(&self, _: bool, visit: &mut impl FnMut(Segment)) {
-        self.iter().for_each(|span| visit(span.segment()));
+        self.iter().for_each(|span| visit(segment_of_span(span)));
     }
 }
 

@@ -1,9 +1,9 @@
 //! The kinds of queue pair, as types.
 
-use super::request::op;
+use super::op;
 use crate::sys;
 
-pub(crate) mod sealed {
+mod sealed {
     pub trait Transport {
         /// The `IBV_QPT_*` value.
         const TYPE: u32;

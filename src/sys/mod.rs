@@ -40,3 +40,9 @@ mod generated {
 pub use aliases::*;
 pub use generated::*;
 pub use macros::*;
+
+/// What libibverbs calls a completion's status.
+pub(crate) fn status_text(status: u32) -> String {
+    // SAFETY: the function returns a static string for any value.
+    unsafe { os::string(ibv_wc_status_str(status)) }
+}

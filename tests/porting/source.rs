@@ -67,7 +67,7 @@ impl<'a> Scan<'a> {
     /// The body and the arguments, if `line` calls a macro that declares aliases.
     fn macro_call(&self, line: &'a str) -> Option<(&'a str, Vec<&'a str>)> {
         let (name, arguments) = line.split_once("!(")?;
-        if !["short_forms", "outgoing_options", "prefetch"].contains(&name) {
+        if !["sending", "receiving", "outgoing_options", "prefetch"].contains(&name) {
             return None;
         }
         let (_, rest) = self.source.split_once(&format!("macro_rules! {name} {{\n"))?;
@@ -75,7 +75,7 @@ impl<'a> Scan<'a> {
     }
 
     fn item(&mut self, line: &'a str, arguments: &[&'a str]) {
-        if line.starts_with("impl $type") {
+        if line.starts_with("impl") && line.contains(" $type") {
             self.owner = arguments[0];
         } else if line.starts_with("impl<") || line.starts_with("impl ") {
             self.owner = words(after_generics(&line["impl".len()..])).next().unwrap_or_default();

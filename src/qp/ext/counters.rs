@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use super::handle::CountersHandle;
 use crate::device::{Context, Features};
 use crate::error::Result;
+use crate::qp::handle::CountersHandle;
 use crate::sys;
 use crate::util::debug_as;
 

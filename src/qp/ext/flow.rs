@@ -1,9 +1,9 @@
 //! Steering packets to a raw packet queue pair.
 
 use super::flow_rule::FlowRule;
-use super::handle::FlowHandle;
 use crate::error::Result;
 use crate::qp::control::QpControl;
+use crate::qp::handle::FlowHandle;
 use crate::request::RawPacket;
 use crate::sys;
 use crate::util::debug_as;

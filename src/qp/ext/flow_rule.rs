@@ -3,9 +3,9 @@
 use std::net::IpAddr;
 
 use super::counters::FlowCounters;
-use super::handle::FlowAttr;
 use crate::device::Context;
 use crate::error::{Result, error};
+use crate::qp::handle::FlowAttr;
 use crate::sys;
 
 /// Selects the packets that [`QpControl::steer`](crate::QpControl::steer) delivers to a raw packet queue pair. A packet

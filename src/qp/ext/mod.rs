@@ -3,10 +3,9 @@
 mod counters;
 mod flow;
 mod flow_rule;
-pub(crate) mod handle;
-pub(crate) mod thread_domain;
-pub(crate) mod tuning;
-pub(crate) mod xrc;
+mod thread_domain;
+mod tuning;
+mod xrc;
 
 pub use counters::{FlowCount, FlowCounters};
 pub use flow::Flow;

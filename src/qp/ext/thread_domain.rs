@@ -11,17 +11,15 @@ use std::sync::Arc;
 
 use crate::completion::Fields;
 use crate::cq::Cq;
-use crate::error::{Refused, Result, error};
-use crate::memory::{Access, Buf, Mw, Pd};
-use crate::qp::batch::Batch;
+use crate::datapath::{Domain, ThreadDomainHandle};
+use crate::error::{Result, error};
+use crate::memory::Pd;
 use crate::qp::builder::QpBuilder;
 use crate::qp::control::QpControl;
-use crate::qp::loan::Loan;
 use crate::qp::pair::Qp;
-use crate::qp::send::short_forms;
-use crate::request::{Carries, Connected, Gather, PostError, Reliable, Request, Scatter, Transport};
-use crate::sys;
-use crate::util::{Object, debug_as};
+use crate::qp::posting::{receiving, sending};
+use crate::request::{Reliable, Transport};
+use crate::util::debug_as;
 
 /// A doorbell for the queue pairs of one thread, which the provider then posts to without locking; from
 /// [`Pd::thread_domain`], for [`QpBuilder::build_local`]. Run on the mlx5 provider over a model, and not on a card.
@@ -35,29 +33,8 @@ use crate::util::{Object, debug_as};
 /// ```
 #[doc(alias("ibv_td", "ibv_dealloc_td"))]
 pub struct ThreadDomain {
-    inner: Arc<Inner>,
+    handle: Arc<ThreadDomainHandle>,
     this_thread: PhantomData<*const ()>,
-}
-
-struct Inner {
-    raw: Object<sys::ibv_td>,
-    /// The protection domain and the thread domain as one. No `Pd` has it, or any thread could make queues in it.
-    parent: Option<Object<sys::ibv_pd>>,
-    pd: Pd,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        let context = self.pd.context();
-        // SAFETY: every queue pair holds this, so none is left.
-        let gone = unsafe {
-            self.parent.as_ref().is_none_or(|parent| context.destroy(parent, |raw| sys::ibv_dealloc_pd(raw)))
-                && context.destroy(&self.raw, |raw| sys::ibv_dealloc_td(raw))
-        };
-        if !gone {
-            std::mem::forget(self.pd.clone());
-        }
-    }
 }
 
 impl Pd {
@@ -71,27 +48,18 @@ impl Pd {
     #[doc(alias("ibv_alloc_td", "ibv_alloc_parent_domain"))]
     pub fn thread_domain(&self) -> Result<ThreadDomain> {
         let context = self.context();
-        if !context.quirks().mlx5 {
+        if !context.quirks().thread_domains {
             let name = context.name();
             return Err(error!(
                 Unsupported,
                 "thread domains need an mlx5 device, and {name} is none (use QpBuilder::build)"
             ));
         }
-        // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_td(context.as_raw(), &mut Default::default()) })
-            .map_err(|errno| context.failed(errno, "ibv_alloc_td", "allocate a thread domain"))?;
-        let mut attr = sys::ibv_parent_domain_init_attr { pd: self.as_raw(), td: raw.get(), ..Default::default() };
-        let mut inner = Inner { raw, parent: None, pd: self.clone() };
-        // SAFETY: both domains are alive, and `inner` keeps them so.
-        let parent = Object::created(unsafe { sys::ibv_alloc_parent_domain(context.as_raw(), &mut attr) })
-            .map_err(|errno| context.failed(errno, "ibv_alloc_parent_domain", "allocate a parent domain"))?;
-        inner.parent = Some(parent);
-        Ok(ThreadDomain { inner: Arc::new(inner), this_thread: PhantomData })
+        Ok(ThreadDomain { handle: Arc::new(ThreadDomainHandle::create(self)?), this_thread: PhantomData })
     }
 }
 
-debug_as!([] ThreadDomain, "ThreadDomain", |this| device: this.inner.pd.context().name());
+debug_as!([] ThreadDomain, "ThreadDomain", |this| device: this.handle.pd.context().name());
 
 impl<T: Transport> QpBuilder<T> {
     /// Creates a queue pair in a thread domain. Run on the mlx5 provider over a model, and not on a card.
@@ -106,12 +74,11 @@ impl<T: Transport> QpBuilder<T> {
         send_cq: &Cq<A>,
         recv_cq: &Cq<B>,
     ) -> Result<LocalQp<T>> {
-        let Inner { parent, pd, .. } = &*domain.inner;
-        let parent = parent.as_ref().filter(|_| pd.key() == self.pd.key());
-        let parent = parent.ok_or_else(|| error!(InvalidInput, "the thread domain is of another protection domain"))?;
-        let mut builder = self.clone();
-        builder.pd = pd.holding(domain.inner.clone());
-        builder.build_in(parent.get(), send_cq, recv_cq).map(|qp| LocalQp { qp, this_thread: PhantomData })
+        if domain.handle.pd.key() != self.pd.key() {
+            return Err(error!(InvalidInput, "the thread domain is of another protection domain"));
+        }
+        let cqs = [send_cq.shared().clone(), recv_cq.shared().clone()];
+        self.build_in(Domain::Thread(domain.handle.clone()), cqs).map(|qp| LocalQp { qp, this_thread: PhantomData })
     }
 }
 
@@ -130,72 +97,17 @@ pub struct LocalQp<T: Transport = Reliable> {
     this_thread: PhantomData<*const ()>,
 }
 
+sending!(LocalQp, qp.send);
+receiving!(LocalQp, qp.recv);
+
 impl<T: Transport> LocalQp<T> {
-    /// See [`Qp::recv`].
+    /// Resets the queue pair, as [`Qp::reset`] does.
     ///
     /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias("ibv_post_recv", "rdma_post_recv", "rdma_post_recvv"))]
-    pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        self.qp.recv(into, token)
-    }
-
-    short_forms!();
-
-    /// See [`Qp::post`].
-    ///
-    /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias = "ibv_post_send")]
-    pub fn post<O, S: Gather>(&mut self, request: Request<O, S>) -> Result<(), PostError>
-    where
-        T: Carries<O>,
-    {
-        self.qp.post(request)
-    }
-
-    /// See [`Qp::batch`].
-    ///
-    /// # Errors
-    /// As there.
-    #[inline(always)]
-    #[doc(alias("ibv_wr_start", "ibv_wr_complete", "ibv_post_send"))]
-    pub fn batch<'data, R>(
-        &mut self,
-        fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
-    ) -> Result<R, PostError> {
-        self.qp.batch(fill)
-    }
-
-    /// See [`Qp::reset`].
-    ///
-    /// # Errors
-    /// As there.
+    /// Those of [`Qp::reset`].
     #[doc(alias = "IBV_QPS_RESET")]
     pub fn reset(&mut self) -> Result<()> {
         self.qp.reset()
-    }
-}
-
-impl<T: Connected> LocalQp<T> {
-    /// See [`Qp::lend`].
-    ///
-    /// # Errors
-    /// As there.
-    #[doc(alias("ibv_bind_mw", "ibv_wr_bind_mw"))]
-    pub fn lend(&mut self, window: Mw, buf: Buf, access: Access, token: u64) -> Result<Loan, Refused<(Mw, Buf)>> {
-        self.qp.lend(window, buf, access, token)
-    }
-
-    /// See [`Qp::recall`].
-    ///
-    /// # Errors
-    /// As there.
-    #[doc(alias = "ibv_wr_local_inv")]
-    pub fn recall(&mut self, loan: &Loan, token: u64) -> Result<()> {
-        self.qp.recall(loan, token)
     }
 }
 

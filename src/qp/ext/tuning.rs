@@ -1,10 +1,10 @@
 //! Options of a queue pair that only hardware has: connection options and pacing.
 
-use super::handle;
 use crate::device::Features;
 use crate::error::Result;
 use crate::qp::attr::{QpAttr, QpState};
 use crate::qp::control::QpControl;
+use crate::qp::handle;
 use crate::qp::shared::QpShared;
 use crate::request::Transport;
 use crate::sys;
@@ -70,7 +70,7 @@ impl<T: Transport> QpControl<T> {
     pub fn set_ece(&self, ece: Ece) -> Result<()> {
         self.shared().set_ece(ece)?;
         // The provider passes them on only with the next change.
-        if self.shared().last_state()? == QpState::INIT {
+        if self.shared().last_state()? == QpState::INIT.0 {
             self.apply(&QpAttr::new().state(QpState::INIT))?;
         }
         Ok(())

@@ -3,15 +3,12 @@
 use std::sync::Arc;
 
 use super::queue::Srq;
-use super::shared::{SrqShared, slots};
-use crate::completion::Fields;
-use crate::cq::Cq;
+use super::shared::SrqShared;
+use crate::datapath::{CqShared, SrqHandle, XrcdHandle};
 use crate::device::Features;
 use crate::error::{Result, error};
 use crate::memory::Pd;
-use crate::qp::ext::xrc::{Membership, XrcDomain};
 use crate::sys;
-use crate::util::Object;
 
 /// The settings of a shared receive queue; from [`Pd::srq`].
 #[derive(Clone, Debug)]
@@ -25,7 +22,7 @@ pub struct SrqBuilder {
 }
 
 impl Pd {
-    /// Starts a receive queue of `depth` requests that many queue pairs can share.
+    /// Starts building a shared receive queue (SRQ) that holds `depth` receives.
     pub fn srq(&self, depth: u32) -> SrqBuilder {
         SrqBuilder { pd: self.clone(), depth, max_sge: 1, datagram: false }
     }
@@ -54,57 +51,34 @@ impl SrqBuilder {
         self.create(None)
     }
 
-    /// Creates a queue in an XRC domain. It serves every peer of the domain that names its [number](Srq::xrc_number),
-    /// and its receives complete on `cq`. Run on the mlx5 provider over a model, and not on a card.
-    ///
-    /// If it is dropped with receives posted, it goes on until `cq` is dropped too. Once such a queue has ended, a
-    /// receive of another `Srq` that completes on `cq` stays unused until that `Srq` is closed.
-    ///
-    /// # Errors
-    /// As [`build`](Self::build); [`CqTooSmall`](crate::ErrorKind::CqTooSmall);
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with [`datagram`](Self::datagram), or another context's objects.
-    #[doc(alias("ibv_create_srq_ex", "IBV_SRQT_XRC"))]
-    pub fn build_xrc<F: Fields>(&self, domain: &XrcDomain, cq: &Cq<F>) -> Result<Srq> {
-        self.pd.context().same_as(domain.context(), "the XRC domain")?;
-        self.pd.context().same_as(cq.context(), "the completion queue")?;
-        cq.shared.raw.refuse_forked("create an XRC queue on a completion queue")?;
-        if self.datagram {
-            return Err(error!(
-                InvalidInput,
-                "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
-            ));
-        }
-        let action = &format!("create an XRC shared receive queue of depth {}", self.depth);
-        let entries = Arc::new(cq.shared.budget.reserve(self.depth, action)?);
-        self.create(Some(Membership { domain: domain.clone(), cq: cq.shared.clone(), _entries: entries }))
-    }
-
-    fn create(&self, xrc: Option<Membership>) -> Result<Srq> {
+    pub(crate) fn create(&self, xrc: Option<(&Arc<XrcdHandle>, &Arc<CqShared>)>) -> Result<Srq> {
         let Self { ref pd, depth, max_sge, datagram } = *self;
         let (context, header) = (pd.context(), u32::from(datagram));
         let limits = context.capabilities();
         context.require(Features::SRQ, "shared receive queues")?;
+        let reservation = xrc.map(|(domain, cq)| {
+            context.same_as(&domain.context, "the XRC domain")?;
+            context.same_as(cq.context(), "the completion queue")?;
+            cq.handle.raw.refuse_forked("create an XRC queue on a completion queue")?;
+            if datagram {
+                return Err(error!(
+                    InvalidInput,
+                    "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
+                ));
+            }
+            let action = format_args!("create an XRC shared receive queue of depth {depth}");
+            Ok((cq.clone(), cq.capacity.reserve(depth, action)?))
+        });
+        let reservation = reservation.transpose()?;
         context.within("a shared receive queue's depth", depth, 1, limits.max_srq_depth)?;
         context.within("SrqBuilder::max_sge", max_sge, 1, limits.max_srq_sge.saturating_sub(header))?;
-        let ledger = slots(pd, depth, max_sge, datagram)?;
         let attr = sys::ibv_srq_attr { max_wr: depth, max_sge: max_sge + header, srq_limit: 0 };
-        let mut attr = sys::ibv_srq_init_attr_ex {
-            attr,
-            comp_mask: sys::IBV_SRQ_INIT_ATTR_PD,
-            pd: pd.as_raw(),
-            ..Default::default()
-        };
-        if let Some(Membership { domain, cq, .. }) = &xrc {
-            attr.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_XRCD | sys::IBV_SRQ_INIT_ATTR_CQ;
-            (attr.srq_type, attr.xrcd, attr.cq) = (sys::IBV_SRQT_XRC, domain.as_raw(), cq.raw.get());
-        }
-        // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, this is `ibv_create_srq`.
-        let raw = Object::created(unsafe { sys::ibv_create_srq_ex(context.as_raw(), &mut attr) })
-            .map_err(|errno| context.failed(errno, "ibv_create_srq", "create a shared receive queue"))?;
-        let shared = SrqShared::new(raw, pd, (depth, datagram), xrc);
-        let granted = attr.attr;
+        let (handle, granted) =
+            SrqHandle::create(pd, attr, xrc.map(|(domain, cq)| (domain.clone(), cq.handle.clone())))
+                .map_err(|errno| context.failed(errno, "ibv_create_srq", "create a shared receive queue"))?;
         context.within("a shared receive queue's depth", depth, 1, granted.max_wr)?;
         context.within("SrqBuilder::max_sge", max_sge, 1, granted.max_sge.saturating_sub(header))?;
-        Ok(Srq::new(shared, ledger, max_sge))
+        let shared = SrqShared { handle: Arc::new(handle), datagram, state: Default::default(), xrc: reservation };
+        Srq::new(Arc::new(shared), depth, max_sge)
     }
 }

@@ -1,8 +1,10 @@
 //! Shared receive queues.
 
-pub(crate) mod builder;
-pub(crate) mod queue;
-pub(crate) mod shared;
+mod builder;
+mod queue;
+mod shared;
 
 pub use builder::SrqBuilder;
 pub use queue::{Srq, SrqInfo};
+
+pub(super) use shared::{SrqLink, SrqShared};

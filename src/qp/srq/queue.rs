@@ -1,21 +1,16 @@
 //! Shared receive queues.
 
-use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
-use super::shared::{Seat, SrqShared, slots};
-use crate::completion::Op;
+use super::shared::SrqShared;
+use crate::datapath::{CqShared, SharedReceiver};
 use crate::device::{Features, SrqId};
-use crate::error::{Error, Refused, Result, error};
-use crate::ledger::ring::{Ledger, Owner, Slot};
+use crate::error::{Refused, Result, error};
+use crate::ledger::{Ledger, SharedReservation};
 use crate::memory::{Bufs, Pd};
-use crate::qp::ext::xrc::Membership;
-use crate::qp::recv;
-use crate::qp::scatter_to_cqe::{self, Unscattered};
-use crate::request::admit::{Fault, Rules, Scene};
 use crate::request::{Attachable, Attached, PostError, Scatter};
 use crate::sys;
-use crate::util::{check, debug_as, lock};
+use crate::util::{debug_as, lock};
 
 /// A shared receive queue's attributes, as the device reports them.
 #[derive(Clone, Copy, Debug)]
@@ -28,13 +23,15 @@ pub struct SrqInfo {
     pub limit: u32,
 }
 
-/// Receives that any of several queue pairs can use; from [`Pd::srq`], for [`QpBuilder::srq`](crate::QpBuilder::srq).
+/// A shared receive queue (SRQ): one pool of receives for many queue pairs. Build it with [`Pd::srq`], and give it to
+/// each queue pair with [`QpBuilder::srq`](crate::QpBuilder::srq).
 ///
-/// A receive completes on the completion queue of the queue pair that used it. Those that none has used are not
-/// flushed when a queue pair fails: they stay for the others, and are freed when the queue and all its queue pairs are
-/// gone. One that a queue pair was filling comes back as flushed, at the latest when that is reset or dropped. On a
-/// card those two wait for the device to report it, for at most a second. rxe does not give back that of an unreliable
-/// (UC) queue pair, which stays until the queue is closed.
+/// A receive completes on the completion queue of the queue pair that consumed it. When a queue pair fails, the unused
+/// receives are not flushed. They stay for the other queue pairs, until [`close`](Self::close) returns their buffers.
+///
+/// A receive that a queue pair was filling comes back as flushed, at the latest when you reset or drop that queue pair.
+/// On a card, the reset or drop waits up to a second for the device to report it. On rxe, the half-filled receive of an
+/// unreliable (UC) queue pair comes back only from `close`.
 ///
 /// ```
 /// # use rdma_verbs::*;
@@ -61,56 +58,46 @@ pub struct SrqInfo {
 /// ```
 #[doc(alias("ibv_srq", "ibv_destroy_srq", "rdma_destroy_srq"))]
 pub struct Srq {
-    slots: Vec<Slot>,
-    /// How many of the slots are used.
-    depth: usize,
-    cursor: usize,
-    builder: recv::Builder,
-    /// The provider has failed a post without saying that it had not taken the request.
-    failure: Option<Error>,
+    receiver: SharedReceiver,
     shared: Arc<SrqShared>,
 }
 
-// SAFETY: the pointers are to memory that `self` owns or keeps alive, and are followed only under `&mut self`.
-unsafe impl Send for Srq {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Srq {}
-
 impl Srq {
-    pub(crate) fn new(shared: Arc<SrqShared>, ledger: Arc<Ledger>, max_sge: u32) -> Self {
-        let context = shared.pd.context();
-        let scatters = scatter_to_cqe::is_on(context) && Unscattered::of(context).is_none();
-        let builder = recv::Builder::new(Rules::for_receives(&shared.pd, &shared.attachments, max_sge, scatters));
-        let depth = ledger.slots().count();
-        let mut srq = Self { slots: Vec::new(), depth, cursor: 0, builder, failure: None, shared };
-        srq.add(ledger);
-        srq
+    pub(super) fn new(shared: Arc<SrqShared>, depth: u32, max_sge: u32) -> Result<Self> {
+        let mut srq = Self { receiver: SharedReceiver::new(shared.handle.clone(), max_sge, shared.datagram), shared };
+        lock(&srq.shared.state).depth = depth;
+        srq.use_slots(Some(srq.slots(depth)?), depth);
+        Ok(srq)
     }
 
     pub(crate) fn shared(&self) -> &Arc<SrqShared> {
         &self.shared
     }
 
-    fn posted(&self) -> u32 {
-        self.slots.iter().filter(|slot| !slot.state().is_free()).count() as u32
+    /// A ledger of `count` slots, which is at least one.
+    fn slots(&self, count: u32) -> Result<Arc<Ledger>> {
+        let datagram = self.shared.datagram;
+        Ledger::for_receives(self.pd(), count - 1, datagram, self.receiver.limits.max_sge + u32::from(datagram))
     }
 
-    /// Its place in an XRC domain, if a completion of its own may yet be polled.
-    fn awaited(&self) -> Option<&Membership> {
-        self.shared.xrc.as_ref().filter(|xrc| !self.shared.raw.is_inherited() && self.posted() > 0 && xrc.is_polled())
+    /// Takes the slots of `more` too, and uses `depth` of them all.
+    fn use_slots(&mut self, more: Option<Arc<Ledger>>, depth: u32) {
+        if let Some(ledger) = &more {
+            ledger.set_owner(Arc::<SrqShared>::downgrade(&self.shared));
+            lock(&self.shared.state).ledgers.push(ledger.clone());
+            let ledgers = lock(&self.shared.state).ledgers.clone();
+            self.shared.handle.attachments.set_ledgers(ledgers);
+        }
+        self.receiver.pool.resize(more, depth);
     }
 
-    fn add(&mut self, ledger: Arc<Ledger>) {
-        ledger.owner.get_or_init(|| Owner::Srq(Arc::downgrade(&self.shared)));
-        self.slots.extend(ledger.slots());
-        let mut state = lock(&self.shared.state);
-        state.ledgers.push(ledger);
-        let ledgers = state.ledgers.clone();
-        drop(state);
-        self.shared.attachments.set_ledgers(ledgers);
+    /// The completion queue of a queue in an XRC domain, if a completion of this queue's may yet be polled there.
+    fn awaiting_cq(&self) -> Option<&CqShared> {
+        let (cq, _) = self.shared.xrc.as_ref().filter(|_| !self.shared.handle.raw.is_inherited())?;
+        (self.receiver.pool.in_flight() > 0 && cq.is_polled()).then_some(cq)
     }
 
-    /// Offers memory for the next message to any of the queue pairs.
+    /// Posts a receive, for the next message to any of the queue pairs.
     ///
     /// # Errors
     /// As [`RecvQueue::recv`](crate::RecvQueue::recv). Should the provider fail a post and not say whether it has taken
@@ -118,44 +105,7 @@ impl Srq {
     #[inline]
     #[doc(alias = "ibv_post_srq_recv")]
     pub fn recv(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        let usable = self.shared.raw.refuse_forked("post a receive").and(self.failure.clone().map_or(Ok(()), Err));
-        if let Err(error) = usable {
-            return Err(Refused { error, value: into.into_bufs() });
-        }
-        // SAFETY: the builder has room for `max_sge` segments.
-        let list = unsafe { self.builder.rules.gather(Op::Recv, &into, self.builder.sges()) };
-        let free = (self.cursor..self.depth).chain(0..self.cursor).find(|&at| self.slots[at].state().is_free());
-        let (list, at) = match list.and_then(|list| Ok((list, free.ok_or(Fault::Full)?))) {
-            Ok(found) => found,
-            Err(fault) => return Err(Refused { error: self.explain(fault), value: into.into_bufs() }),
-        };
-        let (slot, mut bad) = (self.slots[at], null_mut());
-        self.cursor = at + 1;
-        // SAFETY: `&mut self` makes this the poster, the slot is free, and the request was checked.
-        let posted = check(unsafe {
-            let wr = self.builder.enter(slot, self.shared.datagram, (into, list), token);
-            slot.keep_list(&*wr);
-            sys::ibv_post_srq_recv(self.as_raw(), wr, &mut bad)
-        });
-        let Err(errno) = posted else { return Ok(()) };
-        let error = match errno {
-            libc::ENOMEM if !bad.is_null() => self.explain(Fault::Full),
-            _ => self.pd().context().failed(errno, "ibv_post_srq_recv", "post a receive"),
-        };
-        if bad.is_null() {
-            self.failure = Some(error);
-            return Ok(());
-        }
-        // SAFETY: the slot is filled, and the provider has refused the request.
-        Err(Refused { error, value: unsafe { slot.withdraw() } })
-    }
-
-    #[cold]
-    fn explain(&self, fault: Fault) -> Error {
-        let (context, datagram) = (self.pd().context(), self.shared.datagram);
-        let sge_setting = ("SrqBuilder", "max_sge", context.capabilities().max_srq_sge - u32::from(datagram));
-        Scene { context, rules: &self.builder.rules, op: Op::Recv, depth: self.depth as u32, sge_setting, datagram }
-            .explain(fault)
+        self.receiver.post(into, token)
     }
 
     /// Lets receives on this queue name [`Span`](crate::Span)s of a region.
@@ -163,7 +113,7 @@ impl Srq {
     /// # Errors
     /// As [`QpControl::attach`](crate::QpControl::attach).
     pub fn attach<R: Attachable>(&self, region: &R) -> Result<Attached<R>> {
-        self.shared.attachments.attach(self.pd(), region)
+        Attached::new(&self.shared.handle.attachments, self.pd(), region)
     }
 
     /// Asks for one [`SRQ_LIMIT_REACHED`](crate::DeviceEventKind::SRQ_LIMIT_REACHED) event when fewer than `limit`
@@ -173,8 +123,9 @@ impl Srq {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) above the depth.
     #[doc(alias = "ibv_modify_srq")]
     pub fn set_limit(&self, limit: u32) -> Result<()> {
-        if limit as usize > self.depth {
-            return Err(error!(InvalidInput, "a limit of {limit} is above the queue's depth of {}", self.depth));
+        let depth = self.receiver.pool.depth();
+        if limit > depth {
+            return Err(error!(InvalidInput, "a limit of {limit} is above the queue's depth of {depth}"));
         }
         self.modify(
             sys::ibv_srq_attr { srq_limit: limit, ..Default::default() },
@@ -183,10 +134,9 @@ impl Srq {
         )
     }
 
-    fn modify(&self, mut attr: sys::ibv_srq_attr, mask: u32, verb: &str) -> Result<()> {
-        self.shared.raw.refuse_forked(format_args!("{verb} a shared receive queue"))?;
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_modify_srq(self.as_raw(), &mut attr, mask as i32) }).map_err(|errno| {
+    fn modify(&self, attr: sys::ibv_srq_attr, mask: u32, verb: &str) -> Result<()> {
+        self.shared.handle.raw.refuse_forked(format_args!("{verb} a shared receive queue"))?;
+        self.shared.handle.modify(attr, mask).map_err(|errno| {
             self.pd().context().failed(errno, "ibv_modify_srq", format_args!("{verb} a shared receive queue"))
         })
     }
@@ -204,25 +154,20 @@ impl Srq {
         if shared.xrc.is_some() {
             return Err(error!(Unsupported, "cannot resize an Srq in an XRC domain: make another"));
         }
-        context.within("this queue's depth", depth, self.posted().max(1), context.capabilities().max_srq_depth)?;
+        let posted = self.receiver.pool.in_flight();
+        context.within("this queue's depth", depth, posted.max(1), context.capabilities().max_srq_depth)?;
         let mut state = lock(&shared.state);
         let more = depth.saturating_sub(state.depth);
-        let ledger =
-            (more > 0).then(|| slots(&shared.pd, more, self.builder.rules.max_sge, shared.datagram)).transpose()?;
-        let seats: Vec<_> = state.seats.iter().filter_map(Weak::upgrade).collect();
+        let ledger = (more > 0).then(|| self.slots(more)).transpose()?;
+        let reservations: Vec<_> = state.reservations.iter().filter_map(Weak::upgrade).collect();
         let action = &format!("grow a shared receive queue to {depth}");
-        let grow = |seat: &Arc<Seat>| lock(&seat.reservation).budget().clone().reserve(more, action);
-        let extras = seats.iter().map(grow).collect::<Result<Vec<_>>>()?;
+        let grow = |reservation: &SharedReservation| lock(reservation).capacity().clone().reserve(more, action);
+        let extras = reservations.iter().map(grow).collect::<Result<Vec<_>>>()?;
         self.modify(sys::ibv_srq_attr { max_wr: depth, ..Default::default() }, sys::IBV_SRQ_MAX_WR, "resize")?;
-        seats.iter().zip(extras).for_each(|(seat, extra)| lock(&seat.reservation).absorb(extra));
+        reservations.iter().zip(extras).for_each(|(reservation, extra)| lock(reservation).absorb(extra));
         state.depth += more;
         drop(state);
-        if let Some(ledger) = ledger {
-            self.add(ledger);
-        }
-        // The busy slots go first, so that they count against a smaller depth.
-        self.slots.sort_by_cached_key(|slot| slot.state().is_free());
-        (self.depth, self.cursor) = (depth as usize, 0);
+        self.use_slots(ledger, depth);
         Ok(())
     }
 
@@ -232,9 +177,10 @@ impl Srq {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on some devices, such as siw.
     #[doc(alias = "ibv_query_srq")]
     pub fn query(&self) -> Result<SrqInfo> {
-        let mut attr = sys::ibv_srq_attr::default();
-        // SAFETY: the queue is alive and `attr` is writable.
-        check(unsafe { sys::ibv_query_srq(self.as_raw(), &mut attr) })
+        let attr = self
+            .shared
+            .handle
+            .query()
             .map_err(|errno| self.pd().context().failed(errno, "ibv_query_srq", "query a shared receive queue"))?;
         Ok(SrqInfo { depth: attr.max_wr, limit: attr.srq_limit })
     }
@@ -246,7 +192,7 @@ impl Srq {
     /// queues have then been polled until empty. In an XRC domain: while it has receives and its completion queue lives.
     #[allow(clippy::result_large_err)]
     pub fn close(self) -> Result<Bufs, Refused<Self>> {
-        if self.awaited().is_some() {
+        if self.awaiting_cq().is_some() {
             let error =
                 error!(Busy, "cannot close an XRC queue that has receives posted: drop its completion queue first");
             return Err(Refused { error, value: self });
@@ -274,38 +220,37 @@ impl Srq {
     /// [`SrqBuilder::build_xrc`](crate::SrqBuilder::build_xrc).
     #[doc(alias = "ibv_get_srq_num")]
     pub fn xrc_number(&self) -> Result<u32> {
-        if self.shared.xrc.is_none() {
-            return Err(error!(InvalidInput, "only an Srq from SrqBuilder::build_xrc has a number"));
-        }
-        let mut number = 0;
-        // SAFETY: the queue is alive and `number` is writable.
-        check(unsafe { sys::ibv_get_srq_num(self.as_raw(), &mut number) })
-            .map_err(|errno| self.pd().context().failed(errno, "ibv_get_srq_num", "get an XRC queue's number"))?;
-        Ok(number)
+        let number = self.shared.handle.number();
+        let number =
+            number.ok_or_else(|| error!(InvalidInput, "only an Srq from SrqBuilder::build_xrc has a number"))?;
+        number.map_err(|errno| self.pd().context().failed(errno, "ibv_get_srq_num", "get an XRC queue's number"))
     }
 
-    /// What events call this queue.
+    /// The identifier by which device events name this queue.
     pub fn id(&self) -> SrqId {
         SrqId(self.as_raw().addr())
     }
 
     /// The domain that the queue is in.
     pub fn pd(&self) -> &Pd {
-        &self.shared.pd
+        &self.shared.handle.pd
     }
 
     /// The C object, valid while `self` lives. C code must not post to it or make queue pairs on it.
     pub fn as_raw(&self) -> *mut sys::ibv_srq {
-        self.shared.raw()
+        self.shared.handle.raw.get()
     }
 }
 
 impl Drop for Srq {
+    /// In an XRC domain a message can come at any moment, through another process's queue pair too, so the completion
+    /// queue is never known to be rid of this queue's entries. mlx5 leaves them there as it destroys the queue, and
+    /// would then read them as those of whichever queue has its index next. So the completion queue keeps this one.
     fn drop(&mut self) {
-        if let Some(xrc) = self.awaited() {
-            xrc.keep(self.shared.clone());
+        if let Some(cq) = self.awaiting_cq() {
+            cq.keep(self.shared.clone());
         }
     }
 }
 
-debug_as!([] Srq, "Srq", |this| depth: this.depth);
+debug_as!([] Srq, "Srq", |this| depth: this.receiver.pool.depth());

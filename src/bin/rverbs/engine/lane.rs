@@ -5,7 +5,8 @@ use std::ops::Range;
 use anyhow::{Result, bail};
 use rdma_verbs::device::Features;
 use rdma_verbs::memory::{RemoteSlice, Shared};
-use rdma_verbs::qp::{Batch, Destination, Qp};
+use rdma_verbs::qp::{Batch, Qp};
+use rdma_verbs::request::Destination;
 use rdma_verbs::request::{
     Attached, Carries, Datagram, Gather, PostError, Reliable, Request, Span, Transport, Unreliable, op,
 };

@@ -3,9 +3,9 @@
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use super::shared::QpShared;
 use crate::device::Context;
 use crate::memory::Pd;
-use crate::qp::shared::QpShared;
 use crate::sys;
 use crate::util::{Object, Ownership, check, lock};
 
@@ -16,7 +16,7 @@ pub(crate) struct AhHandle {
 }
 
 impl AhHandle {
-    pub(in crate::qp) fn create(pd: &Pd, mut attr: sys::ibv_ah_attr) -> Result<Self, i32> {
+    pub(super) fn create(pd: &Pd, mut attr: sys::ibv_ah_attr) -> Result<Self, i32> {
         // SAFETY: the domain is alive.
         Object::created(unsafe { sys::ibv_create_ah(pd.as_raw(), &mut attr) }).map(|raw| Self { raw, pd: pd.clone() })
     }
@@ -27,11 +27,11 @@ impl AhHandle {
         Self { raw: Object::adopt(raw, ownership), pd: pd.clone() }
     }
 
-    pub(in crate::qp) fn as_ptr(&self) -> *mut sys::ibv_ah {
+    pub(super) fn as_ptr(&self) -> *mut sys::ibv_ah {
         self.raw.get()
     }
 
-    pub(in crate::qp) fn pd(&self) -> &Pd {
+    pub(super) fn pd(&self) -> &Pd {
         &self.pd
     }
 }
@@ -46,7 +46,7 @@ impl Drop for AhHandle {
 }
 
 /// The path back to the sender of the datagram that `wc` and its routing header describe.
-pub(in crate::qp) fn reply_path(
+pub(super) fn reply_path(
     context: &Context,
     port: u8,
     mut wc: sys::ibv_wc,
@@ -61,12 +61,12 @@ pub(in crate::qp) fn reply_path(
     Ok(attr)
 }
 
-pub(in crate::qp) fn rate_of_megabits(per_second: i32) -> u32 {
+pub(super) fn rate_of_megabits(per_second: i32) -> u32 {
     // SAFETY: a pure function of any number.
     unsafe { sys::mbps_to_ibv_rate(per_second) }
 }
 
-pub(in crate::qp) fn megabits_of_rate(rate: u32) -> i32 {
+pub(super) fn megabits_of_rate(rate: u32) -> i32 {
     // SAFETY: a pure function of any number.
     unsafe { sys::ibv_rate_to_mbps(rate) }
 }

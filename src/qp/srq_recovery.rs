@@ -8,12 +8,13 @@
 //! An unreliable queue pair refuses only a WRITE that it has the right to take. With that right, a late packet of its
 //! old peer could land after the queue pair has stopped. So its receive stays until the shared queue is closed.
 
-use std::mem::MaybeUninit;
 use std::time::Duration;
 
-use super::shared::{QpShared, RECV, State};
-use crate::completion::cause::Cause;
+use super::shared::{QpShared, State};
+use crate::completion::Cause;
+use crate::datapath::RECV;
 use crate::error::Result;
+use crate::memory::RemoteSlice;
 use crate::sys;
 use crate::util::wait::Deadline;
 
@@ -22,14 +23,14 @@ const PATIENCE: Duration = Duration::from_secs(2);
 
 impl QpShared {
     /// Whether it is one of rxe's that may be in the middle of a shared receive.
-    pub(crate) fn may_hold_receive(&self, state: &State) -> bool {
+    pub(super) fn may_hold_receive(&self, state: &State) -> bool {
         let holds = self.context().quirks().holds_shared_receive && self.kind == sys::IBV_QPT_RC;
-        holds && self.parents.srq.is_some() && state.has_received
+        holds && self.srq.is_some() && state.has_received
     }
 
     /// The queue pair is about to be reset or destroyed, as `cause` says. If this fails, the receive stays until its
     /// queue is closed.
-    pub(crate) fn dislodge_receive(&self, state: &State, cause: Cause) {
+    pub(super) fn recover_receive(&self, state: &State, cause: Cause) {
         if self.may_hold_receive(state) {
             // A known cause is what tells the poller that the refusal is the crate's doing.
             if state.ledgers[RECV].cause() == Cause::Unknown {
@@ -41,8 +42,8 @@ impl QpShared {
 
     fn refuse_a_request(&self) -> Result<()> {
         let (context, port) = (self.context(), self.settings.port);
-        let cq = context.cq(2).no_channel().build_raw()?;
-        let sender = self.parents.pd.qp().port(port).send_depth(1).recv_depth(1).build_raw(&cq, &cq)?;
+        let mut cq = context.cq(2).no_channel().build()?;
+        let mut sender = self.pd().qp().port(port).send_depth(1).recv_depth(1).build(&cq, &cq)?;
         let mut target = sender.endpoint()?;
         target.qp_num = self.number;
         sender.connect(&target)?;
@@ -54,19 +55,16 @@ impl QpShared {
         let path = sys::IBV_QP_AV | sys::IBV_QP_PATH_MTU | sys::IBV_QP_DEST_QPN | sys::IBV_QP_RQ_PSN;
         let responder = path | sys::IBV_QP_MAX_DEST_RD_ATOMIC | sys::IBV_QP_MIN_RNR_TIMER;
         let advance =
-            |qp_state, mask| self.modify_raw(&sys::ibv_qp_attr { qp_state, ..attr }, mask | sys::IBV_QP_STATE);
+            |qp_state, mask| self.handle.modify(&sys::ibv_qp_attr { qp_state, ..attr }, mask | sys::IBV_QP_STATE);
         self.set_reset()
             .and_then(|()| advance(sys::IBV_QPS_INIT, local))
             .and_then(|()| advance(sys::IBV_QPS_RTR, responder))
             .map_err(|errno| context.failed(errno, "ibv_modify_qp", "recover a shared receive"))?;
 
-        let (opcode, send_flags) = (sys::IBV_WR_RDMA_WRITE, sys::IBV_SEND_SIGNALED);
-        // SAFETY: the request names no memory.
-        unsafe { sender.post_send(&mut sys::ibv_send_wr { opcode, send_flags, ..Default::default() }) }?;
+        sender.write((), RemoteSlice::new(0, 0, 0)?, 0)?;
         // rxe completes the receive before it answers.
-        let (deadline, mut entry) = (Deadline::after(Some(PATIENCE)), [MaybeUninit::uninit()]);
-        // SAFETY: no field of the entry is read.
-        while unsafe { cq.poll(&mut entry) }?.is_empty() && !deadline.has_passed() {
+        let deadline = Deadline::after(Some(PATIENCE));
+        while cq.poll()?.is_empty() && !deadline.has_passed() {
             std::thread::sleep(Duration::from_micros(50));
         }
         Ok(())

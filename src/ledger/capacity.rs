@@ -6,7 +6,7 @@ use crate::error::{Result, error};
 use crate::util::lock;
 
 /// The entries of one completion queue, and how many are spoken for.
-pub(crate) struct Budget {
+pub(crate) struct Capacity {
     overcommit: bool,
     counts: Mutex<Counts>,
 }
@@ -18,13 +18,18 @@ struct Counts {
 
 /// Entries that stay spoken for until this is dropped.
 pub(crate) struct Reservation {
-    budget: Arc<Budget>,
+    capacity: Arc<Capacity>,
     entries: u32,
 }
 
-impl Budget {
+impl Capacity {
     pub(crate) fn new(depth: u32, overcommit: bool) -> Arc<Self> {
         Arc::new(Self { overcommit, counts: Mutex::new(Counts { depth, reserved: 0 }) })
+    }
+
+    /// Whether the queues may be deeper than the completion queue, which can then overflow.
+    pub(crate) fn is_overcommitted(&self) -> bool {
+        self.overcommit
     }
 
     pub(crate) fn depth(&self) -> u32 {
@@ -49,7 +54,7 @@ impl Budget {
             ));
         }
         counts.reserved += u64::from(entries);
-        Ok(Reservation { budget: self.clone(), entries })
+        Ok(Reservation { capacity: self.clone(), entries })
     }
 
     /// Changes the depth if `resize` succeeds.
@@ -64,18 +69,18 @@ impl Budget {
 }
 
 impl Reservation {
-    pub(crate) fn budget(&self) -> &Arc<Budget> {
-        &self.budget
+    pub(crate) fn capacity(&self) -> &Arc<Capacity> {
+        &self.capacity
     }
 
     /// Moves up to `entries` to a reservation of their own.
     pub(crate) fn split_off(&mut self, entries: u32) -> Self {
         let entries = entries.min(self.entries);
         self.entries -= entries;
-        Self { budget: self.budget.clone(), entries }
+        Self { capacity: self.capacity.clone(), entries }
     }
 
-    /// Takes over `other`, which is of the same budget.
+    /// Takes over `other`, which is of the same capacity.
     pub(crate) fn absorb(&mut self, mut other: Self) {
         self.entries += std::mem::take(&mut other.entries);
     }
@@ -83,6 +88,6 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        lock(&self.budget.counts).reserved -= u64::from(self.entries);
+        lock(&self.capacity.counts).reserved -= u64::from(self.entries);
     }
 }

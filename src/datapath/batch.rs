@@ -1,0 +1,119 @@
+//! Posting several work requests with one doorbell.
+//!
+//! A batch is written down first and posted afterwards, so none of the application's code runs while the provider
+//! holds a lock.
+
+use std::marker::PhantomData;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{Ordering, compiler_fence};
+
+use super::send::{Checks, Sender, may_be_quiet, record, refuse};
+use super::verbs::{WorkRequest, kinds};
+use crate::completion::Op;
+use crate::ledger::{BatchPoster, Step};
+use crate::memory::Bufs;
+use crate::request::{Carries, Gather, Header, PostError, Request, SgList, Transport};
+use crate::sys;
+use crate::util::{debug_as, rarely};
+
+/// Collects the work requests of one call to [`SendQueue::batch`](crate::SendQueue::batch).
+///
+/// The requests are posted when that call's closure returns, so whatever they borrow must outlive `'data`.
+pub struct Batch<'queue, 'data, T: Transport> {
+    poster: BatchPoster<'queue, WorkRequest>,
+    checks: &'queue Checks,
+    kinds: u32,
+    /// Where the next request's segments go.
+    sges: *mut sys::ibv_sge,
+    data: PhantomData<fn(&'data ()) -> &'data T>,
+}
+
+impl Sender {
+    /// `T` is the queue pair's transport.
+    #[inline(always)]
+    pub(crate) fn batch<'data, T: Transport, R>(
+        &mut self,
+        fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
+    ) -> Result<R, PostError> {
+        let Self { poster, provider, checks, sges } = self;
+        // SAFETY: the batch is finished below, even after a panic.
+        let poster = unsafe { poster.batch() };
+        let mut batch = Batch { poster, checks, kinds: 0, sges: sges.as_mut_ptr(), data: PhantomData };
+        // A `Drop` would do the same, but would keep the batch's fields out of registers.
+        let filled = catch_unwind(AssertUnwindSafe(|| fill(&mut batch)));
+        let Batch { poster, kinds, .. } = batch;
+        // SAFETY: `push` has checked each request, and the ledger or an attachment keeps what it names alive. Inline
+        // data is borrowed for `'data`.
+        unsafe {
+            poster.finish(
+                || !matches!(filled, Ok(Ok(_))),
+                #[inline(always)]
+                |requests| if kinds == 0 { Ok(()) } else { provider.post_batch(requests, kinds) },
+            );
+        }
+        filled.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+impl<'data, T: Transport> Batch<'_, 'data, T> {
+    /// Checks a work request, and adds it to the batch.
+    ///
+    /// # Errors
+    /// Those of [`SendQueue::post`](crate::SendQueue::post). The batch goes on without this request. If the queue pair
+    /// fails during the batch, later requests may still be accepted, and their buffers come back in completions.
+    #[inline(always)]
+    pub fn push<O: 'data, S: Gather + 'data>(&mut self, request: Request<O, S>) -> Result<(), PostError>
+    where
+        T: Carries<O>,
+    {
+        let (Request { mut header, data, .. }, mut list) = (request, SgList::EMPTY);
+        let (step, checks) = (self.poster.step(), self.checks);
+        // SAFETY: the short path makes the checks of `admit`. At most `depth` requests are admitted, and `sges` has
+        // room for the segments of one more than that.
+        unsafe {
+            if let Some(buf) = data.lone().filter(|_| header.op != Op::Read) {
+                let list = SgList { uses: header.route.uses, ..SgList::of(buf, false) };
+                let quiet = may_be_quiet(&header, &list);
+                if (!quiet || self.poster.may_be_quiet())
+                    && self.poster.admits(step, buf.key())
+                    && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok()
+                {
+                    self.add(step, &mut header, data.into_bufs(), &list, quiet);
+                    // Keeps the compiler from merging the end of this path with that of the other.
+                    compiler_fence(Ordering::Release);
+                    return Ok(());
+                }
+                rarely();
+            }
+            let scratch = std::slice::from_raw_parts_mut(self.sges, checks.limits.max_sge as usize);
+            let room = self.poster.room(step);
+            if let Err(violation) = checks.admit::<T, S>(room, (&mut header, &data), scratch, &mut list) {
+                return refuse(checks.explain(self.poster.poster(), header.op, violation), data);
+            }
+            let quiet = may_be_quiet(&header, &list) && self.poster.may_be_quiet();
+            self.add(step, &mut header, data.into_bufs(), &list, quiet);
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// As for [`BatchPoster::push`].
+    #[inline(always)]
+    unsafe fn add(&mut self, step: Step, header: &mut Header, bufs: Bufs, list: &SgList, quiet: bool) {
+        let is_plain = list.count == 1 && header.flags & sys::IBV_SEND_INLINE == 0 && !T::DATAGRAM;
+        self.kinds |= if is_plain { 1 << header.opcode } else { kinds::OTHER };
+        self.sges = self.sges.wrapping_add(if list.lone { 0 } else { list.count as usize });
+        header.flags |= if quiet { 0 } else { sys::IBV_SEND_SIGNALED };
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.poster.push(
+                step,
+                record(header, bufs, list, quiet),
+                #[inline(always)]
+                |request, ticket| request.describe::<T>(ticket.id, header, list),
+            );
+        }
+    }
+}
+
+debug_as!([T: Transport] Batch<'_, '_, T>, "Batch", |this| depth: this.poster.poster().ledger().depth());

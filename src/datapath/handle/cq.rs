@@ -1,0 +1,171 @@
+//! The C completion queue and completion channel.
+
+use std::os::fd::BorrowedFd;
+use std::ptr::{NonNull, null_mut};
+use std::sync::Arc;
+
+use crate::device::{Context, CqId};
+use crate::sys;
+use crate::util::{Object, Ownership, check};
+
+pub(crate) struct ChannelHandle {
+    pub(crate) raw: Object<sys::ibv_comp_channel>,
+    pub(crate) context: Context,
+}
+
+impl ChannelHandle {
+    pub(crate) fn create(context: &Context) -> Result<Self, i32> {
+        // SAFETY: the context is open.
+        let raw = Object::created(unsafe { sys::ibv_create_comp_channel(context.as_raw()) })?;
+        Ok(Self { raw, context: context.clone() })
+    }
+
+    /// # Safety
+    /// `raw` is a channel of `context`, and stays alive as `ownership` says.
+    pub(crate) unsafe fn adopt(context: &Context, raw: NonNull<sys::ibv_comp_channel>, ownership: Ownership) -> Self {
+        Self { raw: Object::adopt(raw, ownership), context: context.clone() }
+    }
+
+    pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
+    }
+
+    /// Reads one event, and acknowledges it.
+    pub(crate) fn next_event(&self) -> Result<CqId, i32> {
+        let (mut cq, mut cq_context) = (null_mut(), null_mut());
+        // SAFETY: the channel is alive, and a queue cannot be destroyed before its event is acknowledged.
+        unsafe {
+            check(sys::ibv_get_cq_event(self.raw.get(), &mut cq, &mut cq_context))?;
+            sys::ibv_ack_cq_events(cq, 1);
+        }
+        Ok(CqId(cq.addr()))
+    }
+
+    /// Takes a queue that the kernel has destroyed with its device off the channel's count. libibverbs does so only
+    /// after an `ibv_destroy_cq` that succeeds, and would refuse to close the channel.
+    fn release_removed_queue(&self) {
+        // SAFETY: the channel and its context are alive, and that is the lock under which libibverbs counts.
+        unsafe {
+            let mutex = &raw mut (*self.context.as_raw()).mutex;
+            libc::pthread_mutex_lock(mutex);
+            (*self.raw.get()).refcnt -= 1;
+            libc::pthread_mutex_unlock(mutex);
+        }
+    }
+}
+
+impl Drop for ChannelHandle {
+    fn drop(&mut self) {
+        // SAFETY: every queue on the channel holds it, so none is left.
+        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_comp_channel(raw) }) {
+            std::mem::forget(self.context.clone());
+        }
+    }
+}
+
+pub(crate) struct CqHandle {
+    pub(crate) raw: Object<sys::ibv_cq>,
+    /// The `IBV_WC_EX_WITH_*` flags of an extended queue.
+    extended: Option<u32>,
+    channel: Option<Arc<ChannelHandle>>,
+    pub(crate) context: Context,
+}
+
+impl CqHandle {
+    /// With `fields`, the queue is an extended one that reports those and all that an ordinary entry has.
+    pub(crate) fn create(
+        context: &Context,
+        (depth, vector): (u32, u32),
+        channel: Option<Arc<ChannelHandle>>,
+        fields: Option<u32>,
+    ) -> Result<Self, i32> {
+        let extended = fields.map(|fields| fields | ordinary_fields(context, fields));
+        let mut attr = sys::ibv_cq_init_attr_ex {
+            cqe: depth,
+            channel: channel.as_ref().map_or(null_mut(), |channel| channel.raw.get()),
+            comp_vector: vector,
+            wc_flags: extended.unwrap_or(0).into(),
+            ..Default::default()
+        };
+        // SAFETY: the context and the channel are alive. An `ibv_cq_ex` begins with an `ibv_cq`.
+        let raw = Object::created(unsafe {
+            match extended {
+                Some(_) => sys::ibv_create_cq_ex(context.as_raw(), &mut attr).cast(),
+                None => sys::ibv_create_cq(context.as_raw(), depth as i32, null_mut(), attr.channel, vector as i32),
+            }
+        })?;
+        Ok(Self { raw, extended, channel, context: context.clone() })
+    }
+
+    /// The queue and its depth.
+    ///
+    /// # Safety
+    /// `raw` is a queue of `context` on `channel`, not made single-threaded, and stays alive as `ownership` says.
+    pub(crate) unsafe fn adopt(
+        context: &Context,
+        (raw, ownership): (NonNull<sys::ibv_cq>, Ownership),
+        channel: Option<Arc<ChannelHandle>>,
+    ) -> (Self, u32) {
+        // SAFETY: the caller's promise.
+        let depth = unsafe { (*raw.as_ptr()).cqe }.unsigned_abs();
+        (Self { raw: Object::adopt(raw, ownership), extended: None, channel, context: context.clone() }, depth)
+    }
+
+    pub(crate) fn extended(&self) -> Option<u32> {
+        self.extended
+    }
+
+    pub(crate) fn id(&self) -> CqId {
+        CqId(self.raw.get().addr())
+    }
+
+    pub(in crate::datapath) fn arm(&self, solicited_only: bool) -> Result<(), i32> {
+        // SAFETY: the queue is alive.
+        check(unsafe { sys::ibv_req_notify_cq(self.raw.get(), solicited_only.into()) })
+    }
+
+    /// # Safety
+    /// No thread polls the queue meanwhile.
+    pub(in crate::datapath) unsafe fn resize(&self, depth: u32) -> Result<(), i32> {
+        // SAFETY: the queue is alive, and the rest is the caller's promise.
+        check(unsafe { sys::ibv_resize_cq(self.raw.get(), depth as i32) })
+    }
+
+    pub(crate) fn moderate(&self, cq_count: u16, cq_period: u16) -> Result<(), i32> {
+        let moderate = sys::ibv_moderate_cq { cq_count, cq_period };
+        let mut attr = sys::ibv_modify_cq_attr { attr_mask: sys::IBV_CQ_ATTR_MODERATE, moderate };
+        // SAFETY: the queue is alive.
+        check(unsafe { sys::ibv_modify_cq(self.raw.get(), &mut attr) })
+    }
+}
+
+/// The fields of an ordinary entry that the device can report beside `fields`.
+fn ordinary_fields(context: &Context, fields: u32) -> u32 {
+    let is_hidden = context.quirks().timestamp_hides_source && fields & sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0;
+    sys::IBV_WC_EX_WITH_BYTE_LEN
+        | sys::IBV_WC_EX_WITH_IMM
+        | sys::IBV_WC_EX_WITH_QP_NUM
+        | sys::IBV_WC_EX_WITH_SRC_QP
+        | sys::IBV_WC_EX_WITH_DLID_PATH_BITS
+        | if is_hidden { 0 } else { sys::IBV_WC_EX_WITH_SLID | sys::IBV_WC_EX_WITH_SL }
+}
+
+impl Drop for CqHandle {
+    fn drop(&mut self) {
+        if !self.raw.is_inherited() {
+            self.context.hub().unwatch(self.id().0);
+        }
+        let mut code = 0;
+        let destroyed = self.context.destroy(&self.raw, |raw| {
+            // SAFETY: every queue pair holds this, so none is left, and every event was acknowledged as it was read.
+            code = unsafe { sys::ibv_destroy_cq(raw) };
+            code
+        });
+        if !destroyed {
+            std::mem::forget((self.channel.take(), self.context.clone()));
+        } else if let Some(channel) = self.channel.as_ref().filter(|_| code != 0) {
+            channel.release_removed_queue();
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! The C queue pair.
+
+use std::ptr::{NonNull, null_mut};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::cq::CqHandle;
+use super::domain::{ThreadDomainHandle, XrcdHandle};
+use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, scatters_to_cqe};
+use super::srq::SrqHandle;
+use crate::device::{Context, Features, Gid};
+use crate::memory::Pd;
+use crate::sys;
+use crate::util::{Object, Ownership, check, lock};
+
+/// Indexes what a queue pair has two of.
+pub(crate) const SEND: usize = 0;
+pub(crate) const RECV: usize = 1;
+
+/// Where a queue pair is, besides in its protection domain.
+#[derive(Clone)]
+pub(crate) enum Domain {
+    None,
+    Thread(Arc<ThreadDomainHandle>),
+    Xrc(Arc<XrcdHandle>),
+}
+
+/// What a queue pair is made from, which must outlive it.
+#[derive(Clone)]
+pub(crate) struct Parents {
+    pub(crate) cqs: [Arc<CqHandle>; 2],
+    pub(crate) srq: Option<Arc<SrqHandle>>,
+    pub(crate) domain: Domain,
+    pub(crate) pd: Pd,
+}
+
+/// What to ask the provider for.
+#[derive(Clone, Copy)]
+pub(crate) struct QpSpec {
+    /// The `IBV_QPT_*` value, and the `IBV_QP_CREATE_*` flags.
+    pub(crate) kind: u32,
+    pub(crate) flags: u32,
+    pub(crate) cap: sys::ibv_qp_cap,
+}
+
+pub(crate) struct QpHandle {
+    raw: Object<sys::ibv_qp>,
+    /// Empty once the queue pair is gone.
+    destroy: Option<unsafe extern "C" fn(*mut sys::ibv_qp) -> i32>,
+    /// libibverbs writes the state into the C object as it modifies or queries it.
+    changing: Mutex<()>,
+    pub(crate) number: u32,
+    pub(crate) kind: u32,
+    pub(crate) has_srq: bool,
+    /// It has every `ibv_wr_*` operation of its transport.
+    pub(in crate::datapath) wr_api: bool,
+    /// For each queue: the provider copies what arrives with the processor.
+    pub(in crate::datapath) scatters: [bool; 2],
+    parents: Parents,
+}
+
+/// Keeps a new queue pair from getting the number of one whose entries are still to be drained, where the provider
+/// would take them for its own.
+pub(crate) fn lock_numbers(context: &Context) -> Option<MutexGuard<'static, ()>> {
+    static NUMBERS: Mutex<()> = Mutex::new(());
+    context.quirks().stale_entries.then(|| lock(&NUMBERS))
+}
+
+impl QpHandle {
+    /// # Safety
+    /// `raw` is a live queue pair of `parents`.
+    unsafe fn new(raw: Object<sys::ibv_qp>, parents: &Parents) -> Self {
+        // SAFETY: the caller's promise. These fields never change.
+        let (number, kind, has_srq) =
+            unsafe { ((*raw.get()).qp_num, (*raw.get()).qp_type, !(*raw.get()).srq.is_null()) };
+        let (destroy, changing, parents) = (Some(sys::ibv_destroy_qp as _), Mutex::new(()), parents.clone());
+        Self { raw, destroy, changing, number, kind, has_srq, wr_api: false, scatters: [false; 2], parents }
+    }
+
+    /// The queue pair, and the capacities that it was granted.
+    pub(crate) fn create(parents: &Parents, spec: QpSpec) -> Result<(Self, sys::ibv_qp_cap), i32> {
+        let (context, QpSpec { kind, flags, cap }) = (parents.pd.context(), spec);
+        let mut attr = sys::ibv_qp_init_attr_ex { qp_type: kind, ..Default::default() };
+        if let Domain::Xrc(domain) = &parents.domain {
+            (attr.comp_mask, attr.xrcd) = (sys::IBV_QP_INIT_ATTR_XRCD, domain.raw.get());
+        } else {
+            [attr.send_cq, attr.recv_cq] = parents.cqs.each_ref().map(|cq| cq.raw.get());
+            attr.srq = parents.srq.as_ref().map_or(null_mut(), |srq| srq.raw.get());
+            attr.pd = if let Domain::Thread(domain) = &parents.domain { domain.parent() } else { parents.pd.as_raw() };
+            attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | if flags == 0 { 0 } else { sys::IBV_QP_INIT_ATTR_CREATE_FLAGS };
+            (attr.create_flags, attr.cap) = (flags, cap);
+        }
+        let scatters = is_connected(kind) && scatters_to_cqe(context);
+        let unscattered = Mlx5dv::of(context).filter(|_| scatters && (parents.srq.is_some() || cap.max_recv_sge > 1));
+        let attempt = |mut attr: sys::ibv_qp_init_attr_ex| {
+            let _numbers = lock_numbers(context);
+            // SAFETY: `parents` holds everything that `attr` points to. With only a domain in its mask,
+            // `ibv_create_qp_ex` is `ibv_create_qp`.
+            let mut handle = unsafe {
+                let raw = match unscattered {
+                    Some(provider) => (provider.create_qp)(context.as_raw(), &mut attr, &mut { NO_SCATTER_TO_CQE }),
+                    None => sys::ibv_create_qp_ex(context.as_raw(), &mut attr),
+                };
+                Self::new(Object::created(raw)?, parents)
+            };
+            handle.wr_api = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
+            handle.scatters[RECV] = scatters && unscattered.is_none();
+            Ok((handle, attr.cap))
+        };
+        // Not for raw packets: with `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair and not be refused.
+        if context.quirks().wr_api && (is_connected(kind) || kind == sys::IBV_QPT_UD) {
+            let comp_mask = attr.comp_mask | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+            let send_ops_flags = operations(kind, context.capabilities().features).into();
+            return attempt(sys::ibv_qp_init_attr_ex { comp_mask, send_ops_flags, ..attr }).or_else(|_| attempt(attr));
+        }
+        attempt(attr)
+    }
+
+    /// Takes a share in the receiving queue pair `qp_num` of the parents' XRC domain.
+    ///
+    /// mlx5's `ibv_destroy_qp` frees a doorbell record that such a queue pair never had, and so writes to a wild
+    /// address, in rdma-core 44 as in 65. So on mlx5 only the kernel is told of its end, and the provider's structure
+    /// is leaked. `a_shared_domain_is_named_by_a_file_and_its_queue_pairs_by_number` shows it.
+    pub(crate) fn open(parents: &Parents, qp_num: u32) -> Result<Self, i32> {
+        let (context, Domain::Xrc(domain)) = (parents.pd.context(), &parents.domain) else { return Err(libc::EINVAL) };
+        let destroy = match context.quirks().crashes_closing_opened_qp {
+            true => Mlx5dv::of(context).and_then(|provider| provider.cmd_destroy_qp).ok_or(libc::EOPNOTSUPP)?,
+            false => sys::ibv_destroy_qp,
+        };
+        let mut attr = sys::ibv_qp_open_attr {
+            comp_mask: sys::IBV_QP_OPEN_ATTR_NUM | sys::IBV_QP_OPEN_ATTR_XRCD | sys::IBV_QP_OPEN_ATTR_TYPE,
+            qp_num,
+            xrcd: domain.raw.get(),
+            qp_type: sys::IBV_QPT_XRC_RECV,
+            ..Default::default()
+        };
+        // SAFETY: the context and the domain are alive, and such a queue pair needs no other parent.
+        let mut handle = unsafe { Self::new(Object::created(sys::ibv_open_qp(context.as_raw(), &mut attr))?, parents) };
+        handle.destroy = Some(destroy);
+        Ok(handle)
+    }
+
+    /// # Safety
+    /// `raw` is a queue pair of `parents`, and stays alive as `ownership` says.
+    pub(crate) unsafe fn adopt(parents: &Parents, raw: NonNull<sys::ibv_qp>, ownership: Ownership) -> Self {
+        // SAFETY: the caller's promise.
+        let mut handle = unsafe { Self::new(Object::adopt(raw, ownership), parents) };
+        // With `sq_sig_all`, mlx5 delivers the results of short READs in the completion queue too.
+        handle.scatters = [is_connected(handle.kind) && scatters_to_cqe(parents.pd.context()); 2];
+        handle
+    }
+
+    /// Gives an adopted queue pair back to C.
+    pub(crate) fn release(mut self) {
+        self.destroy = None;
+    }
+
+    pub(crate) fn object(&self) -> &Object<sys::ibv_qp> {
+        &self.raw
+    }
+
+    #[inline]
+    pub(crate) fn as_ptr(&self) -> *mut sys::ibv_qp {
+        assert!(self.destroy.is_some(), "the queue pair has been destroyed");
+        self.raw.get()
+    }
+
+    pub(crate) fn pd(&self) -> &Pd {
+        &self.parents.pd
+    }
+
+    pub(crate) fn modify(&self, attr: &sys::ibv_qp_attr, mask: u32) -> Result<(), i32> {
+        if self.raw.is_inherited() {
+            return Err(libc::EPERM);
+        }
+        let _alone = lock(&self.changing);
+        // SAFETY: the queue pair is alive.
+        check(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut { *attr }, mask as i32) })
+    }
+
+    pub(crate) fn query(&self, mask: u32) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr), i32> {
+        let (_alone, mut attr, mut init) = (lock(&self.changing), Default::default(), Default::default());
+        // SAFETY: the queue pair is alive.
+        check(unsafe { sys::ibv_query_qp(self.as_ptr(), &mut attr, mask as i32, &mut init) }).map(|()| (attr, init))
+    }
+
+    /// The state that the queue pair was last given, or found in.
+    pub(crate) fn last_state(&self) -> u32 {
+        let _alone = lock(&self.changing);
+        // SAFETY: the queue pair is alive, and the calls that write the field are made under the lock.
+        unsafe { (*self.as_ptr()).state }
+    }
+
+    pub(crate) fn has_data_in_order(&self, opcode: u32) -> bool {
+        // SAFETY: the queue pair is alive.
+        unsafe { sys::ibv_query_qp_data_in_order(self.as_ptr(), opcode, 0) == 1 }
+    }
+
+    /// Attaches the queue pair to a multicast group, or detaches it.
+    pub(crate) fn set_member(&self, (gid, lid): (Gid, u16), member: bool) -> Result<(), i32> {
+        let call = if member { sys::ibv_attach_mcast } else { sys::ibv_detach_mcast };
+        // SAFETY: the queue pair is alive.
+        check(unsafe { call(self.as_ptr(), &gid.to_c(), lid) })
+    }
+
+    /// Returns whether the device has let go of all that the queue pair was given.
+    pub(crate) fn destroy(&mut self) -> bool {
+        let Some(destroy) = self.destroy.take() else { return false };
+        // SAFETY: whoever posts to the queue pair shares its handle, so nobody does.
+        let destroyed = self.parents.pd.context().destroy(&self.raw, |raw| unsafe { destroy(raw) });
+        if !destroyed {
+            std::mem::forget(self.parents.clone());
+        }
+        destroyed
+    }
+}
+
+impl Drop for QpHandle {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}
+
+fn is_connected(kind: u32) -> bool {
+    matches!(kind, sys::IBV_QPT_RC | sys::IBV_QPT_UC)
+}
+
+/// Every operation that can be posted. mlx5 sizes its queue entries from this, for `ibv_post_send` too.
+fn operations(kind: u32, features: Features) -> u32 {
+    let when = |needed: Features, flags: u32| if features.intersects(needed) { flags } else { 0 };
+    let sends = sys::IBV_QP_EX_WITH_SEND | sys::IBV_QP_EX_WITH_SEND_WITH_IMM;
+    let connected = sends
+        | sys::IBV_QP_EX_WITH_RDMA_WRITE
+        | sys::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+        | when(Features::SEND_WITH_INVALIDATE, sys::IBV_QP_EX_WITH_SEND_WITH_INV)
+        | when(Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_BIND_MW);
+    let reliable = connected
+        | sys::IBV_QP_EX_WITH_RDMA_READ
+        | when(Features::WINDOWS_TYPE_2, sys::IBV_QP_EX_WITH_LOCAL_INV)
+        | when(Features::ATOMICS, sys::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | sys::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
+    match kind {
+        sys::IBV_QPT_RC => reliable,
+        sys::IBV_QPT_UC => connected,
+        _ => sends,
+    }
+}

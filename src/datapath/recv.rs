@@ -1,0 +1,184 @@
+//! Posting receives, to a queue pair's own queue or to a shared one.
+
+use std::sync::Arc;
+
+use super::handle::{QpHandle, RECV, SrqHandle};
+use super::send::refuse;
+use super::verbs::{ProviderRq, post_shared};
+use crate::completion::Op;
+use crate::device::Context;
+use crate::error::Error;
+use crate::ledger::{Attachments, Ledger, NoRoom, PoolPoster, Poster, QueuePair, Record, Ticket, Unclaimed};
+use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation};
+use crate::sys::{self, ibv_sge};
+
+/// A place for a datagram's routing header, and then room for the segments of one receive.
+struct Scratch(Box<[ibv_sge]>);
+
+impl Scratch {
+    fn new(limits: &Limits) -> Self {
+        Self(vec![ibv_sge::default(); limits.max_sge as usize + 1].into())
+    }
+
+    #[inline(always)]
+    fn data(&mut self) -> &mut [ibv_sge] {
+        self.0.split_first_mut().map_or(&mut [], |(_, data)| data)
+    }
+
+    /// What the ledger keeps of a receive whose `list` has been checked, and gathered here unless it is lone.
+    #[inline(always)]
+    fn record(&mut self, into: impl Scatter, list: &SgList, datagram: bool, token: u64) -> Record {
+        let mut bufs = into.into_bufs();
+        if !list.lone {
+            bufs.note_offsets(self.data().get(..list.count as usize).unwrap_or_default());
+        }
+        Record { bufs, token, op: Op::Recv, uses: list.uses, lone: list.lone, has_header: datagram, quiet: false }
+    }
+
+    /// Puts the ledger's place for the routing header in front of a `list` that was gathered here.
+    #[inline(always)]
+    fn add_routing_header(&mut self, list: &mut SgList, ticket: &Ticket<'_>) {
+        if let Some(header) = ticket.routing_header() {
+            self.0[0] = header;
+            (list.sges, list.count) = (self.0.as_ptr(), list.count + 1);
+        }
+    }
+}
+
+/// The one poster of a queue pair's receive queue.
+pub(crate) struct Receiver {
+    poster: Poster,
+    provider: ProviderRq,
+    limits: Limits,
+    scratch: Scratch,
+    context: Context,
+    datagram: bool,
+}
+
+// SAFETY: the pointers are to the queue pair, which the poster keeps alive, and to memory that `self` owns. They are
+// followed only under `&mut self`.
+unsafe impl Send for Receiver {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Receiver {}
+
+impl Receiver {
+    /// `ledger` is that of the receive queue of `qp`, which takes `max_sge` segments besides a routing header.
+    pub(crate) fn new(
+        qp: Arc<impl QueuePair + AsRef<QpHandle> + 'static>,
+        ledger: Arc<Ledger>,
+        attachments: &Attachments,
+        max_sge: u32,
+    ) -> Self {
+        let handle = (*qp).as_ref();
+        let limits = Limits::for_receives(handle.pd(), attachments, max_sge, handle.scatters[RECV]);
+        Self {
+            provider: ProviderRq::new(handle),
+            scratch: Scratch::new(&limits),
+            context: handle.pd().context().clone(),
+            datagram: handle.kind == sys::IBV_QPT_UD,
+            limits,
+            poster: Poster::new(qp, ledger, true, |len| vec![(); len]),
+        }
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        self.poster.ledger()
+    }
+
+    /// `T` is the queue pair's transport.
+    #[inline(always)]
+    pub(crate) fn post<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        let (cursor, mut list, scratch) = (self.poster.cursor(), SgList::EMPTY, self.scratch.data());
+        let admitted = if T::DATAGRAM {
+            let gathered = self.limits.gather(Op::Recv, &into, scratch, &mut list);
+            gathered.and_then(|()| cursor.room().check().map_err(Violation::NoRoom))
+        } else {
+            self.limits.admit(cursor.room(), Op::Recv, &into, scratch, &mut list)
+        };
+        if let Err(violation) = admitted {
+            return refuse(self.explain(violation), into);
+        }
+        // SAFETY: the request has been checked, and the ledger or an attachment keeps what it names alive.
+        unsafe {
+            cursor.post(
+                self.scratch.record(into, &list, T::DATAGRAM, token),
+                #[inline(always)]
+                |ticket| {
+                    if T::DATAGRAM {
+                        self.scratch.add_routing_header(&mut list, &ticket);
+                    }
+                    self.provider.post(ticket.id, &list)
+                },
+            )
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn explain(&self, violation: Violation) -> Error {
+        let (&Self { ref context, ref limits, datagram, .. }, depth) = (self, self.ledger().depth());
+        if let Violation::NoRoom(NoRoom::Closed) = violation {
+            return self.poster.qp().closed(Op::Recv, depth);
+        }
+        let sge_setting = ("QpBuilder", "max_recv_sge", context.capabilities().max_sge - u32::from(datagram));
+        QueueInfo { context, limits, op: Op::Recv, depth, sge_setting, datagram }.explain(violation)
+    }
+}
+
+/// The one poster of a shared receive queue.
+pub(crate) struct SharedReceiver {
+    pub(crate) pool: PoolPoster,
+    pub(crate) limits: Limits,
+    scratch: Scratch,
+    datagram: bool,
+    handle: Arc<SrqHandle>,
+}
+
+impl SharedReceiver {
+    /// The queue takes `max_sge` segments besides a routing header. The pool has no slots yet.
+    pub(crate) fn new(handle: Arc<SrqHandle>, max_sge: u32, datagram: bool) -> Self {
+        let limits = Limits::for_receives(&handle.pd, &handle.attachments, max_sge, handle.scatters());
+        Self { pool: PoolPoster::default(), scratch: Scratch::new(&limits), limits, datagram, handle }
+    }
+
+    #[inline]
+    pub(crate) fn post(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        if let Err(error) = self.handle.raw.refuse_forked("post a receive") {
+            return refuse(error, into);
+        }
+        let (mut list, depth) = (SgList::EMPTY, self.pool.depth());
+        if let Err(violation) = self.limits.gather(Op::Recv, &into, self.scratch.data(), &mut list) {
+            return refuse(self.explain(violation), into);
+        }
+        // SAFETY: as in `Receiver::post`, and the list has that many segments.
+        unsafe {
+            self.pool.post(
+                self.scratch.record(into, &list, self.datagram, token),
+                |ticket| {
+                    self.scratch.add_routing_header(&mut list, &ticket);
+                    let sges = std::slice::from_raw_parts(list.sges, list.count as usize);
+                    ticket.keep(sges);
+                    post_shared(&self.handle, ticket.id, sges)
+                },
+                |failure| match failure.errno {
+                    libc::ENOMEM if failure.refused => Error::full(false, depth),
+                    errno => self.handle.pd.context().failed(errno, failure.call, "post a receive"),
+                },
+            )
+        }
+    }
+
+    #[cold]
+    fn explain(&self, violation: Violation) -> Error {
+        let (context, limits, datagram) = (self.handle.pd.context(), &self.limits, self.datagram);
+        let sge_setting = ("SrqBuilder", "max_sge", context.capabilities().max_srq_sge - u32::from(datagram));
+        QueueInfo { context, limits, op: Op::Recv, depth: self.pool.depth(), sge_setting, datagram }.explain(violation)
+    }
+}
+
+/// Gives `srq` one of its receives once more. If that fails, the buffers stay until the queue is closed.
+pub(crate) fn repost(srq: &SrqHandle, receive: &Unclaimed) {
+    let (id, sges) = receive.request();
+    // SAFETY: the receive's slot still holds what it names.
+    let _ = unsafe { post_shared(srq, id, sges) };
+}

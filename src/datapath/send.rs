@@ -1,0 +1,129 @@
+//! Posting one work request to a send queue.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::handle::{QpHandle, SEND};
+use super::verbs::{ProviderSq, WorkRequest};
+use crate::completion::Op;
+use crate::device::Context;
+use crate::error::{Error, Refused};
+use crate::ledger::{Ledger, NoRoom, Poster, QueuePair, Record, Room};
+use crate::memory::Bufs;
+use crate::request::{Gather, Header, Limits, PostError, QueueInfo, SgList, Transport, Violation};
+use crate::sys;
+
+/// The one poster of a send queue.
+pub(crate) struct Sender {
+    pub(super) poster: Poster<WorkRequest>,
+    pub(super) provider: ProviderSq,
+    pub(super) checks: Checks,
+    /// Room for the segments of as many requests as a batch can have, and one more.
+    pub(super) sges: Vec<sys::ibv_sge>,
+}
+
+// SAFETY: the pointers are to the queue pair, which the poster keeps alive, and to memory that `self` owns. They are
+// followed only under `&mut self`.
+unsafe impl Send for Sender {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Sender {}
+
+/// What a send queue holds its requests against.
+pub(super) struct Checks {
+    pub(super) limits: Limits,
+    /// The connection's READ depth is not zero.
+    pub(super) can_read: Arc<AtomicBool>,
+    context: Context,
+    datagram: bool,
+}
+
+impl Checks {
+    /// Checks a request, completes its flags, and describes its data in `list`.
+    #[inline(always)]
+    pub(super) fn admit<T: Transport, S: Gather>(
+        &self,
+        room: Room<'_>,
+        (header, data): (&mut Header, &S),
+        scratch: &mut [sys::ibv_sge],
+        list: &mut SgList,
+    ) -> Result<(), Violation> {
+        self.limits.admit(room, header.op, data, scratch, list)?;
+        header.flags |= if S::INLINE && list.count > 0 { sys::IBV_SEND_INLINE } else { 0 };
+        list.uses = list.uses.and(header.route.uses);
+        self.limits.check::<T>(header, list, &self.can_read)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub(super) fn explain(&self, poster: &Poster<WorkRequest>, op: Op, violation: Violation) -> Error {
+        let (Self { limits, context, datagram, .. }, depth) = (self, poster.ledger().depth());
+        if let Violation::NoRoom(NoRoom::Closed) = violation {
+            return poster.qp().closed(op, depth);
+        }
+        let sge_setting = ("QpBuilder", "max_send_sge", context.capabilities().max_sge);
+        QueueInfo { context, limits, op, depth, sge_setting, datagram: *datagram }.explain(violation)
+    }
+}
+
+impl Sender {
+    /// `ledger` is that of the send queue of `qp`, which was created with at least these `limits`.
+    pub(crate) fn new(
+        qp: Arc<impl QueuePair + AsRef<QpHandle> + 'static>,
+        ledger: Arc<Ledger>,
+        (limits, can_read): (Limits, Arc<AtomicBool>),
+        signal_all: bool,
+    ) -> Self {
+        let handle = (*qp).as_ref();
+        let limits = Limits { host_sinks: handle.scatters[SEND], ..limits };
+        let (context, datagram) = (handle.pd().context().clone(), handle.kind == sys::IBV_QPT_UD);
+        Self {
+            provider: ProviderSq::new(handle),
+            checks: Checks { limits, can_read, context, datagram },
+            sges: vec![sys::ibv_sge::default(); (ledger.depth() as usize + 1) * limits.max_sge as usize],
+            poster: Poster::new(qp, ledger, signal_all, WorkRequest::list),
+        }
+    }
+
+    pub(crate) fn ledger(&self) -> &Ledger {
+        self.poster.ledger()
+    }
+
+    /// `T` is the queue pair's transport.
+    #[inline(always)]
+    pub(crate) fn post<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
+        let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
+        // SAFETY: there is room for the segments of one request. Once that has been checked, the ledger or an
+        // attachment keeps what it names alive. Inline data is borrowed until this call returns.
+        unsafe {
+            let scratch = self.sges.get_unchecked_mut(..self.checks.limits.max_sge as usize);
+            if let Err(violation) = self.checks.admit::<T, S>(cursor.room(), (&mut header, &data), scratch, &mut list) {
+                return refuse(self.checks.explain(&self.poster, header.op, violation), data);
+            }
+            let record = record(&header, data.into_bufs(), &list, may_be_quiet(&header, &list));
+            cursor.post(
+                record,
+                #[inline(always)]
+                |ticket| {
+                    header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
+                    self.provider.post::<T>(ticket.id, &header, &list)
+                },
+            )
+        }
+    }
+}
+
+/// Whether the request is to go unsignalled, if its queue allows.
+#[inline(always)]
+pub(super) fn may_be_quiet(header: &Header, list: &SgList) -> bool {
+    header.flags & sys::IBV_SEND_SIGNALED == 0 && !list.must_signal
+}
+
+#[inline(always)]
+pub(super) fn record(header: &Header, bufs: Bufs, list: &SgList, quiet: bool) -> Record {
+    Record { bufs, token: header.token, op: header.op, uses: list.uses, lone: list.lone, has_header: false, quiet }
+}
+
+#[inline(always)]
+pub(super) fn refuse(error: Error, data: impl Gather) -> Result<(), PostError> {
+    Err(Refused { error: error.vouched(), value: data.into_bufs() })
+}
