@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use super::capabilities::Capabilities;
 use super::clock::Clock;
 use super::diagnosis;
-use super::hub::Hub;
+use super::dispatcher::Hub;
 use super::list::{Device, Protocol};
 use super::plug::Plug;
 use crate::error::{Error, ErrorKind, Result, error};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::context::Context;
-use super::hub::{Hub, Untold};
+use super::dispatcher::{Hub, Untold};
 use crate::error::Result;
 use crate::sys;
 use crate::util::wait::{self, Bell, Deadline};

@@ -4,9 +4,9 @@ mod capabilities;
 mod clock;
 mod context;
 mod diagnosis;
+mod dispatcher;
 mod event;
 mod gid;
-mod hub;
 mod interfaces;
 mod list;
 mod plug;
@@ -26,6 +26,6 @@ pub use port::{LinkLayer, Mtu, Port, PortState};
 
 pub(crate) use clock::Clock;
 pub(crate) use diagnosis::{no_rdma_cm, unusable_towards};
+pub(crate) use dispatcher::Watcher;
 pub(crate) use gid::GidIdentity;
-pub(crate) use hub::Watcher;
 pub(crate) use list::{device_nodes, spare_descriptors};

@@ -1,7 +1,7 @@
 //! Making regions.
 
+use super::backing::Pages;
 use super::mr::Mr;
-use super::pages::Pages;
 use super::pd::Pd;
 use super::region::{Access, Backing, Memory, Region};
 use super::shared::Shared;

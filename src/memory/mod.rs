@@ -1,14 +1,14 @@
 //! Registered memory, and who may touch it.
 
+mod backing;
 mod buf;
 mod builder;
-mod device;
-mod dm;
+mod device_memory;
+mod device_region;
 mod fork;
 mod frozen;
 mod mr;
 mod mw;
-mod pages;
 mod pd;
 mod prefetch;
 mod region;
@@ -17,8 +17,8 @@ mod shared;
 
 pub use buf::{Buf, Bufs};
 pub use builder::MrBuilder;
-pub use device::{DeviceRegion, NullRegion};
-pub use dm::DeviceMemory;
+pub use device_memory::DeviceMemory;
+pub use device_region::{DeviceRegion, NullRegion};
 pub use fork::ForkSafety;
 pub use frozen::Frozen;
 pub use mr::Mr;

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 
 use rustix::process::{Resource, getrlimit};
 
-use super::pages::Pages;
+use super::backing::Pages;
 use super::pd::{IMPLICIT, Pd};
 use super::remote::RemoteSlice;
 use crate::device::Features;

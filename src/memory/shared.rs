@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::pages::Pages;
+use super::backing::Pages;
 use super::pd::Pd;
 use super::region::{Access, Backing, Region, Registration};
 use super::remote::RemoteSlice;

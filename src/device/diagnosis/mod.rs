@@ -1,8 +1,8 @@
 //! Why a process cannot use a device. rdma-core leaves such a device out of its lists, or says only ENODEV.
 
-mod blame;
 mod cgroup;
 mod checks;
+mod errors;
 
 use std::fmt;
 
@@ -10,7 +10,7 @@ use super::list::Device;
 use super::sysfs::{self, DEVICES};
 use crate::error::ErrorKind;
 
-pub(crate) use blame::{no_rdma, no_rdma_cm, over_limit, unusable, unusable_towards};
+pub(crate) use errors::{no_rdma, no_rdma_cm, over_limit, unusable, unusable_towards};
 
 /// What a [`Finding`] is about.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

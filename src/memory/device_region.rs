@@ -4,9 +4,9 @@ use std::any::Any;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 
+use super::backing::Pages;
 use super::builder::MrBuilder;
-use super::dm::DeviceMemory;
-use super::pages::Pages;
+use super::device_memory::DeviceMemory;
 use super::pd::Pd;
 use super::region::{Access, Memory, Registration};
 use super::remote::RemoteSlice;
