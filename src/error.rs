@@ -6,7 +6,7 @@ use std::{fmt, io};
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, to match on. The [`Error`]'s text has the values and the way out.
+/// The category of an [`Error`], for your code to match on. The error's message has the details and the remedy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -14,11 +14,11 @@ pub enum ErrorKind {
     NoDevice,
     /// The device lacks the feature.
     Unsupported,
-    /// An argument is wrong, whatever the state of the program.
+    /// An argument is wrong, whatever state its object is in.
     InvalidInput,
     /// A range reaches past the end of a buffer or region.
     OutOfBounds,
-    /// A request has more segments than its queue takes.
+    /// A work request has more segments than its queue takes.
     TooManySegments,
     /// Inline data is longer than the queue pair takes.
     InlineTooLarge,
@@ -32,11 +32,11 @@ pub enum ErrorKind {
     CqOverrun,
     /// The queue pair is not connected yet.
     NotConnected,
-    /// The queue pair has failed, or was reset or dropped before the request finished.
+    /// The queue pair has failed, or was reset or dropped before the work request finished.
     QpFailed,
     /// The peer refused access to its memory.
     RemoteAccess,
-    /// The device reported another failure of a request.
+    /// The device reported another failure of a work request.
     RequestFailed,
     /// The locked-memory limit is too low.
     LockedMemory,
@@ -114,10 +114,13 @@ impl ErrorKind {
     }
 }
 
-/// An error that says what was tried, which value was wrong, the limit and the way out.
+/// The error of every fallible call in this crate.
 ///
-/// It converts into [`io::Error`]. `Debug` prints the same text as `Display`, after the kind, so that returning it
-/// from `main` gives a readable message.
+/// Match on its [`kind`](Self::kind). Its message says what was tried, which value was wrong, what the limit is and how
+/// to fix it.
+///
+/// An `Error` converts to and from [`io::Error`]. `Debug` prints the kind and then the same text as `Display`, so
+/// returning an `Error` from `main` gives a readable message.
 #[derive(Clone)]
 pub struct Error(Repr);
 
@@ -155,7 +158,7 @@ impl Error {
         self
     }
 
-    /// Makes an error, for protocols built on this crate.
+    /// Makes an error with a message of your own, for protocols that are built on this crate.
     #[cold]
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::detailed(kind, None, message.into(), Vec::new())
@@ -170,7 +173,7 @@ impl Error {
         }
     }
 
-    /// The C library's error number, if the error came from there.
+    /// The error number, if the error came from a C function or a system call.
     #[doc(alias = "rdma_seterrno")]
     pub fn errno(&self) -> Option<i32> {
         self.detail().and_then(|detail| detail.errno)
@@ -181,12 +184,13 @@ impl Error {
         matches!(self.kind(), ErrorKind::QueueFull | ErrorKind::WouldBlock)
     }
 
-    /// What the peer sent with its rejection; empty for other errors. InfiniBand and RoCE pad it with zeros.
+    /// The private data that the peer sent with its rejection, or nothing for other errors. InfiniBand and RoCE pad
+    /// the data with zeros.
     pub fn private_data(&self) -> &[u8] {
         self.detail().map_or(&[], |detail| &detail.private_data)
     }
 
-    /// Says what was being done, before the present text. The kind, the errno and the private data stay.
+    /// Returns the error with `context` put before its message. The kind, the errno and the private data stay.
     ///
     /// ```
     /// # use rdma_verbs::{Error, ErrorKind};
@@ -271,7 +275,7 @@ macro_rules! error {
 }
 pub(crate) use error;
 
-/// An error with no details, made without allocating.
+/// Makes an error with no details, without allocating.
 impl From<ErrorKind> for Error {
     fn from(kind: ErrorKind) -> Self {
         Self(Repr::Bare(kind))
@@ -327,11 +331,14 @@ impl From<io::Error> for Error {
     }
 }
 
-/// An [`Error`] together with what the failed call had taken by value. `?` keeps the error and drops the value.
+/// An [`Error`], together with the value that the failed call had taken ownership of.
+///
+/// A call that consumes a buffer or a region returns it this way, so that you can use it again. `?` converts a
+/// `Refused` into its `Error` and drops the value.
 pub struct Refused<T> {
     /// Why the call failed.
     pub error: Error,
-    /// What the call was given, unchanged.
+    /// The value that the call was given, unchanged.
     pub value: T,
 }
 

@@ -2,59 +2,71 @@
 
 use std::ops::RangeInclusive;
 
-use super::list::Protocol;
 use crate::provider::{self, Features, Quirks};
 use crate::sys;
-use crate::util::string;
+use crate::util::c_enum;
 
-/// A device's limits and features.
+c_enum! {
+    /// The transport protocol of a device. To learn what a device can do, test its [`Features`] instead.
+    #[doc(alias("ibv_transport_type", "ibv_node_type_str"))]
+    Protocol(i32) {
+        /// The InfiniBand transport, which RoCE uses too.
+        #[doc(alias = "IBV_TRANSPORT_IB")]
+        INFINIBAND = sys::IBV_TRANSPORT_IB,
+        /// iWARP, over TCP.
+        #[doc(alias = "IBV_TRANSPORT_IWARP")]
+        IWARP = sys::IBV_TRANSPORT_IWARP,
+    }
+}
+
+/// A device's limits and features; from [`Context::capabilities`](crate::Context::capabilities).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[doc(alias("ibv_device_attr", "ibv_device_attr_ex"))]
 pub struct Capabilities {
-    /// What the device has.
+    /// The features that the device has.
     pub features: Features,
-    /// Segments in one SEND, WRITE or receive.
+    /// The most segments (scatter/gather entries) in one SEND, WRITE or receive.
     pub max_sge: u32,
-    /// Segments in one READ.
+    /// The most segments in one READ.
     pub max_sge_rd: u32,
-    /// READs and atomics that one queue pair can have under way, in each direction.
+    /// The most READs and atomics that one queue pair can have outstanding, in each direction.
     pub max_read_depth: u8,
-    /// Bytes in one request, on the port that takes fewest.
+    /// The most bytes in one work request. If the ports differ, this is the lowest of their limits.
     pub max_message: u32,
-    /// Requests in one send or receive queue.
+    /// The most work requests in one send or receive queue.
     pub max_qp_depth: u32,
-    /// Entries in one completion queue.
+    /// The most entries in one completion queue.
     pub max_cq_depth: u32,
-    /// Requests in one shared receive queue.
+    /// The most work requests in one shared receive queue.
     pub max_srq_depth: u32,
-    /// Segments in one request to a shared receive queue.
+    /// The most segments in one work request on a shared receive queue.
     pub max_srq_sge: u32,
-    /// Queue pairs on the device.
+    /// The most queue pairs on the device.
     pub max_qps: u32,
-    /// Regions on the device.
+    /// The most memory regions on the device.
     pub max_mrs: u32,
-    /// Bytes in one region.
+    /// The most bytes in one memory region.
     pub max_mr_size: u64,
-    /// Bytes of memory on the device.
+    /// The size in bytes of the device's own memory.
     pub max_device_memory: u64,
-    /// The kilobits a second that a queue pair's rate can be limited to.
+    /// The rate limits that a queue pair can be given, in kilobits a second.
     pub rate_limits: RangeInclusive<u32>,
-    /// Bytes of private data with a connection request.
+    /// The most bytes of private data in a connection request.
     pub max_connect_data: usize,
-    /// Bytes of private data with an acceptance.
+    /// The most bytes of private data in an acceptance.
     pub max_accept_data: usize,
-    /// Bytes of private data with a rejection.
+    /// The most bytes of private data in a rejection.
     pub max_reject_data: usize,
-    /// The number of ports. They count from 1.
+    /// The number of ports. They are numbered from 1.
     pub ports: u8,
     /// The number of interrupt vectors for completion events.
     pub completion_vectors: u32,
-    /// The protocol on the wire.
+    /// The transport protocol.
     pub protocol: Protocol,
-    /// The maker's IEEE identifier.
+    /// The vendor's IEEE identifier.
     pub vendor_id: u32,
-    /// The maker's number for the model.
+    /// The vendor's part number.
     pub part_id: u32,
     /// The firmware's version.
     pub firmware: String,
@@ -69,14 +81,15 @@ impl Capabilities {
 
     pub(super) fn new(
         ex: &sys::ibv_device_attr_ex,
-        protocol: Protocol,
+        transport: sys::ibv_transport_type,
         quirks: Quirks,
         max_message: u32,
         vectors: i32,
     ) -> Self {
         let attr = &ex.orig_attr;
         let count = |value: i32| value.max(0).unsigned_abs();
-        let [max_connect_data, max_accept_data, max_reject_data] = provider::private_data_limits(protocol.0);
+        let [max_connect_data, max_accept_data, max_reject_data] = provider::private_data_limits(transport);
+        let firmware: Vec<_> = attr.fw_ver.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0).collect();
         Self {
             features: provider::features(ex, quirks),
             max_sge: count(attr.max_sge),
@@ -99,11 +112,10 @@ impl Capabilities {
             max_reject_data,
             ports: attr.phys_port_cnt,
             completion_vectors: count(vectors),
-            protocol,
+            protocol: Protocol(transport),
             vendor_id: attr.vendor_id,
             part_id: attr.vendor_part_id,
-            // SAFETY: providers write the version with `snprintf`.
-            firmware: unsafe { string(attr.fw_ver.as_ptr()) },
+            firmware: String::from_utf8_lossy(&firmware).into(),
         }
     }
 }

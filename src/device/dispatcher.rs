@@ -1,4 +1,4 @@
-//! Where a context's events go: to the objects that they are about, and into a backlog for the program.
+//! Where a context's asynchronous events go: to the objects that they are about, and into a backlog for the user.
 
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::BorrowedFd;
@@ -7,77 +7,78 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::event::{DeviceEvent, DeviceEventKind};
 use crate::error::Result;
+use crate::util::fd::{Notifier, set_nonblocking};
 use crate::util::lock;
-use crate::util::wait::{self, Bell};
 
-/// How many events are kept for the program when the crate had to read them first. Older ones are dropped.
+/// How many events the backlog holds. The oldest is dropped to make room.
 const BACKLOG: usize = 1024;
 
-/// An object of the crate's that must learn of its own failure.
+/// A queue that must learn of its own failure.
 pub(crate) trait Watcher: Send + Sync {
     fn failed(&self, event: DeviceEventKind);
 }
 
-/// Watchers, each with the event that it is still to be told of.
-pub(super) type Untold = Vec<(Weak<dyn Watcher>, DeviceEventKind)>;
-
-/// The one reader of a context's events. It knows each object by the address of the C object.
+/// The state of one context's events. It knows each queue by the address of its C object.
 #[derive(Default)]
-pub(crate) struct Hub {
-    queue: Mutex<Queue>,
+pub(crate) struct Dispatcher {
+    backlog: Mutex<Backlog>,
     watched: Mutex<HashMap<usize, Watched>>,
-    /// Left by a thread that read events while it held a lock.
-    untold: Mutex<Untold>,
+    /// Failures that have been read, and that their watchers have yet to hear of.
+    pending: Mutex<Failures>,
     failed: AtomicBool,
     withholds_last_request: AtomicBool,
 }
+
+/// Watchers, each with the event that failed it.
+pub(super) type Failures = Vec<(Weak<dyn Watcher>, DeviceEventKind)>;
 
 struct Watched {
     watcher: Weak<dyn Watcher>,
     reached_last_request: bool,
 }
 
+/// Events that the crate has read for itself, and that the user has not seen yet.
 #[derive(Default)]
-struct Queue {
-    /// The context's descriptor is non-blocking. That waits for its first use, since C code may not expect it.
-    prepared: bool,
-    /// Made when the program first asks for events.
-    bell: Option<Arc<Bell>>,
-    kept: VecDeque<(DeviceEvent, usize)>,
+struct Backlog {
+    /// Whether `async_fd` has been made non-blocking. That waits for its first use, since C code may not expect it.
+    is_nonblocking: bool,
+    /// Made when the user first asks for events.
+    notifier: Option<Arc<Notifier>>,
+    events: VecDeque<(DeviceEvent, usize)>,
 }
 
-impl Queue {
-    fn update_bell(&self) {
-        match &self.bell {
-            Some(bell) if self.kept.is_empty() => bell.silence(),
-            Some(bell) => bell.ring(),
+impl Backlog {
+    fn update_notifier(&self) {
+        match &self.notifier {
+            Some(notifier) if self.events.is_empty() => notifier.clear(),
+            Some(notifier) => notifier.set(),
             None => {}
         }
     }
 }
 
-impl Hub {
+impl Dispatcher {
     pub(crate) fn watch(&self, address: usize, watcher: Weak<dyn Watcher>) {
         lock(&self.watched).insert(address, Watched { watcher, reached_last_request: false });
     }
 
-    /// Call before the C object is destroyed, while no other can have its address. Its unread events go with it, as
-    /// they do in the kernel.
+    /// Forgets a queue and its unread events, as the kernel does. Call it before the C object is destroyed, while no
+    /// other object can have its address.
     pub(crate) fn unwatch(&self, address: usize) {
         lock(&self.watched).remove(&address);
-        let mut queue = lock(&self.queue);
-        if queue.kept.iter().any(|&(_, about)| about == address) {
-            queue.kept.retain(|&(_, about)| about != address);
-            queue.update_bell();
+        let mut backlog = lock(&self.backlog);
+        if backlog.events.iter().any(|&(_, about)| about == address) {
+            backlog.events.retain(|&(_, about)| about != address);
+            backlog.update_notifier();
         }
     }
 
-    /// Whether the device has reported that it has failed as a whole, after which it touches no memory.
+    /// Whether the device has reported `DEVICE_FATAL`, after which it touches no memory.
     pub(crate) fn has_failed(&self) -> bool {
         self.failed.load(Ordering::Acquire)
     }
 
-    /// Whether this queue pair has reported that it has finished with its shared receive queue.
+    /// Whether a queue pair has reported `LAST_REQUEST_REACHED`: it has finished with its shared receive queue.
     pub(crate) fn has_reached_last_request(&self, address: usize) -> bool {
         lock(&self.watched).get(&address).is_some_and(|watched| watched.reached_last_request)
     }
@@ -86,7 +87,7 @@ impl Hub {
         lock(&self.watched).entry(address).and_modify(|watched| watched.reached_last_request = false);
     }
 
-    /// Whether the last wait for that report was in vain.
+    /// Whether the latest wait for `LAST_REQUEST_REACHED` timed out, which suggests that the device never reports it.
     pub(crate) fn withholds_last_request(&self) -> bool {
         self.withholds_last_request.load(Ordering::Relaxed)
     }
@@ -95,8 +96,8 @@ impl Hub {
         self.withholds_last_request.store(withholds, Ordering::Relaxed);
     }
 
-    /// Records an event, and returns those to tell of it.
-    pub(super) fn note(&self, kind: DeviceEventKind, address: usize) -> Untold {
+    /// Records what an event says about the device or a queue, and returns the watchers that it has failed.
+    pub(super) fn record(&self, kind: DeviceEventKind, address: usize) -> Failures {
         use DeviceEventKind as Kind;
         let mut watched = lock(&self.watched);
         match (kind, watched.get_mut(&address)) {
@@ -115,53 +116,52 @@ impl Hub {
         }
     }
 
-    /// Leaves watchers for the next thread that reads events with no lock held.
-    pub(super) fn put_off(&self, untold: Untold) {
-        lock(&self.untold).extend(untold);
+    /// Leaves `failures` for the next thread that reads events with no lock held.
+    pub(super) fn defer(&self, failures: Failures) {
+        lock(&self.pending).extend(failures);
     }
 
-    /// Tells these watchers, after those that were put off. No lock may be held.
-    pub(super) fn tell(&self, untold: Untold) {
-        let earlier = std::mem::take(&mut *lock(&self.untold));
-        for (watcher, kind) in earlier.into_iter().chain(untold) {
+    /// Calls the watchers of the deferred failures, and then those of `failures`. No lock may be held.
+    pub(super) fn notify(&self, failures: Failures) {
+        let deferred = std::mem::take(&mut *lock(&self.pending));
+        for (watcher, kind) in deferred.into_iter().chain(failures) {
             watcher.upgrade().inspect(|watcher| watcher.failed(kind));
         }
     }
 
-    /// Makes `kernel`, the context's descriptor, non-blocking.
-    pub(super) fn prepare(&self, kernel: BorrowedFd<'_>) -> Result<()> {
-        let mut queue = lock(&self.queue);
-        if !queue.prepared {
-            wait::set_nonblocking(kernel)?;
-            queue.prepared = true;
+    pub(super) fn make_nonblocking(&self, async_fd: BorrowedFd<'_>) -> Result<()> {
+        let mut backlog = lock(&self.backlog);
+        if !backlog.is_nonblocking {
+            set_nonblocking(async_fd)?;
+            backlog.is_nonblocking = true;
         }
         Ok(())
     }
 
-    /// What is readable while `kernel` is, or an event is kept.
-    pub(super) fn bell(&self, kernel: BorrowedFd<'_>) -> Result<Arc<Bell>> {
-        let mut queue = lock(&self.queue);
-        if let Some(bell) = &queue.bell {
-            return Ok(bell.clone());
+    /// A descriptor that is readable while `async_fd` is, or while the backlog has an event.
+    pub(super) fn notifier(&self, async_fd: BorrowedFd<'_>) -> Result<Arc<Notifier>> {
+        let mut backlog = lock(&self.backlog);
+        if let Some(notifier) = &backlog.notifier {
+            return Ok(notifier.clone());
         }
-        let bell = queue.bell.insert(Arc::new(Bell::beside(kernel)?)).clone();
-        queue.update_bell();
-        Ok(bell)
+        let notifier = backlog.notifier.insert(Arc::new(Notifier::beside(async_fd)?)).clone();
+        backlog.update_notifier();
+        Ok(notifier)
     }
 
-    pub(super) fn keep(&self, event: DeviceEvent, address: usize) {
-        let mut queue = lock(&self.queue);
-        if queue.kept.len() == BACKLOG {
-            queue.kept.pop_front();
+    pub(super) fn push_backlog(&self, event: DeviceEvent, address: usize) {
+        let mut backlog = lock(&self.backlog);
+        if backlog.events.len() == BACKLOG {
+            backlog.events.pop_front();
         }
-        queue.kept.push_back((event, address));
-        queue.update_bell();
+        backlog.events.push_back((event, address));
+        backlog.update_notifier();
     }
 
-    pub(super) fn take_kept(&self) -> Option<DeviceEvent> {
-        let mut queue = lock(&self.queue);
-        let (event, _) = queue.kept.pop_front()?;
-        queue.update_bell();
+    pub(super) fn pop_backlog(&self) -> Option<DeviceEvent> {
+        let mut backlog = lock(&self.backlog);
+        let (event, _) = backlog.events.pop_front()?;
+        backlog.update_notifier();
         Some(event)
     }
 }

@@ -4,13 +4,14 @@ use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use super::context::Context;
+use super::handle::gid_bytes;
 use super::interfaces::{self, Address};
 use super::sysfs::gid_interface;
 use crate::error::{Result, error};
 use crate::sys;
 use crate::util::c_enum;
 
-/// A port's 128-bit address. On RoCE it is an IP address, with IPv4 mapped into IPv6.
+/// A global identifier: a 128-bit address of a port. On RoCE it is an IP address, with IPv4 mapped into IPv6.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 #[doc(alias = "ibv_gid")]
 pub struct Gid(pub [u8; 16]);
@@ -22,8 +23,7 @@ impl Gid {
     }
 
     pub(crate) fn from_c(gid: sys::ibv_gid) -> Self {
-        // SAFETY: both members of the union are 16 plain bytes.
-        Self(unsafe { gid.raw })
+        Self(gid_bytes(gid))
     }
 
     pub(crate) fn to_c(self) -> sys::ibv_gid {
@@ -75,16 +75,17 @@ c_enum! {
 pub struct GidEntry {
     /// The address.
     pub gid: Gid,
-    /// Its place in the table.
+    /// The entry's index in the table, which C programs call the GID index.
     pub index: u32,
-    /// Its packet format.
+    /// The packet format that the entry is for.
     pub kind: GidType,
-    /// The network interface that has the address, on Ethernet, if it is in this network namespace.
+    /// On Ethernet, the network interface that has the address, if that interface is in this network namespace.
     pub interface: Option<String>,
 }
 
 impl GidEntry {
-    /// Whether the address reaches past the local Ethernet segment, or is InfiniBand's.
+    /// Whether routers can forward packets from this address. RoCE v1 and link-local RoCE v2 addresses stay on
+    /// their Ethernet segment. An InfiniBand GID always counts as routable.
     pub fn is_routable(&self) -> bool {
         match self.kind {
             GidType::ROCE_V1 => false,
@@ -94,8 +95,8 @@ impl GidEntry {
     }
 }
 
-/// Tells an entry from the others wherever the table moves it. An address can be there once for each packet format
-/// and each VLAN.
+/// Identifies a GID entry even after its index has changed. A table can hold the same address once for each packet
+/// format and each VLAN.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct GidIdentity {
     pub(crate) gid: Gid,
@@ -110,19 +111,21 @@ impl GidIdentity {
 }
 
 impl Context {
-    /// The GIDs that a port has now. On RoCE these include the addresses of other network namespaces, which have no
+    /// Reads a port's GID table. On RoCE it includes the addresses of other network namespaces, which have no
     /// [`interface`](GidEntry::interface).
     ///
     /// # Errors
-    /// As [`port`](Self::port).
+    /// The same as for [`port`](Self::port).
     #[doc(alias("ibv_query_gid", "ibv_query_gid_ex", "ibv_query_gid_table"))]
     pub fn gids(&self, port: u8) -> Result<Vec<GidEntry>> {
         let (table, addresses) = (self.gid_table(port)?, interfaces::addresses());
         Ok(table.iter().map(|entry| self.describe_gid(entry, &addresses)).collect())
     }
 
-    /// The GID that the crate uses when it knows nothing of the peer: a routable one before any other, then one of
-    /// this network namespace, then RoCE v2 before v1, then IPv4 before IPv6, then the lowest index.
+    /// The GID that the crate uses when it knows nothing about the peer.
+    ///
+    /// It prefers, in this order: a [routable](GidEntry::is_routable) GID, one of this network namespace, RoCE v2 over
+    /// v1, IPv4 over IPv6, and the lowest index.
     ///
     /// # Errors
     /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID at all.
@@ -130,13 +133,15 @@ impl Context {
         Ok(self.choose_gid(port, None, None)?.0)
     }
 
-    /// The GID for reaching `peer`, which is the [`ip`](Gid::ip) of its GID or another of its addresses.
+    /// The best source GID for reaching `peer`, which is the [`ip`](Gid::ip) of the peer's GID or another of its
+    /// addresses.
     ///
-    /// On RoCE it has the scope and the IP version of `peer` if one does, and is the address that the route to `peer`
-    /// leads from, or else one on the same subnet. In all else it is chosen as [`default_gid`](Self::default_gid) is.
+    /// On RoCE this prefers a GID with the scope and the IP version of `peer`. Among those it prefers the source
+    /// address of the route to `peer`, and then an address on the same subnet. In all else it chooses as
+    /// [`default_gid`](Self::default_gid) does.
     ///
     /// # Errors
-    /// As there.
+    /// [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID at all.
     pub fn gid_towards(&self, port: u8, peer: IpAddr) -> Result<GidEntry> {
         Ok(self.choose_gid(port, None, Some(peer))?.0)
     }
@@ -170,7 +175,7 @@ impl Context {
         })
     }
 
-    /// Where an entry is now, unless it has gone.
+    /// The present index of an entry, unless the entry has been removed.
     pub(crate) fn find_gid(&self, port: u8, wanted: GidIdentity) -> Result<Option<u32>> {
         Ok(self.gid_table(port)?.iter().find(|entry| GidIdentity::of(entry) == wanted).map(|entry| entry.gid_index))
     }
@@ -178,19 +183,17 @@ impl Context {
     fn gid_table(&self, port: u8) -> Result<Vec<sys::ibv_gid_entry>> {
         self.port(port)?;
         let room: usize = self.ports()?.iter().map(|port| port.gid_table_len as usize).sum();
-        let mut table = vec![sys::ibv_gid_entry::default(); room.max(1)];
-        // SAFETY: the context is open and `table` has the length given.
-        let count = unsafe { sys::ibv_query_gid_table(self.as_raw(), table.as_mut_ptr(), table.len(), 0) };
-        table.truncate(
-            usize::try_from(count).map_err(|_| self.failed(-count as i32, "ibv_query_gid_table", "read the GIDs"))?,
-        );
+        let mut table = self
+            .handle()
+            .query_gids(room)
+            .map_err(|errno| self.failed(errno, "ibv_query_gid_table", "read the GIDs"))?;
         table.retain(|entry| entry.port_num == u32::from(port));
         Ok(table)
     }
 
     fn describe_gid(&self, entry: &sys::ibv_gid_entry, addresses: &[Address]) -> GidEntry {
         let (gid, index, kind) = (Gid::from_c(entry.gid), entry.gid_index, GidType(entry.gid_type));
-        // The kernel gives the interface's number in its own namespace, where another may have that number here.
+        // The kernel gives the interface's number in the interface's own namespace. Here it may be another's.
         let is_its_own = |name: &String| {
             let has_it = addresses.iter().any(|address| address.interface == *name && address.covers(gid.ip()));
             // The GID that is made from the Ethernet address need not be an IP address of the interface.
@@ -212,14 +215,14 @@ fn is_link_local(ip: IpAddr) -> bool {
 /// The lowest is the best. `source` is the address that the route to `peer` leads from.
 fn rank(entry: &GidEntry, peer: Option<IpAddr>, source: Option<IpAddr>, addresses: &[Address]) -> impl Ord + use<> {
     let ip = entry.gid.ip();
-    let is_beside = |peer| addresses.iter().any(|address| address.ip == ip && address.is_beside(peer));
+    let shares_subnet = |peer| addresses.iter().any(|address| address.ip == ip && address.shares_subnet(peer));
     let flaws = [
         entry.is_routable() == peer.is_some_and(is_link_local),
         peer.is_some_and(|peer| peer.is_ipv4() != ip.is_ipv4()),
         entry.interface.is_none(),
         entry.kind == GidType::ROCE_V1,
         source != Some(ip),
-        !peer.is_some_and(is_beside),
+        !peer.is_some_and(shares_subnet),
         ip.is_ipv6(),
     ];
     (flaws, entry.index)

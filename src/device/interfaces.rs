@@ -13,7 +13,7 @@ pub(super) struct Address {
 
 impl Address {
     /// Whether `peer` is on the same subnet.
-    pub(super) fn is_beside(&self, peer: IpAddr) -> bool {
+    pub(super) fn shares_subnet(&self, peer: IpAddr) -> bool {
         let bits = |ip| match ip {
             IpAddr::V4(ip) => ip.to_bits().into(),
             IpAddr::V6(ip) => ip.to_bits(),
@@ -21,9 +21,9 @@ impl Address {
         self.ip.is_ipv4() == peer.is_ipv4() && (bits(self.ip) ^ bits(peer)) & bits(self.mask) == 0
     }
 
-    /// The loopback interface has every address of its subnet.
+    /// Whether `ip` is this address. The loopback interface has every address of its subnet.
     pub(super) fn covers(&self, ip: IpAddr) -> bool {
-        self.ip == ip || (self.ip.is_loopback() && self.is_beside(ip))
+        self.ip == ip || (self.ip.is_loopback() && self.shares_subnet(ip))
     }
 }
 
@@ -35,14 +35,14 @@ pub(super) fn addresses() -> Vec<Address> {
     all.map(|(label, ip, mask)| Address { interface: interface(&label), ip, mask }).collect()
 }
 
-/// The address that the route to `peer` leads from. Connecting a UDP socket sends nothing.
+/// The source address of the route to `peer`. Connecting a UDP socket sends nothing.
 pub(super) fn source_towards(peer: SocketAddr) -> Option<IpAddr> {
     let any: IpAddr = if peer.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).ok()?;
     socket.connect(peer).and_then(|()| socket.local_addr()).ok().map(|source| source.ip())
 }
 
-/// The interface that has `address`, or that the route to it leads from.
+/// The interface that has `address`, or that the route to `address` leaves by.
 pub(super) fn interface_towards(address: SocketAddr) -> Option<String> {
     let source = source_towards(address)?;
     addresses().into_iter().find(|address| address.ip == source).map(|address| address.interface)

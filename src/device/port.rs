@@ -1,9 +1,9 @@
-//! Ports.
+//! A device's physical ports.
 
 use super::context::Context;
 use crate::error::{Result, error};
 use crate::sys;
-use crate::util::{Object, c_enum, check};
+use crate::util::c_enum;
 
 c_enum! {
     /// Whether a port can carry traffic.
@@ -15,20 +15,20 @@ c_enum! {
         /// The link is up, but no subnet manager has configured it.
         #[doc(alias = "IBV_PORT_INIT")]
         INIT = sys::IBV_PORT_INIT,
-        /// Configured, not yet activated.
+        /// The subnet manager has configured the port, but not yet activated it.
         #[doc(alias = "IBV_PORT_ARMED")]
         ARMED = sys::IBV_PORT_ARMED,
-        /// Ready.
+        /// The port can carry traffic.
         #[doc(alias = "IBV_PORT_ACTIVE")]
         ACTIVE = sys::IBV_PORT_ACTIVE,
-        /// Active, with a link error that may pass.
+        /// The port is active, with a link error that may pass.
         #[doc(alias = "IBV_PORT_ACTIVE_DEFER")]
         ACTIVE_DEFER = sys::IBV_PORT_ACTIVE_DEFER,
     }
 }
 
 c_enum! {
-    /// What a port's cable carries.
+    /// The kind of network that a port is on.
     LinkLayer(u8) {
         /// InfiniBand.
         #[doc(alias = "IBV_LINK_LAYER_INFINIBAND")]
@@ -62,10 +62,10 @@ c_enum! {
 }
 
 impl Mtu {
-    /// The MTU of so many bytes.
+    /// Converts a size in bytes.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless it is one of the five.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `bytes` is 256, 512, 1024, 2048 or 4096.
     pub fn from_bytes(bytes: usize) -> Result<Self> {
         let found = (Self::B256.0..=Self::B4096.0).map(Self).find(|mtu| mtu.bytes() == bytes);
         found.ok_or_else(|| error!(InvalidInput, "{bytes} is not an MTU: use 256, 512, 1024, 2048 or 4096"))
@@ -77,41 +77,37 @@ impl Mtu {
     }
 }
 
-/// A port as it was when it was queried.
+/// A snapshot of a port's state; from [`Context::port`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 #[doc(alias = "ibv_port_attr")]
 pub struct Port {
-    /// Its number, from 1.
+    /// The port's number, from 1.
     pub number: u8,
-    /// Whether it can carry traffic.
+    /// Whether the port can carry traffic.
     pub state: PortState,
     /// InfiniBand or Ethernet.
     pub link_layer: LinkLayer,
     /// The MTU in use.
     pub mtu: Mtu,
-    /// The largest MTU that it could use.
+    /// The largest MTU that the port could use.
     pub max_mtu: Mtu,
-    /// Its InfiniBand address; 0 on Ethernet.
+    /// The port's local identifier (LID), its address on an InfiniBand subnet. It is 0 on Ethernet.
     pub lid: u16,
-    /// The subnet manager's address; 0 on Ethernet.
+    /// The subnet manager's LID. It is 0 on Ethernet.
     pub sm_lid: u16,
-    /// The link's rate, if the driver reports one that this crate knows: the effective one where rdma-core and the
-    /// driver tell it, which counts a bond's links, and otherwise the nominal one.
+    /// The link's rate, if the driver reports one that this crate knows.
+    ///
+    /// This is the effective rate, which counts all links of a bond, if rdma-core and the driver can report that.
+    /// Otherwise it is the nominal rate.
     #[doc(alias = "ibv_query_port_speed")]
     pub megabits_per_second: Option<u32>,
-    /// The size of its GID table, empty entries included.
+    /// The size of the port's GID table, empty entries included.
     pub gid_table_len: u32,
-    /// The size of its partition key table.
+    /// The size of the port's partition key table.
     pub pkey_table_len: u16,
-    /// Whether every packet needs a global route, so a GID.
+    /// Whether every packet needs a global routing header, so that a peer must be addressed by its GID.
     pub needs_gid: bool,
-}
-
-pub(super) fn query(context: &Object<sys::ibv_context>, port: u8) -> Result<sys::ibv_port_attr, i32> {
-    let mut attr = sys::ibv_port_attr::default();
-    // SAFETY: the context is open and `attr` is writable.
-    check(unsafe { sys::ibv_query_port(context.get(), port, &mut attr) }).map(|()| attr)
 }
 
 /// Width and speed are each one bit, whose position picks from these tables.
@@ -125,27 +121,18 @@ fn nominal_rate(attr: &sys::ibv_port_attr) -> Option<u32> {
 }
 
 impl Context {
-    #[cfg(rdma_core_has = "ibv_query_port_speed")]
     fn effective_rate(&self, port: u8) -> Option<u32> {
-        let mut hundreds = 0;
-        // SAFETY: the context is open and `hundreds` is writable.
-        check(unsafe { sys::ibv_query_port_speed(self.as_raw(), port.into(), &mut hundreds) }).ok()?;
-        u32::try_from(hundreds).ok()?.checked_mul(100).filter(|&rate| rate > 0)
+        u32::try_from(self.handle().query_port_speed(port).ok()?).ok()?.checked_mul(100).filter(|&rate| rate > 0)
     }
 
-    #[cfg(not(rdma_core_has = "ibv_query_port_speed"))]
-    fn effective_rate(&self, _port: u8) -> Option<u32> {
-        None
-    }
-
-    /// Queries a port; they count from 1.
+    /// Queries a port. Ports are numbered from 1.
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if the device has no such port.
     #[doc(alias = "ibv_query_port")]
     pub fn port(&self, number: u8) -> Result<Port> {
         self.within("the port number", number.into(), 1, self.capabilities().ports.into())?;
-        let attr = query(self.object(), number)
+        let attr = (self.handle().query_port(number))
             .map_err(|errno| self.failed(errno, "ibv_query_port", format_args!("query port {number}")))?;
         // Old InfiniBand drivers leave the link layer unspecified.
         let link_layer = LinkLayer(attr.link_layer).max(LinkLayer::INFINIBAND);
@@ -167,25 +154,21 @@ impl Context {
     /// Queries every port.
     ///
     /// # Errors
-    /// If the device has failed.
+    /// [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the device has failed.
     pub fn ports(&self) -> Result<Vec<Port>> {
         (1..=self.capabilities().ports).map(|number| self.port(number)).collect()
     }
 
-    /// A port's partition keys, by index. iWARP has none.
+    /// Reads a port's partition keys, in the order of their indexes. iWARP has none.
     ///
     /// # Errors
-    /// As [`port`](Self::port).
+    /// The same as for [`port`](Self::port).
     #[doc(alias("ibv_query_pkey", "ibv_get_pkey_index"))]
     pub fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
-        let mut pkeys = Vec::new();
-        for index in 0..self.port(port)?.pkey_table_len {
-            let mut pkey = 0;
-            // SAFETY: the context is open and `pkey` is writable.
-            check(unsafe { sys::ibv_query_pkey(self.as_raw(), port, index.into(), &mut pkey) })
-                .map_err(|errno| self.failed(errno, "ibv_query_pkey", format_args!("read partition key {index}")))?;
-            pkeys.push(u16::from_be(pkey));
-        }
-        Ok(pkeys)
+        let query = |index| {
+            (self.handle().query_pkey(port, index))
+                .map_err(|errno| self.failed(errno, "ibv_query_pkey", format_args!("read partition key {index}")))
+        };
+        (0..self.port(port)?.pkey_table_len).map(query).collect()
     }
 }

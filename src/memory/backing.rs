@@ -1,63 +1,178 @@
-//! The crate's own memory: anonymous mappings.
+//! The host memory behind a region: the user's own, or an anonymous mapping of the crate's.
 
+use std::any::{Any, TypeId};
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use rustix::io::Errno;
 use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 
-use super::region::Memory;
 use crate::error::{Error, ErrorKind, Result, error};
 
-/// Whole zeroed pages that hold nothing else.
-pub(super) struct Pages {
+/// Memory that your code owns and [`Pd::register`](crate::Pd::register) accepts: `Vec<u8>`, `Box<[u8]>`, or a type of
+/// your own.
+///
+/// # Safety
+/// The bytes must be initialised and writable. Until the value is dropped or next used, they must stay where they are,
+/// and nothing but the returned pointer may read or write them. For a file mapping that includes other processes.
+///
+/// On siw, a peer's READ of a [frozen](crate::Mr::freeze) region of your type can go on after the region is thawed or
+/// dropped. End the connection before those pages hold anything that the peer must not see.
+pub unsafe trait Memory: Any + Send + Sync {
+    /// Returns the bytes. The crate calls this once for each registration, and does not move the value afterwards.
+    fn bytes(&mut self) -> NonNull<[u8]>;
+}
+
+// SAFETY: the vector owns its elements, and nobody can reach it to resize it.
+unsafe impl Memory for Vec<u8> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(self.as_mut_slice())
+    }
+}
+
+// SAFETY: the box owns its bytes.
+unsafe impl Memory for Box<[u8]> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(&mut **self)
+    }
+}
+
+/// A [`Memory`] behind a raw pointer, so that moving this does not assert unique access to the bytes.
+pub(super) struct Backing {
+    owner: NonNull<dyn Memory>,
+    /// Kept apart, since asking the owner would make a reference to it, and the bytes may be part of it.
+    owner_type: fn() -> TypeId,
     bytes: NonNull<[u8]>,
-    mapped: usize,
+}
+
+// SAFETY: `Memory` is `Send` and `Sync`, and the types built on this one decide who may touch the bytes.
+unsafe impl Send for Backing {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Backing {}
+
+impl Backing {
+    pub(super) fn new<M: Memory>(memory: M) -> Self {
+        let mut backing = Self {
+            owner: NonNull::from(Box::leak(Box::new(memory))),
+            owner_type: TypeId::of::<M>,
+            bytes: NonNull::slice_from_raw_parts(NonNull::dangling(), 0),
+        };
+        // SAFETY: the owner was just allocated, and nothing else points to it.
+        backing.bytes = unsafe { backing.owner.as_mut() }.bytes();
+        backing
+    }
+
+    pub(super) fn bytes(&self) -> NonNull<[u8]> {
+        self.bytes
+    }
+
+    /// The address of the bytes, from which a `Buf` may make a pointer again.
+    pub(super) fn addr(&self) -> u64 {
+        self.bytes.as_ptr().expose_provenance() as u64
+    }
+
+    pub(super) fn is<M: Memory>(&self) -> bool {
+        (self.owner_type)() == TypeId::of::<M>()
+    }
+
+    /// Gives the memory back. Panics unless it [`is`](Self::is) an `M`.
+    pub(super) fn into_owner<M: Memory>(self) -> M {
+        assert!(self.is::<M>());
+        // SAFETY: the pointer came from a `Box<M>`, and `Drop` does not run.
+        *unsafe { Box::from_raw(ManuallyDrop::new(self).owner.as_ptr().cast::<M>()) }
+    }
+}
+
+impl Drop for Backing {
+    fn drop(&mut self) {
+        // SAFETY: the pointer came from a box, and is freed once.
+        drop(unsafe { Box::from_raw(self.owner.as_ptr()) });
+    }
+}
+
+/// A private anonymous mapping.
+pub(super) struct Mapping {
+    start: NonNull<u8>,
+    len: usize,
 }
 
 // SAFETY: the mapping is owned, and not tied to a thread.
-unsafe impl Send for Pages {}
-// SAFETY: `&Pages` gives no access.
-unsafe impl Sync for Pages {}
+unsafe impl Send for Mapping {}
+// SAFETY: `&Mapping` gives no access to the bytes.
+unsafe impl Sync for Mapping {}
 
-/// The system's default size of a huge page.
-fn huge_page_size() -> Option<usize> {
-    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
-    let line = info.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
-    line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
+impl Mapping {
+    fn new(len: usize, protection: ProtFlags, flags: MapFlags) -> Result<Self, Errno> {
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), len, protection, flags | MapFlags::PRIVATE) }?;
+        Ok(Self { start: NonNull::new(start.cast()).ok_or(Errno::NOMEM)?, len })
+    }
+
+    /// Reserves `len` addresses at which every access faults.
+    pub(super) fn inaccessible(len: usize) -> Result<Self> {
+        Self::new(len, ProtFlags::empty(), MapFlags::empty()).map_err(|errno| {
+            let message = format!("cannot reserve {len} bytes of addresses: {errno}");
+            Error::explained(ErrorKind::Exhausted, errno.raw_os_error(), message)
+        })
+    }
+
+    pub(super) fn addr(&self) -> u64 {
+        self.start.as_ptr().expose_provenance() as u64
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and whoever borrowed from it has ended.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
+    }
+}
+
+/// Zeroed bytes at the start of whole pages that hold nothing else.
+pub(super) struct Pages {
+    mapping: Mapping,
+    len: usize,
 }
 
 impl Pages {
     pub(super) fn map(len: usize, huge: bool) -> Result<Self> {
         let (page, flags) = if huge {
-            let size = huge_page_size().ok_or_else(|| error!(Unsupported, "this kernel has no huge pages"))?;
-            (size, MapFlags::PRIVATE | MapFlags::HUGETLB)
+            (huge_page_size().ok_or_else(|| error!(Unsupported, "this kernel has no huge pages"))?, MapFlags::HUGETLB)
         } else {
-            (rustix::param::page_size(), MapFlags::PRIVATE)
+            (rustix::param::page_size(), MapFlags::empty())
         };
         let mapped = len.checked_next_multiple_of(page).filter(|&mapped| mapped > 0 && isize::try_from(mapped).is_ok());
         let mapped = mapped.ok_or_else(|| error!(InvalidInput, "a region cannot have {len} bytes"))?;
-        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mmap_anonymous(std::ptr::null_mut(), mapped, ProtFlags::READ | ProtFlags::WRITE, flags) };
-        let start = start.map_err(|errno| {
+        let mapping = Mapping::new(mapped, ProtFlags::READ | ProtFlags::WRITE, flags).map_err(|errno| {
             let advice = if huge { " in huge pages; reserve some with `sysctl vm.nr_hugepages=N`" } else { "" };
             let message = format!("cannot allocate {len} bytes{advice} (mmap: {errno})");
             Error::explained(ErrorKind::Exhausted, errno.raw_os_error(), message)
         })?;
-        // SAFETY: the kernel maps nothing at address zero unless told to.
-        let start = unsafe { NonNull::new_unchecked(start.cast()) };
-        Ok(Self { bytes: NonNull::slice_from_raw_parts(start, len), mapped })
+        Ok(Self { mapping, len })
     }
-}
 
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and whoever borrowed from it has ended.
-        let _ = unsafe { munmap(self.bytes.as_ptr().cast(), self.mapped) };
+    pub(super) fn copy_of(bytes: &[u8]) -> Result<Self> {
+        let mut pages = Self::map(bytes.len(), false)?;
+        // SAFETY: the mapping is new, so nothing else uses it.
+        unsafe { pages.bytes().as_mut() }.copy_from_slice(bytes);
+        Ok(pages)
+    }
+
+    pub(super) fn into_mapping(self) -> Mapping {
+        self.mapping
     }
 }
 
 // SAFETY: the pages are zeroed, private, and stay until the drop.
 unsafe impl Memory for Pages {
     fn bytes(&mut self) -> NonNull<[u8]> {
-        self.bytes
+        NonNull::slice_from_raw_parts(self.mapping.start, self.len)
     }
+}
+
+/// The system's default size of a huge page.
+fn huge_page_size() -> Option<usize> {
+    let info = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let line = info.lines().find_map(|line| line.strip_prefix("Hugepagesize:"))?;
+    line.split_whitespace().next()?.parse::<usize>().ok()?.checked_mul(1024)
 }

@@ -1,4 +1,4 @@
-//! Buffers: pieces of a region that pass between the program and the device.
+//! Buffers: pieces of a region that pass between the user and the device.
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use super::mr::Mr;
 use super::pd::Pd;
-use super::region::{Region, Registration};
+use super::region::{Private, Region};
+use super::registration::Registration;
 use crate::error::{Error, Refused, Result, error};
 use crate::sys;
 use crate::util::debug_as;
@@ -22,23 +23,35 @@ struct Descriptor {
     used: sys::ibv_sge,
     /// All `capacity` bytes.
     whole: sys::ibv_sge,
-    /// The domain's key; one more if the capacity is so large that the length matters to the device. So one
-    /// comparison shows that a buffer may be posted.
+    /// The domain's key, plus one if the capacity is so large that a post must check the length. So one comparison
+    /// shows that a buffer may be posted.
     key: usize,
     /// The rest of a [`Bufs`]; empty in a `Buf` on its own.
     next: Bufs,
-    region: Arc<Region>,
-    /// Where in the message it begins, while it is one of a receive's segments.
+    region: Arc<Region<Private>>,
+    /// The buffer's offset in the message, while it is one of a receive's segments.
     offset: u32,
-    /// Of the last datagram received.
+    /// The routing header of the last datagram received.
     grh: [u8; GRH_LEN],
 }
 
-/// Registered bytes with one owner. Posting moves it into the queue, and its completion hands it back.
+/// A registered buffer with one owner; from [`Mr::into_buf`] or [`Mr::into_bufs`].
 ///
-/// Like a `Vec<u8>` it has a length and a capacity, and is a slice of its length. A new one is as long as its
-/// capacity. A SEND, WRITE or READ moves `len` bytes. A receive may fill the capacity, and sets the length to what
-/// arrived. Moving a `Buf` moves one pointer.
+/// Posting a work request moves the `Buf` into the queue, and the completion hands it back. So your code cannot touch
+/// the bytes while the device does. Moving a `Buf` moves one pointer.
+///
+/// Like a `Vec<u8>`, a `Buf` has a length and a capacity, and dereferences to a slice of its length. A new `Buf` is as
+/// long as its capacity. A SEND, WRITE or READ transfers `len` bytes. A receive may fill the whole capacity, and sets
+/// the length to the number of bytes that arrived.
+///
+/// ```
+/// # let pd = rdma_verbs::Device::list()?[0].open()?.alloc_pd()?;
+/// let mut buf = pd.alloc(4096)?.into_buf()?;
+/// assert_eq!(buf.len(), 4096);
+/// buf.set(b"hello")?;
+/// assert_eq!((&buf[..], buf.capacity()), (&b"hello"[..], 4096));
+/// # Ok::<(), rdma_verbs::Error>(())
+/// ```
 #[must_use]
 #[doc(alias = "ibv_sge")]
 pub struct Buf(NonNull<Descriptor>);
@@ -48,14 +61,44 @@ unsafe impl Send for Buf {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Buf {}
 
+impl Mr {
+    /// Turns the whole region into one buffer.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for 4 GiB or more, which no work request can carry.
+    pub fn into_buf(self) -> Result<Buf, Refused<Self>> {
+        let len = self.len();
+        Ok(self.cut(len)?.next().expect("`cut` refuses an empty region"))
+    }
+
+    /// Cuts the region into buffers of `size` bytes, of which the last may be shorter. The region stays registered
+    /// until all of them have been dropped.
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) unless `size` is at least 1 byte and less than 4 GiB.
+    pub fn into_bufs(self, size: usize) -> Result<Vec<Buf>, Refused<Self>> {
+        Ok(self.cut(size)?.collect())
+    }
+
+    fn cut(self, size: usize) -> Result<impl Iterator<Item = Buf>, Refused<Self>> {
+        if size == 0 || u32::try_from(size).is_err() {
+            let error = error!(InvalidInput, "a Buf cannot have {size} bytes: it holds 1 to {}", u32::MAX);
+            return Err(Refused { error, value: self });
+        }
+        let (len, region) = (self.len(), Arc::new(self.0));
+        // SAFETY: the region is given up, and the pieces lie within it and do not overlap.
+        Ok((0..len).step_by(size).map(move |at| unsafe { Buf::new(region.clone(), at, size.min(len - at) as u32) }))
+    }
+}
+
 impl Buf {
     /// # Safety
     /// The range is within the region and not empty, nothing else uses it, and peers have no rights to it.
-    pub(super) unsafe fn new(region: Arc<Region>, offset: usize, capacity: u32) -> Self {
-        let Registration { pd, addr, lkey, .. } = &region.registration;
+    pub(super) unsafe fn new(region: Arc<Region<Private>>, offset: usize, capacity: u32) -> Self {
+        let Registration { pd, addr, lkey, .. } = region.registration();
         let whole = sys::ibv_sge { addr: addr + offset as u64, length: capacity, lkey: *lkey };
-        let harmless = pd.context().capabilities().max_message.min(pd.context().quirks().max_unsignalled);
-        let key = pd.key() + usize::from(capacity > harmless);
+        let longest_unchecked = pd.context().capabilities().max_message.min(pd.context().quirks().max_unsignalled);
+        let key = pd.key() + usize::from(capacity > longest_unchecked);
         let (next, grh) = (Bufs::default(), [0; GRH_LEN]);
         let descriptor = Descriptor { used: whole, whole, key, next, region, offset: 0, grh };
         Self(NonNull::from(Box::leak(Box::new(descriptor))))
@@ -73,16 +116,16 @@ impl Buf {
         unsafe { self.0.as_mut() }
     }
 
-    /// The most bytes that it can hold.
+    /// The most bytes that the buffer can hold.
     #[inline]
     pub fn capacity(&self) -> usize {
         self.get().whole.length as usize
     }
 
-    /// Sets the length. No byte changes: those past the old length hold what they last held.
+    /// Sets the length, and changes no byte. If the buffer grows, the added bytes hold whatever they last held.
     ///
     /// # Errors
-    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the capacity.
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if the length would exceed the capacity.
     #[inline]
     pub fn set_len(&mut self, len: usize) -> Result<()> {
         if len > self.capacity() {
@@ -92,10 +135,10 @@ impl Buf {
         Ok(())
     }
 
-    /// Replaces the contents with `bytes`, and the length with theirs.
+    /// Copies `bytes` to the start of the buffer, and sets the length to theirs.
     ///
     /// # Errors
-    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the capacity.
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if the length would exceed the capacity.
     #[inline]
     pub fn set(&mut self, bytes: &[u8]) -> Result<()> {
         self.set_len(bytes.len())?;
@@ -103,7 +146,8 @@ impl Buf {
         Ok(())
     }
 
-    /// Cuts the capacity in two at `at`. The length is cut at the same place. This allocates, so do it at set-up.
+    /// Splits the buffer into one with the first `at` bytes of the capacity, and one with the rest. The length is split
+    /// at the same place. This allocates, so do it during set-up.
     ///
     /// # Errors
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless both parts get at least a byte.
@@ -114,7 +158,7 @@ impl Buf {
             return Err(Refused { error, value: self });
         }
         let Descriptor { used, whole, region, .. } = self.get();
-        let (offset, at) = ((whole.addr - region.registration.addr) as usize, at as u32);
+        let (offset, at) = ((whole.addr - region.registration().addr) as usize, at as u32);
         // SAFETY: the two ranges make up that of `self`, which is given up.
         let (mut head, mut tail) = unsafe {
             (Self::new(region.clone(), offset, at), Self::new(region.clone(), offset + at as usize, whole.length - at))
@@ -124,7 +168,7 @@ impl Buf {
         Ok((head, tail))
     }
 
-    /// Returns the whole region, if this is the last buffer of it.
+    /// Turns the last remaining buffer of a region back into the whole region.
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) while other buffers of the region exist.
@@ -139,7 +183,7 @@ impl Buf {
         Ok(Mr(Arc::into_inner(region).expect("only a buffer of the region can make another")))
     }
 
-    /// The domain that the buffer is in.
+    /// The protection domain that the buffer is in.
     pub fn pd(&self) -> &Pd {
         &self.registration().pd
     }
@@ -150,7 +194,7 @@ impl Buf {
     }
 
     pub(crate) fn registration(&self) -> &Registration {
-        &self.get().region.registration
+        self.get().region.registration()
     }
 
     #[inline(always)]
@@ -250,27 +294,29 @@ unsafe fn free(descriptor: NonNull<Descriptor>) {
 
 debug_as!([] Buf, "Buf", |this| len: this.len(), capacity: this.capacity());
 
-/// A list of [`Buf`]s that needs no allocation: those of a completion, in order, or a free list.
+/// A linked list of [`Buf`]s that needs no allocation.
 ///
-/// It is an iterator, so `next` takes the first. Posted as it is, it makes the segments of one request.
+/// A completion returns its buffers as a `Bufs`, in order, and the type also makes a good free list. It is an iterator,
+/// so `next` takes the first buffer out. If you post a whole `Bufs`, its buffers become the segments of one work
+/// request.
 #[derive(Default)]
 #[must_use]
 pub struct Bufs(Option<Buf>);
 
 impl Bufs {
-    /// The buffers, without taking them out.
+    /// Iterates over the buffers without taking them out.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = &Buf> {
         std::iter::successors(self.0.as_ref(), |buf| buf.get().next.0.as_ref())
     }
 
-    /// Whether there is no buffer.
+    /// Whether the list has no buffer.
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.0.is_none()
     }
 
-    /// Adds a buffer or a list at the front, so that what was used last is taken first.
+    /// Adds a buffer or a list at the front. So a free list hands out the most recently used buffer first.
     #[inline(always)]
     pub fn put(&mut self, bufs: impl Into<Self>) {
         let Some(first) = bufs.into().0 else { return };
@@ -279,7 +325,7 @@ impl Bufs {
         unsafe {
             match &(*descriptor.as_ptr()).next.0 {
                 None => (&raw mut (*descriptor.as_ptr()).next).write(ManuallyDrop::into_inner(rest)),
-                Some(second) => hang_on(second.0, ManuallyDrop::into_inner(rest)),
+                Some(second) => link_at_end(second.0, ManuallyDrop::into_inner(rest)),
             }
         }
     }
@@ -291,7 +337,8 @@ impl Bufs {
         rest
     }
 
-    /// Where the last buffer would point to another. The place stays when the list moves. `lone` spares the search.
+    /// The last buffer's empty link, which stays in place when the list moves. `lone` says that the list has just one
+    /// buffer, and skips the search.
     #[inline(always)]
     pub(crate) fn end(&mut self, lone: bool) -> Option<*mut Self> {
         let mut last = self.0.as_ref()?.0.as_ptr();
@@ -316,7 +363,7 @@ impl Bufs {
         }
     }
 
-    /// Notes where each buffer lies in a receive of these segments, among which are theirs, in order.
+    /// Records each buffer's offset in a receive made of `sges`, which include the buffers' own segments in order.
     #[inline]
     pub(crate) fn note_offsets(&mut self, sges: &[sys::ibv_sge]) {
         let (mut next, mut offset) = (self.0.as_mut(), 0);
@@ -348,10 +395,10 @@ impl Bufs {
 /// # Safety
 /// The caller owns that list.
 #[inline(never)]
-unsafe fn hang_on(mut last: NonNull<Descriptor>, rest: Bufs) {
+unsafe fn link_at_end(mut last: NonNull<Descriptor>, rest: Bufs) {
     // SAFETY: the caller's promise. The end of a list is empty, so nothing is overwritten.
     unsafe {
-        // Two steps to a turn spare each a copy of the pointer, as long as the fence keeps their ends apart.
+        // Unrolling by two saves a copy of the pointer in each step. The fence stops the compiler merging the exits.
         while let Some(next) = &last.as_ref().next.0 {
             let Some(after) = &next.get().next.0 else {
                 (&raw mut (*next.0.as_ptr()).next).write(rest);

@@ -1,31 +1,32 @@
 //! Keeping registered memory in place across `fork`.
 
+use super::handle::{fork_init, fork_status};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::sys;
-use crate::util::{c_enum, check};
+use crate::util::c_enum;
 
 c_enum! {
-    /// Whether a process that forks keeps the pages that the device knows.
+    /// Whether a process's registered memory keeps working after it calls `fork`.
     #[doc(alias = "ibv_fork_status")]
     ForkSafety(u32) {
-        /// It may not: a page that the parent writes while the child lives is replaced with a copy.
+        /// Not safe. If the parent writes a registered page while the child lives, the parent gets a copy, and the
+        /// device goes on using the old page.
         #[doc(alias = "IBV_FORK_DISABLED")]
         DISABLED = sys::IBV_FORK_DISABLED,
-        /// It does, because a child gets none of the pages that hold registered bytes.
+        /// Safe, because a child does not inherit the pages that hold registered bytes.
         #[doc(alias = "IBV_FORK_ENABLED")]
         ENABLED = sys::IBV_FORK_ENABLED,
-        /// It does, because the kernel copies them for the child, as Linux reports from 5.13 on.
+        /// Safe, because the kernel copies registered pages for the child. Linux reports this from 5.13 on.
         #[doc(alias = "IBV_FORK_UNNEEDED")]
         UNNEEDED = sys::IBV_FORK_UNNEEDED,
     }
 }
 
 impl ForkSafety {
-    /// That of this process.
+    /// The fork safety of this process.
     #[doc(alias = "ibv_is_fork_initialized")]
     pub fn current() -> Self {
-        // SAFETY: the call has no requirements.
-        Self(unsafe { sys::ibv_is_fork_initialized() })
+        Self(fork_status())
     }
 
     /// Turns [`DISABLED`](Self::DISABLED) into [`ENABLED`](Self::ENABLED), and otherwise does nothing. Call it first in
@@ -39,11 +40,10 @@ impl ForkSafety {
         if Self::current() != Self::DISABLED {
             return Ok(());
         }
-        if !std::fs::read_dir("/proc/self/task").is_ok_and(|threads| threads.count() == 1) {
+        let Some(result) = fork_init() else {
             return Err(error!(Busy, "cannot enable fork safety while other threads may be running: {ADVICE}"));
-        }
-        // SAFETY: it sets up global state without a lock, and there is no other thread.
-        check(unsafe { sys::ibv_fork_init() }).map_err(|errno| match errno {
+        };
+        result.map_err(|errno| match errno {
             libc::EINVAL => {
                 let message = format!("cannot enable fork safety once memory has been registered: {ADVICE}");
                 Error::explained(ErrorKind::Busy, errno, message)

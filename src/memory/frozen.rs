@@ -5,94 +5,85 @@ use std::sync::Arc;
 
 use super::mr::Mr;
 use super::pd::Pd;
-use super::region::{Access, Backing, Region, Registration};
-use super::remote::RemoteSlice;
+use super::region::{ReadOnly, Region};
+use super::registration::Registration;
+use super::remote::{Access, RemoteSlice};
 use crate::error::{Refused, Result, error};
 use crate::sys;
 use crate::util::debug_as;
 
-/// Registered bytes that never change, so any number of threads, outgoing requests and reading peers can use them at
-/// once; from [`Mr::freeze`]. Clones share it.
+/// A read-only memory region; from [`Mr::freeze`]. Clones share it.
 ///
-/// To send from it, [`attach`](crate::QpControl::attach) it to the queue pair.
+/// Because its bytes never change, any number of threads, outgoing work requests and reading peers can use them at
+/// once. To send from the region, [`attach`](crate::QpControl::attach) it to the queue pair. To let a peer READ it,
+/// send the peer its [`remote`](Self::remote) slice.
 #[derive(Clone)]
 #[doc(alias("ibv_mr", "ibv_dereg_mr"))]
-pub struct Frozen(Arc<Inner>);
-
-struct Inner {
-    region: Region,
-    /// The program's own memory, while peers read a copy of it.
-    original: Option<Backing>,
-}
+pub struct Frozen(Arc<Region<ReadOnly>>);
 
 impl Mr {
-    /// Makes the region read-only. With `Access::REMOTE_READ` peers can read it, and for that it is registered anew.
+    /// Makes the region read-only. `access` is either empty, or `Access::REMOTE_READ` to let peers READ the region, for
+    /// which the crate registers it anew.
     ///
-    /// siw goes on with a peer's READ after the region is gone. So there `Access::REMOTE_READ` costs a copy: now for a
-    /// `Vec` or a `Box`, and in [`Frozen::thaw`] for memory from [`Pd::alloc`], which then has another address.
+    /// On siw, `Access::REMOTE_READ` costs one copy of the bytes, because siw goes on serving a READ after its region
+    /// is deregistered. A `Vec` or a `Box` is copied now. Memory from [`Pd::alloc`] is copied by [`Frozen::thaw`], and
+    /// has another address afterwards.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other right;
-    /// [`LockedMemory`](crate::ErrorKind::LockedMemory) unless the limit has room for the region twice, for a moment.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other right.
+    /// - [`LockedMemory`](crate::ErrorKind::LockedMemory) unless the limit has room for the region twice, since the old
+    ///   and the new registration overlap for a moment.
     #[doc(alias = "rdma_reg_read")]
-    pub fn freeze(mut self, access: Access) -> Result<Frozen, Refused<Self>> {
-        let mut original = None;
-        let changed = if access.is_empty() {
-            Ok(())
-        } else if access == Access::REMOTE_READ {
-            // SAFETY: peers can only read, and a `Frozen` gives no `&mut`.
-            unsafe { self.0.set_readable(true, &mut original) }
-        } else {
-            Err(error!(InvalidInput, "peers can only read a frozen region; for {access:?} use Pd::alloc_shared"))
-        };
-        match changed {
-            Ok(()) => Ok(Frozen(Arc::new(Inner { region: self.0, original }))),
-            Err(error) => Err(Refused { error, value: self }),
+    pub fn freeze(self, access: Access) -> Result<Frozen, Refused<Self>> {
+        if !Access::REMOTE_READ.contains(access) {
+            let error =
+                error!(InvalidInput, "peers can only read a frozen region; for {access:?} use Pd::alloc_shared");
+            return Err(Refused { error, value: self });
+        }
+        match self.0.freeze(!access.is_empty()) {
+            Ok(region) => Ok(Frozen(Arc::new(region))),
+            Err((error, region)) => Err(Refused { error, value: Self(region) }),
         }
     }
 }
 
 impl Frozen {
-    /// What a peer needs to READ the region, if it was frozen with `Access::REMOTE_READ`.
+    /// The address and rkey that a peer needs to READ the region. They work only if the region was frozen with
+    /// `Access::REMOTE_READ`.
     pub fn remote(&self) -> RemoteSlice {
-        self.0.region.registration.remote()
+        self.registration().remote()
     }
 
     /// Makes the region writable again. Peers lose their access.
     ///
     /// # Errors
-    /// [`Busy`](crate::ErrorKind::Busy) while a clone exists or a queue has it attached; otherwise as [`Mr::freeze`].
+    /// - [`Busy`](crate::ErrorKind::Busy) while a clone exists, or a queue has the region attached.
+    /// - [`LockedMemory`](crate::ErrorKind::LockedMemory), as for [`Mr::freeze`].
     pub fn thaw(self) -> Result<Mr, Refused<Self>> {
-        let Inner { mut region, mut original } = Arc::try_unwrap(self.0).map_err(|inner| Refused {
+        let region = Arc::try_unwrap(self.0).map_err(|region| Refused {
             error: error!(
                 Busy,
                 "cannot thaw the region: a clone of it exists, a queue still has it attached, or a connection is \
                  still sending it (wait for that with Connection::flush)"
             ),
-            value: Self(inner),
+            value: Self(region),
         })?;
-        let Registration { flags, .. } = region.registration;
-        if flags & sys::IBV_ACCESS_REMOTE_READ != 0 {
-            // SAFETY: the new registration gives peers no rights, and the old one only let them read.
-            if let Err(error) = unsafe { region.set_readable(false, &mut original) } {
-                return Err(Refused { error, value: Self(Arc::new(Inner { region, original })) });
-            }
-        }
-        Ok(Mr(region))
+        region.thaw().map(Mr).map_err(|(error, region)| Refused { error, value: Self(Arc::new(region)) })
     }
 
-    /// The domain that the region is in.
+    /// The protection domain that the region is in.
     pub fn pd(&self) -> &Pd {
-        &self.0.region.registration.pd
+        &self.registration().pd
     }
 
     /// The C object, valid while `self` lives.
     pub fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.0.region.registration.as_raw()
+        self.registration().as_raw()
     }
 
+    #[inline]
     pub(crate) fn registration(&self) -> &Registration {
-        &self.0.region.registration
+        self.0.registration()
     }
 }
 
@@ -101,9 +92,8 @@ impl Deref for Frozen {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        // SAFETY: nothing writes the bytes: peers can at most read, and no request takes them as its destination.
-        unsafe { self.0.region.bytes.as_ref() }
+        self.0.bytes()
     }
 }
 
-debug_as!([] Frozen, "Frozen", |this| len: this.len(), access: this.0.region.registration.access());
+debug_as!([] Frozen, "Frozen", |this| len: this.len(), access: this.registration().access());

@@ -1,31 +1,35 @@
 //! Memory windows.
 
+use super::handle::MwHandle;
 use super::pd::Pd;
 use crate::device::Features;
 use crate::error::Result;
 use crate::sys;
-use crate::util::tick;
-use crate::util::{Object, debug_as};
+use crate::util::{debug_as, tick};
 
-/// A key has 8 bits that change with each binding, so it comes round again after 256.
+/// An rkey has 8 bits that change with each binding, so it repeats after 256 bindings.
 const HALF_OF_THE_KEYS: u8 = 128;
 
 /// The two kinds of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[doc(alias = "ibv_mw_type")]
 pub enum MwType {
-    /// Open to the peers of all queue pairs in the domain. Only this side can close it.
+    /// The peers of all queue pairs in the protection domain can use the window. Only its owner can close it.
     #[doc(alias = "IBV_MW_TYPE_1")]
     One,
-    /// Open to the peer of one queue pair, who can close it with a SEND.
+    /// Only the peer of one queue pair can use the window. That peer can also close it, by a SEND with invalidate.
     #[doc(alias = "IBV_MW_TYPE_2")]
     Two,
 }
 
-/// A memory window that is not in use. [`lend`](crate::SendQueue::lend) opens it on a [`Buf`](crate::Buf).
+/// A memory window that is not bound to any memory; from [`Pd::alloc_mw`].
+///
+/// A window gives a peer temporary access to one [`Buf`](crate::Buf), under an rkey of its own. Opening and closing it
+/// are work requests, which cost far less than registering memory. [`lend`](crate::SendQueue::lend) binds the window.
 #[doc(alias("ibv_mw", "ibv_dealloc_mw"))]
 pub struct Mw {
-    raw: Option<Object<sys::ibv_mw>>,
+    /// `None` once deallocated.
+    handle: Option<MwHandle>,
     pd: Pd,
     kind: MwType,
     bindings: u8,
@@ -34,10 +38,10 @@ pub struct Mw {
 }
 
 impl Pd {
-    /// Makes a memory window.
+    /// Allocates a memory window.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has none of that type.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) if the device has no windows of that type.
     #[doc(alias = "ibv_alloc_mw")]
     pub fn alloc_mw(&self, kind: MwType) -> Result<Mw> {
         let (feature, name, raw_kind) = match kind {
@@ -45,27 +49,26 @@ impl Pd {
             MwType::Two => (Features::WINDOWS_TYPE_2, "memory windows of type 2", sys::IBV_MW_TYPE_2),
         };
         self.context().require(feature, name)?;
-        // SAFETY: the domain is alive.
-        let raw = Object::created(unsafe { sys::ibv_alloc_mw(self.as_raw(), raw_kind) })
+        let handle = (self.handle().alloc_mw(raw_kind))
             .map_err(|errno| self.context().failed(errno, "ibv_alloc_mw", "allocate a memory window"))?;
-        Ok(Mw { raw: Some(raw), pd: self.clone(), kind, bindings: 0, rounds: [tick(); 2] })
+        Ok(Mw { handle: Some(handle), pd: self.clone(), kind, bindings: 0, rounds: [tick(); 2] })
     }
 }
 
 impl Mw {
-    /// Its type.
+    /// The window's type.
     pub fn kind(&self) -> MwType {
         self.kind
     }
 
-    /// The domain that the window is in.
+    /// The protection domain that the window is in.
     pub fn pd(&self) -> &Pd {
         &self.pd
     }
 
     /// The C object, valid while `self` lives.
     pub fn as_raw(&self) -> *mut sys::ibv_mw {
-        self.raw.as_ref().map_or(std::ptr::null_mut(), Object::get)
+        self.handle.as_ref().map_or(std::ptr::null_mut(), MwHandle::as_ptr)
     }
 
     /// Counts a binding, and returns a [`tick`] by which every earlier use of its key had ended.
@@ -79,17 +82,8 @@ impl Mw {
 
     /// Deallocates the window, once, which closes it. Returns whether it is gone.
     pub(crate) fn end(&mut self) -> bool {
-        // SAFETY: the window is alive, and is forgotten once it is gone.
-        self.raw.take_if(|raw| self.pd.context().destroy(raw, |raw| unsafe { sys::ibv_dealloc_mw(raw) }));
-        self.raw.is_none()
-    }
-}
-
-impl Drop for Mw {
-    fn drop(&mut self) {
-        if !self.end() {
-            std::mem::forget(self.pd.clone());
-        }
+        self.handle = self.handle.take().and_then(MwHandle::try_destroy);
+        self.handle.is_none()
     }
 }
 

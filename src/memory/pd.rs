@@ -2,101 +2,76 @@
 
 use std::any::Any;
 use std::panic::AssertUnwindSafe;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::handle::{MrHandle, PdHandle};
 use crate::device::{Context, Features};
 use crate::error::Result;
 use crate::sys;
-use crate::util::{Object, Ownership, debug_as, lock};
+use crate::util::{debug_as, lock};
 
-/// The access flags of [`Pd::implicit`].
-pub(super) const IMPLICIT: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ON_DEMAND;
-
-/// A protection domain: the queue pairs in it, and their peers, can use the regions in it and no others.
+/// A protection domain, which groups memory regions with the queue pairs that may use them; from
+/// [`Context::alloc_pd`].
 ///
-/// Clones share it, and it is freed with its last user.
+/// A queue pair, and so its peer, can reach only the regions of its own domain. Most programs need one domain for each
+/// device. Give peers that must not reach each other's memory a domain each.
+///
+/// Clones share the domain. It is freed when the last clone, and everything made from one, has been dropped.
 #[derive(Clone)]
 #[doc(alias("ibv_pd", "ibv_dealloc_pd"))]
 pub struct Pd(Arc<Inner>);
 
 struct Inner {
-    raw: Object<sys::ibv_pd>,
-    context: Context,
-    key: usize,
-    /// The one registration of the whole address space, once it has been asked for.
-    implicit: Mutex<Option<Object<sys::ibv_mr>>>,
     /// See [`Pd::holding`]. It is never looked at, so a panic cannot show it broken.
     _held: Option<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>,
-}
-
-impl Drop for Inner {
-    fn drop(&mut self) {
-        if let Some(implicit) = self.implicit.get_mut().ok().and_then(Option::take) {
-            // SAFETY: every region that used it held a `Pd`. If this fails so does the next call, which is handled.
-            implicit.destroy(|raw| unsafe { sys::ibv_dereg_mr(raw) });
-        }
-        // SAFETY: every child holds a `Pd`, so none is left.
-        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
-            std::mem::forget(self.context.clone());
-        }
-    }
+    /// The one registration of the whole address space, once it has been asked for.
+    implicit: Mutex<Option<Arc<MrHandle>>>,
+    handle: Arc<PdHandle>,
+    context: Context,
+    key: usize,
 }
 
 impl Context {
-    /// Makes a protection domain.
+    /// Allocates a protection domain.
     ///
     /// # Errors
     /// [`Exhausted`](crate::ErrorKind::Exhausted) if the device has no more.
     #[doc(alias = "ibv_alloc_pd")]
     pub fn alloc_pd(&self) -> Result<Pd> {
-        // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_pd(self.as_raw()) })
-            .map_err(|errno| self.failed(errno, "ibv_alloc_pd", "allocate a protection domain"))?;
-        Ok(Pd::wrap(self, raw))
+        let handle = PdHandle::alloc(self);
+        handle.map(Pd::new).map_err(|errno| self.failed(errno, "ibv_alloc_pd", "allocate a protection domain"))
     }
 }
 
 impl Pd {
-    fn wrap(context: &Context, raw: Object<sys::ibv_pd>) -> Self {
+    pub(crate) fn new(handle: PdHandle) -> Self {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(2);
-        let key = NEXT_KEY.fetch_add(2, Ordering::Relaxed);
-        Self(Arc::new(Inner { raw, context: context.clone(), key, implicit: Mutex::default(), _held: None }))
+        let (key, context) = (NEXT_KEY.fetch_add(2, Ordering::Relaxed), handle.context().clone());
+        Self(Arc::new(Inner { _held: None, implicit: Mutex::default(), handle: Arc::new(handle), context, key }))
     }
 
     /// The same domain, which also keeps `parent` alive. A queue pair that is made from it so has one more parent.
     pub(crate) fn holding(&self, parent: impl Any + Send + Sync) -> Self {
         Self(Arc::new(Inner {
-            raw: self.0.raw.borrowed(),
+            _held: Some(AssertUnwindSafe(Box::new((parent, self.clone())))),
+            implicit: Mutex::default(),
+            handle: self.handle().clone(),
             context: self.context().clone(),
             key: self.key(),
-            implicit: Mutex::default(),
-            _held: Some(AssertUnwindSafe(Box::new((parent, self.clone())))),
         }))
     }
 
-    /// The registration of the whole address space, which lives as long as `self`. Peers have no rights to it, so the
-    /// device reaches through it only what a checked request names.
-    pub(super) fn implicit(&self) -> Result<Object<sys::ibv_mr>> {
+    /// The registration of the whole address space.
+    pub(super) fn implicit(&self) -> Result<Arc<MrHandle>> {
         self.context().require(Features::IMPLICIT_PAGING, "implicit on-demand paging")?;
         let mut implicit = lock(&self.0.implicit);
-        if let Some(raw) = &*implicit {
-            return Ok(raw.borrowed());
+        if let Some(handle) = &*implicit {
+            return Ok(handle.clone());
         }
-        // SAFETY: the domain is alive. No address and the largest length ask for the whole address space.
-        let raw = unsafe { sys::ibv_reg_mr_iova2(self.as_raw(), std::ptr::null_mut(), usize::MAX, 0, IMPLICIT) };
-        let raw = Object::created(raw)
+        let handle = (self.handle().register_implicit())
             .map_err(|errno| self.context().failed(errno, "ibv_reg_mr", "register the whole address space"))?;
-        Ok(implicit.insert(raw).borrowed())
-    }
-
-    /// Wraps a domain that C code made.
-    ///
-    /// # Safety
-    /// `raw` is a domain of `context`, and stays alive as [`Ownership`] says.
-    pub unsafe fn from_raw(context: &Context, raw: NonNull<sys::ibv_pd>, ownership: Ownership) -> Self {
-        Self::wrap(context, Object::adopt(raw, ownership))
+        Ok(implicit.insert(Arc::new(handle)).clone())
     }
 
     /// The device that the domain is on.
@@ -106,7 +81,11 @@ impl Pd {
 
     /// The C object, valid while `self` lives.
     pub fn as_raw(&self) -> *mut sys::ibv_pd {
-        self.0.raw.get()
+        self.0.handle.as_ptr()
+    }
+
+    pub(crate) fn handle(&self) -> &Arc<PdHandle> {
+        &self.0.handle
     }
 
     /// An even number, not zero, that no other domain has.

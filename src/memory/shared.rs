@@ -5,23 +5,27 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::backing::Pages;
 use super::pd::Pd;
-use super::region::{Access, Backing, Region, Registration};
-use super::remote::RemoteSlice;
+use super::region::{Atomic, Region};
+use super::registration::Registration;
+use super::remote::{Access, RemoteSlice};
 use crate::error::{Error, Result, error};
 use crate::sys;
+use crate::sys::barrier::{load_barrier, store_barrier};
 use crate::util::debug_as;
 
 const WORD: usize = size_of::<u64>();
 
-/// Registered memory that peers and the device may change at any moment; from [`Pd::alloc_shared`]. Clones share it.
+/// A memory region that peers and the device may change at any moment; from [`Pd::alloc_shared`]. Clones share it.
 ///
-/// Rust gets no reference to its bytes. It copies in and out, or uses atomic [`words`](Self::words). A copy that races
-/// with a peer's WRITE sees some old bytes and some new. To name it in requests,
-/// [`attach`](crate::QpControl::attach) it to the queue pair. Peers lose access when the last clone is dropped.
+/// Your code gets no slice of the bytes. It copies them with [`read_at`](Self::read_at) and
+/// [`write_at`](Self::write_at), or uses atomic [`words`](Self::words). A copy that races with a peer's WRITE sees some
+/// old bytes and some new. To use the region in your own work requests, [`attach`](crate::QpControl::attach) it to the
+/// queue pair.
 ///
-/// A later region may get the same address and key; on mlx5 the next one of that size usually does. A peer that still
-/// has the old [`RemoteSlice`] then reaches the new region. So drop a region only when its peers have finished with it
-/// or their queue pairs have ended, or give each peer a [`Pd`] of its own.
+/// Peers lose access when the last clone is dropped. But a later region may get the same address and rkey, and on mlx5
+/// the next one of the same size usually does. A peer that still has the old [`RemoteSlice`] then reaches the new
+/// region. So drop a region only when its peers have finished with it or their queue pairs have ended, or give each
+/// peer a [`Pd`] of its own.
 ///
 /// ```
 /// # use rdma_verbs::*;
@@ -38,84 +42,57 @@ const WORD: usize = size_of::<u64>();
 /// ```
 #[derive(Clone)]
 #[doc(alias("ibv_mr", "ibv_dereg_mr"))]
-pub struct Shared(pub(super) Arc<Region>);
-
-/// Keeps this thread's earlier loads before its later ones, as a device's writes are ordered.
-#[inline]
-fn load_barrier() {
-    std::sync::atomic::fence(Ordering::Acquire);
-    // An acquire fence only covers other processors there; devices are in the outer shareable domain.
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no state.
-    unsafe {
-        std::arch::asm!("dmb oshld", options(nostack, preserves_flags));
-    }
-}
-
-/// Keeps this thread's earlier stores before its later ones, as a device sees them.
-#[inline]
-fn store_barrier() {
-    std::sync::atomic::fence(Ordering::Release);
-    #[cfg(target_arch = "aarch64")]
-    // SAFETY: a barrier changes no state.
-    unsafe {
-        std::arch::asm!("dmb oshst", options(nostack, preserves_flags));
-    }
-}
+pub struct Shared(Arc<Region<Atomic>>);
 
 impl Shared {
     pub(super) fn new(pd: &Pd, pages: Pages, flags: u32) -> Result<Self> {
-        // SAFETY: the only references that this type makes are to atomics.
-        let region = unsafe { Region::new(pd, Backing::new(pages), flags) }.map_err(|(error, _)| error)?;
-        Ok(Self(Arc::new(region)))
+        Ok(Self(Arc::new(Region::atomic(pd, pages, flags)?)))
     }
 
-    /// Its size in bytes; never zero.
+    /// The region's size in bytes, which is never zero.
     #[inline]
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
-        self.0.bytes.len()
+        self.0.as_ptr().len()
     }
 
-    /// What peers may do to it.
+    /// What peers may do to the region.
     pub fn access(&self) -> Access {
-        self.0.registration.access()
+        self.registration().access()
     }
 
-    /// What a peer needs to reach the region.
+    /// The address and rkey that a peer needs to reach the region.
     pub fn remote(&self) -> RemoteSlice {
-        self.0.registration.remote()
+        self.registration().remote()
     }
 
-    /// Changes the domain, what peers may do, or both, as [`Mr::reregister`](crate::Mr::reregister) does. The key may
-    /// change, so peers need the new [`remote`](Self::remote).
+    /// Changes the region's protection domain, its remote rights, or both, in the way of
+    /// [`Mr::reregister`](crate::Mr::reregister). The rkey may change, so send peers the new [`remote`](Self::remote).
     ///
     /// # Errors
-    /// [`Busy`](crate::ErrorKind::Busy) while a clone exists or a queue has it attached; otherwise as there, and peers
-    /// may keep their rights.
+    /// - [`Busy`](crate::ErrorKind::Busy) while a clone exists, or a queue has the region attached.
+    /// - Any error of [`Mr::reregister`](crate::Mr::reregister), after which peers may still have their old rights.
     #[doc(alias = "ibv_rereg_mr")]
     pub fn reregister(&mut self, pd: &Pd, access: Access) -> Result<()> {
         let region = Arc::get_mut(&mut self.0).ok_or_else(|| {
             error!(Busy, "cannot register the region again: a clone of it exists, or a queue still has it attached")
         })?;
-        // SAFETY: nothing else holds the region, and the only references that this type makes are to atomics.
-        unsafe { region.reregister(pd, region.registration.flags & !Access::all().bits() | access.to_c()) }
+        region.reregister(pd, access)
     }
 
-    /// The region as 64-bit words in this machine's byte order; the last may reach past [`len`](Self::len).
+    /// The region as 64-bit words in this machine's byte order. The last word may reach past [`len`](Self::len).
     ///
-    /// A peer's atomics are atomic among themselves, but most devices do not make them so against this processor's.
+    /// Peers' atomics are atomic with respect to each other. On most devices they are not atomic with respect to this
+    /// CPU's operations on the same word.
     #[inline]
     pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the region starts a mapping of whole pages, so the words are aligned and mapped. Every access from
-        // Rust goes through them, so none has another size or is not atomic.
-        unsafe { std::slice::from_raw_parts(self.as_ptr().cast(), self.len().div_ceil(WORD)) }
+        self.0.words()
     }
 
-    /// Fills `into` from the bytes at `offset`. Successive calls read in the order made.
+    /// Copies the bytes at `offset` into `into`. Successive calls read in program order.
     ///
     /// # Errors
-    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the end of the region.
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if the copy would pass the end of the region.
     #[inline]
     pub fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         let (mut words, skip, head) = self.locate(offset, into.len())?;
@@ -135,10 +112,10 @@ impl Shared {
         Ok(())
     }
 
-    /// Copies `bytes` to `offset`. Successive calls become visible in the order made.
+    /// Copies `bytes` into the region at `offset`. Successive calls become visible in program order.
     ///
     /// # Errors
-    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) past the end of the region.
+    /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if the copy would pass the end of the region.
     #[inline]
     pub fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let (mut words, skip, head) = self.locate(offset, bytes.len())?;
@@ -157,7 +134,7 @@ impl Shared {
         Ok(())
     }
 
-    /// The words from `offset` on, where it lies in the first, and how many of `len` bytes precede a word boundary.
+    /// The words from `offset` on, the offset within the first, and how many of `len` bytes precede a word boundary.
     #[inline]
     fn locate(&self, offset: usize, len: usize) -> Result<(&[AtomicU64], usize, usize)> {
         if offset > self.len() || len > self.len() - offset {
@@ -166,24 +143,25 @@ impl Shared {
         Ok((&self.words()[offset / WORD..], offset % WORD, len.min(offset.wrapping_neg() % WORD)))
     }
 
-    /// The first byte, for programs whose own protocol keeps peers away while they use the memory in place.
+    /// A pointer to the first byte, for using the memory in place. Your own protocol must keep peers away meanwhile.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.bytes.as_ptr().cast()
+        self.0.as_ptr().as_ptr().cast()
     }
 
-    /// The domain that the region is in.
+    /// The protection domain that the region is in.
     pub fn pd(&self) -> &Pd {
-        &self.0.registration.pd
+        &self.registration().pd
     }
 
     /// The C object, valid while `self` lives.
     pub fn as_raw(&self) -> *mut sys::ibv_mr {
-        self.0.registration.as_raw()
+        self.registration().as_raw()
     }
 
+    #[inline]
     pub(crate) fn registration(&self) -> &Registration {
-        &self.0.registration
+        self.0.registration()
     }
 }
 

@@ -46,11 +46,11 @@ bitflags::bitflags! {
         const IMPLICIT_PAGING = 1 << 18;
         /// Limiting the rate at which a queue pair sends.
         const RATE_LIMIT = 1 << 19;
-        /// A READ or an atomic that reports success has all of its bytes. rxe lacks this when packets are lost, repeated
-        /// or reordered. [`Connection`](crate::Connection) takes these precautions by itself:
+        /// A READ or an atomic that reports success has all of its bytes. rxe lacks this when packets are lost,
+        /// repeated or reordered. [`Connection`](crate::Connection) takes these precautions by itself:
         ///
         /// - rxe can report success for a part of a READ, and fail the queue pair just afterwards. Trust a READ of
-        ///   more than one packet once a later request has succeeded too.
+        ///   more than one packet once a later work request has succeeded too.
         /// - It can report success for an atomic that follows a SEND or a WRITE, and not store the old value. Fill
         ///   the atomic's buffer with random bytes first, and distrust a result that equals them.
         const TRUE_READ_STATUS = 1 << 20;

@@ -3,6 +3,7 @@
 mod adopt;
 mod ah;
 mod cm;
+mod device;
 mod queue;
 
 pub use queue::{RawCq, RawQp};

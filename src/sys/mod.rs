@@ -23,8 +23,10 @@
 //! ```
 
 mod aliases;
+pub(crate) mod barrier;
 mod macros;
 pub(crate) mod os;
+pub(crate) mod text;
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, unsafe_op_in_unsafe_fn, unused_imports)]
 #[allow(missing_debug_implementations, missing_docs, unnecessary_transmutes)]
@@ -41,8 +43,4 @@ pub use aliases::*;
 pub use generated::*;
 pub use macros::*;
 
-/// What libibverbs calls a completion's status.
-pub(crate) fn status_text(status: u32) -> String {
-    // SAFETY: the function returns a static string for any value.
-    unsafe { os::string(ibv_wc_status_str(status)) }
-}
+pub(crate) use text::status_text;

@@ -1,16 +1,8 @@
 //! Safe forms of the few libc calls that neither std nor rustix offers.
 
-use std::ffi::{CStr, c_char};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
-/// Copies a C string. Null gives an empty string.
-///
-/// # Safety
-/// `text` is null or points to a terminated string.
-pub(crate) unsafe fn string(text: *const c_char) -> String {
-    // SAFETY: the caller's promise.
-    if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into() }
-}
+use super::text::string;
 
 /// Copies an IPv4 or IPv6 socket address. Null and other families give `None`.
 ///

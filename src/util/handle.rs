@@ -86,7 +86,8 @@ pub(crate) fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap_or(0)
 }
 
-/// Turns a return code into an error number. Reads all three conventions of rdma-core: an error number, its negation, or -1 and `errno`.
+/// Turns a return code into an error number. Reads all three conventions of rdma-core: an error number, its negation,
+/// or -1 and `errno`.
 pub(crate) fn check(code: i32) -> Result<(), i32> {
     match code {
         0 => Ok(()),

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Check, Finding};
+use super::finding::{Check, Finding};
 use crate::device::sysfs::read;
 
 /// The folders of this process's cgroup and of those above it, in either version of the hierarchy.

@@ -4,35 +4,72 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use super::{Check, Finding};
-use crate::device::list::Device;
+use super::cgroup;
+use super::finding::{Check, Finding};
+use crate::device::handle::DeviceHandle;
 use crate::device::sysfs::{DEVICES, names, read};
 use crate::error::ErrorKind;
 use crate::provider::rdma_module_for;
 
 const NODES: &str = "/sys/class/infiniband_verbs";
 
-pub(super) fn kernel() -> Finding {
+/// Checks everything that this process needs in order to use RDMA, and suggests a fix for each fault. It changes
+/// nothing.
+///
+/// The findings about the machine come first. Then come those about each device that the kernel has, including any that
+/// [`Device::list`](crate::Device::list) leaves out. A device's findings end at its first fault.
+///
+/// The crate's errors already name the fault that caused them, so you need this only for a health check, such as
+/// `rverbs doctor`.
+///
+/// ```
+/// for finding in rdma_verbs::diagnose().iter().filter(|finding| finding.is_fault) {
+///     eprintln!("{finding}");
+/// }
+/// ```
+pub fn diagnose() -> Vec<Finding> {
+    let mut findings = vec![kernel()];
+    if findings[0].is_fault {
+        return findings;
+    }
+    findings.push(rdma_cm());
+    let (devices, listed) = (names(DEVICES), DeviceHandle::all().unwrap_or_default());
+    findings.extend(devices.is_empty().then(no_device));
+    for name in devices {
+        let provider = Some(provider(&name, &listed));
+        let all = [Some(device_node(&name)), provider, cgroup::limits(&name), zero_guid(&name)];
+        for finding in all.into_iter().flatten() {
+            let is_last = finding.is_fault;
+            findings.push(Finding { device: Some(name.clone()), ..finding });
+            if is_last {
+                break;
+            }
+        }
+    }
+    findings
+}
+
+fn kernel() -> Finding {
     let release = read("/proc/sys/kernel/osrelease");
     if Path::new(NODES).exists() {
         return Finding::good(Check::Kernel, format!("Linux {release} supports RDMA from user space"));
     }
     let fault = Finding::fault(Check::Kernel, format!("no kernel support: Linux {release} has not loaded ib_uverbs"))
-        .mend("sudo modprobe -a ib_uverbs rdma_ucm");
+        .suggest("sudo modprobe -a ib_uverbs rdma_ucm");
     if read(format!("/lib/modules/{release}/modules.dep")).contains("/ib_uverbs.ko") {
         return fault;
     }
     fault
-        .mend(
+        .suggest(
             "# That module is not visible here. In a container, load it on the host. Otherwise install a full kernel:",
         )
-        .mend(format!(
+        .suggest(format!(
             "# linux-image-amd64 on Debian, linux-modules-extra-{release} on Ubuntu, kernel-modules on Fedora."
         ))
-        .mend("# With no RDMA kernel at all, scripts/lab of rdma-verbs runs programs on soft devices in a guest.")
+        .suggest("# With no RDMA kernel at all, scripts/lab of rdma-verbs runs programs on soft devices in a guest.")
 }
 
-pub(super) fn no_device() -> Finding {
+fn no_device() -> Finding {
     let fault = Finding::fault(Check::Devices, "no device: the kernel has no RDMA device");
     let cards = names("/sys/bus/pci/drivers").into_iter().filter_map(|driver| {
         let module = rdma_module_for(&driver)?;
@@ -45,13 +82,13 @@ pub(super) fn no_device() -> Finding {
     };
     let interface = names("/sys/class/net").into_iter().find(is_up).unwrap_or("INTERFACE".into());
     cards
-        .fold(fault, Finding::mend)
-        .mend("# With no RDMA card, make a soft RoCE device on an Ethernet interface:")
-        .mend(format!("sudo rdma link add rxe0 type rxe netdev {interface}"))
+        .fold(fault, Finding::suggest)
+        .suggest("# With no RDMA card, make a soft RoCE device on an Ethernet interface:")
+        .suggest(format!("sudo rdma link add rxe0 type rxe netdev {interface}"))
 }
 
 /// The node through which `device` is opened.
-pub(super) fn device_node(device: &str) -> Finding {
+fn device_node(device: &str) -> Finding {
     match names(NODES).into_iter().find(|name| read(format!("{NODES}/{name}/ibdev")) == device) {
         Some(name) => node(Check::Node, &name, &format!("{NODES}/{name}/dev")),
         None => Finding::fault(
@@ -68,7 +105,7 @@ pub(super) fn rdma_cm() -> Finding {
         return found;
     }
     Finding::fault(Check::RdmaCm, "no kernel support for rdma_cm: rdma_ucm is not loaded")
-        .mend("sudo modprobe rdma_ucm")
+        .suggest("sudo modprobe rdma_ucm")
 }
 
 /// `numbers` is the file that holds the node's major and minor numbers.
@@ -84,31 +121,33 @@ fn node(check: Check, name: &str, numbers: &str) -> Finding {
     };
     match (error.raw_os_error(), fs::metadata(&path)) {
         (Some(libc::ENOENT), _) => Finding::fault(check, format!("the device node {path} is missing"))
-            .mend(format!(
+            .suggest(format!(
                 "sudo mkdir -p /dev/infiniband && sudo mknod -m 666 {path} c {}",
                 read(numbers).replace(':', " ")
             ))
-            .mend(in_container),
+            .suggest(in_container),
         (Some(libc::EACCES), Ok(node)) if node.mode() & 0o666 != 0o666 => {
             denied(format!("it has mode {:o} and owner {}", node.mode() & 0o777, node.uid()))
-                .mend(format!("sudo chmod 666 {path}"))
-                .mend("# The udev rules of the package rdma-core do that at every boot.")
+                .suggest(format!("sudo chmod 666 {path}"))
+                .suggest("# The udev rules of the package rdma-core do that at every boot.")
         }
-        (Some(libc::EACCES), _) => denied(error.to_string()).mend("sudo chmod 755 /dev/infiniband").mend(in_container),
+        (Some(libc::EACCES), _) => {
+            denied(error.to_string()).suggest("sudo chmod 755 /dev/infiniband").suggest(in_container)
+        }
         // The cgroup that a container's devices are listed in.
-        (Some(libc::EPERM), _) => denied(error.to_string()).mend(in_container),
+        (Some(libc::EPERM), _) => denied(error.to_string()).suggest(in_container),
         _ => Finding::fault(check, format!("cannot open {path}: {error}")),
     }
 }
 
 /// `listed` are the devices that libibverbs has.
-pub(super) fn provider(device: &str, listed: &[Device]) -> Finding {
+fn provider(device: &str, listed: &[DeviceHandle]) -> Finding {
     if listed.iter().any(|listed| listed.name() == device) {
         return Finding::good(Check::Provider, format!("{device} has its provider library"));
     }
     let fedora = ["/etc/fedora-release", "/etc/redhat-release"].iter().any(|file| Path::new(file).exists());
     let text = format!("missing provider library: the kernel has {device}, but libibverbs has no driver for it");
-    Finding::fault(Check::Provider, text).mend(if fedora {
+    Finding::fault(Check::Provider, text).suggest(if fedora {
         "sudo dnf reinstall libibverbs"
     } else {
         "sudo apt-get install --reinstall ibverbs-providers"
@@ -116,10 +155,10 @@ pub(super) fn provider(device: &str, listed: &[Device]) -> Finding {
 }
 
 /// librdmacm takes a GUID of 0 to mean that there is no device.
-pub(super) fn zero_guid(device: &str) -> Option<Finding> {
+fn zero_guid(device: &str) -> Option<Finding> {
     (read(format!("{DEVICES}/{device}/node_guid")) == "0000:0000:0000:0000").then(|| {
         Finding::fault(Check::Guid, format!("the node GUID of {device} is 0, so rdma_cm cannot use it"))
-            .mend("sudo ip link set PARENT vf N node_guid GUID    # for an SR-IOV function; on RoCE, set its mac")
-            .mend("# Then unbind the function from its driver, and bind it again.")
+            .suggest("sudo ip link set PARENT vf N node_guid GUID    # for an SR-IOV function; on RoCE, set its mac")
+            .suggest("# Then unbind the function from its driver, and bind it again.")
     })
 }

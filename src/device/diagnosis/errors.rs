@@ -3,8 +3,10 @@
 use std::fmt::Display;
 use std::net::SocketAddr;
 
-use super::{Check, Finding, cgroup, checks, diagnose};
-use crate::device::list::spare_descriptors;
+use super::cgroup;
+use super::checks::{self, diagnose};
+use super::finding::{Check, Finding};
+use crate::device::descriptors::spare_descriptors;
 use crate::device::{interfaces, sysfs};
 use crate::error::{Error, ErrorKind};
 
@@ -12,8 +14,8 @@ fn faults() -> impl Iterator<Item = Finding> {
     diagnose().into_iter().filter(|finding| finding.is_fault)
 }
 
-/// Gives the first fault in full, and only names the devices of the others.
-fn blame(faults: &[Finding], errno: i32, lead: impl Display) -> Option<Error> {
+/// An error that gives the first fault in full, and only names the devices of the others.
+fn error_for(faults: &[Finding], errno: i32, lead: impl Display) -> Option<Error> {
     let (first, others) = faults.split_first()?;
     let device = first.device.as_ref().filter(|name| !first.text.contains(*name));
     let device = device.map(|name| format!("for {name}, ")).unwrap_or_default();
@@ -34,7 +36,7 @@ pub(crate) fn no_rdma(errno: i32) -> Error {
     let cause = match faults.first().map(|fault| fault.check) {
         Some(Check::Kernel) => "its kernel has no RDMA support loaded (try `modprobe -a ib_uverbs rdma_ucm`)",
         Some(Check::Devices) => "the kernel has none",
-        _ => match blame(&faults, errno, "this process can use no RDMA device") {
+        _ => match error_for(&faults, errno, "this process can use no RDMA device") {
             Some(error) => return error,
             None => "libibverbs lists none",
         },
@@ -46,18 +48,18 @@ pub(crate) fn no_rdma(errno: i32) -> Error {
 #[cold]
 pub(crate) fn no_rdma_cm(errno: i32) -> Option<Error> {
     let found = Some(checks::rdma_cm()).filter(|finding| finding.is_fault);
-    blame(found.as_slice(), errno, "cannot use rdma_cm")
+    error_for(found.as_slice(), errno, "cannot use rdma_cm")
 }
 
 /// What keeps this process from opening `device`, if a fault does.
 #[cold]
 pub(crate) fn unusable(device: &str, errno: i32) -> Option<Error> {
     let fault = faults().find(|fault| fault.device.as_deref() == Some(device) && fault.check != Check::Guid);
-    blame(fault.as_slice(), errno, format_args!("cannot open {device}"))
+    error_for(fault.as_slice(), errno, format_args!("cannot open {device}"))
 }
 
-/// The kernel has found the device for `address`, local or a peer's, and librdmacm cannot use it. Without an `errno`
-/// it has made no attempt, which is how it treats a node GUID of 0.
+/// The error for when the kernel has found the device for `address`, which is local or a peer's, and librdmacm cannot
+/// use that device. No `errno` means that librdmacm did not try, which is how it treats a node GUID of 0.
 #[cold]
 pub(crate) fn unusable_towards(address: Option<SocketAddr>, errno: Option<i32>, action: impl Display) -> Error {
     if let Err(error) = spare_descriptors(1, &action) {
@@ -71,7 +73,7 @@ pub(crate) fn unusable_towards(address: Option<SocketAddr>, errno: Option<i32>, 
             faults.retain(|fault| fault.device.as_ref().is_some_and(serves));
         }
     }
-    blame(&faults, errno.unwrap_or(libc::ENODEV), format_args!("cannot {action}")).unwrap_or_else(|| match errno {
+    error_for(&faults, errno.unwrap_or(libc::ENODEV), format_args!("cannot {action}")).unwrap_or_else(|| match errno {
         Some(errno) => Error::os(errno, "librdmacm could not open the device", action),
         None => {
             let message = format!("cannot {action}: the device's node GUID is 0, so rdma_cm cannot use it");
@@ -84,5 +86,5 @@ pub(crate) fn unusable_towards(address: Option<SocketAddr>, errno: Option<i32>, 
 #[cold]
 pub(crate) fn over_limit(device: &str, action: impl Display) -> Option<Error> {
     let reached = cgroup::limits(device).filter(|finding| finding.is_fault);
-    blame(reached.as_slice(), libc::EAGAIN, format_args!("cannot {action}"))
+    error_for(reached.as_slice(), libc::EAGAIN, format_args!("cannot {action}"))
 }
