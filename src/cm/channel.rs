@@ -10,7 +10,8 @@ use super::state::State;
 use crate::device::{device_nodes, spare_descriptors};
 use crate::error::Result;
 use crate::sys;
-use crate::util::{debug_as, lock, wait};
+use crate::util::fd::set_nonblocking;
+use crate::util::{debug_as, lock};
 
 /// The states of a channel's identifiers, by the address of the C object.
 pub(super) type States = HashMap<usize, State>;
@@ -47,7 +48,7 @@ impl EventChannel {
     }
 
     pub(crate) fn wrap(handle: ChannelHandle) -> Result<Self> {
-        wait::set_nonblocking(handle.as_fd())?;
+        set_nonblocking(handle.as_fd())?;
         Ok(Self(Arc::new(Inner { states: Mutex::default(), handle: Arc::new(handle) })))
     }
 

@@ -10,7 +10,7 @@ use super::handle::ChannelHandle;
 use crate::device::{Context, CqId};
 use crate::error::Result;
 use crate::sys;
-use crate::util::fd::Notifier;
+use crate::util::fd::{Notifier, set_nonblocking};
 use crate::util::wait::{self, Deadline};
 use crate::util::{debug_as, lock};
 
@@ -67,7 +67,7 @@ impl Context {
 impl CompletionChannel {
     pub(crate) fn new(handle: ChannelHandle, waker: Option<Waker>) -> Result<Self> {
         let wakeup = match waker {
-            Some(waker) => wait::set_nonblocking(handle.fd()).map(|()| Wakeup::Waker(waker))?,
+            Some(waker) => set_nonblocking(handle.fd()).map(|()| Wakeup::Waker(waker))?,
             None => Wakeup::Notifier(Notifier::beside(handle.fd())?),
         };
         Ok(Self(Arc::new(Inner { wakeup, woken: Mutex::default(), handle: Arc::new(handle) })))

@@ -66,7 +66,7 @@ impl CqShared {
             handle: Arc::new(handle),
             channel,
         });
-        shared.context().hub().watch(shared.handle.id().0, Arc::<Self>::downgrade(&shared));
+        shared.context().dispatcher().watch(shared.handle.id().0, Arc::<Self>::downgrade(&shared));
         shared
     }
 

@@ -126,10 +126,6 @@ impl Context {
         &self.0.dispatcher
     }
 
-    pub(crate) fn hub(&self) -> &Dispatcher {
-        self.dispatcher()
-    }
-
     pub(crate) fn max_inline_cache(&self) -> &OnceLock<u32> {
         &self.0.max_inline
     }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::sys;
-use crate::util::{c_enum, event_text};
+use crate::util::c_enum;
 
 c_enum! {
     /// The kind of a [`DeviceEvent`]. `Display` gives rdma-core's description of it.
@@ -73,7 +73,7 @@ c_enum! {
 
 impl fmt::Display for DeviceEventKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&event_text(self.0))
+        f.pad(&sys::event_text(self.0))
     }
 }
 

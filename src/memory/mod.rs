@@ -81,4 +81,3 @@ pub(crate) use buf::GRH_LEN;
 pub(crate) use handle::{MrHandle, PdHandle};
 pub(crate) use region::Region;
 pub(crate) use registration::Registration;
-pub(crate) use remote::bounds;

@@ -1,7 +1,5 @@
 //! Protection domains.
 
-use std::any::Any;
-use std::panic::AssertUnwindSafe;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -23,8 +21,6 @@ use crate::util::{debug_as, lock};
 pub struct Pd(Arc<Inner>);
 
 struct Inner {
-    /// See [`Pd::holding`]. It is never looked at, so a panic cannot show it broken.
-    _held: Option<AssertUnwindSafe<Box<dyn Any + Send + Sync>>>,
     /// The one registration of the whole address space, once it has been asked for.
     implicit: Mutex<Option<Arc<MrHandle>>>,
     handle: Arc<PdHandle>,
@@ -48,18 +44,7 @@ impl Pd {
     pub(crate) fn new(handle: PdHandle) -> Self {
         static NEXT_KEY: AtomicUsize = AtomicUsize::new(2);
         let (key, context) = (NEXT_KEY.fetch_add(2, Ordering::Relaxed), handle.context().clone());
-        Self(Arc::new(Inner { _held: None, implicit: Mutex::default(), handle: Arc::new(handle), context, key }))
-    }
-
-    /// The same domain, which also keeps `parent` alive. A queue pair that is made from it so has one more parent.
-    pub(crate) fn holding(&self, parent: impl Any + Send + Sync) -> Self {
-        Self(Arc::new(Inner {
-            _held: Some(AssertUnwindSafe(Box::new((parent, self.clone())))),
-            implicit: Mutex::default(),
-            handle: self.handle().clone(),
-            context: self.context().clone(),
-            key: self.key(),
-        }))
+        Self(Arc::new(Inner { implicit: Mutex::default(), handle: Arc::new(handle), context, key }))
     }
 
     /// The registration of the whole address space.

@@ -66,8 +66,8 @@ impl RemoteSlice {
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) unless the range lies within the slice.
     #[inline]
     pub fn slice(self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let (offset, len) = bounds(range, self.len(), "remote slice")?;
-        Ok(Self { addr: self.addr + offset, len, rkey: self.rkey })
+        let range = within(range, self.len(), "remote slice")?;
+        Ok(Self { addr: self.addr + range.start as u64, len: (range.end - range.start) as u64, rkey: self.rkey })
     }
 
     /// The address of the first byte, as the peer's device knows it.
@@ -121,10 +121,4 @@ impl RemoteSlice {
             len.try_into().map_err(|_| error!(OutOfBounds, "{len} bytes are more than this machine can count"))?;
         Self::new(u64::from_be_bytes(addr), len, u64::from_be_bytes(head) as u32)
     }
-}
-
-/// The offset and length of a range within the `size` bytes `of` something.
-#[inline]
-pub(crate) fn bounds(range: impl RangeBounds<usize>, size: usize, of: &str) -> Result<(u64, u64)> {
-    within(range, size, of).map(|range| (range.start as u64, (range.end - range.start) as u64))
 }

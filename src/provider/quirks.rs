@@ -88,8 +88,6 @@ quirks! {
     /// Thread domains are safe to offer: failing a queue pair, which any thread may do, touches nothing that a thread
     /// domain leaves unlocked.
     thread_domains: bool = false,
-    /// The three fields that are true of mlx5 alone, under one name.
-    mlx5: bool = false,
 
     // Memory
 

@@ -58,7 +58,6 @@ const MLX5: Quirks = Quirks {
     // In rdma-core 44 as in 65. `a_shared_domain_is_named_by_a_file_and_its_queue_pairs_by_number`
     crashes_closing_opened_qp: true,
     thread_domains: true,
-    mlx5: true,
     ..CAUTIOUS
 };
 

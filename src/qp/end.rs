@@ -67,10 +67,10 @@ impl QpShared {
         let stopped = state.is_stopped();
         drop(state);
         if may_hold_one && stopped && !context.quirks().keeps_completions {
-            let hub = context.hub();
-            let limit = if hub.withholds_last_request() { LAST_RECEIVE_UNANNOUNCED } else { LAST_RECEIVE };
-            let reached = context.read_events_until(limit, || hub.has_reached_last_request(self.raw().addr()));
-            hub.set_withholds_last_request(!reached);
+            let dispatcher = context.dispatcher();
+            let limit = if dispatcher.withholds_last_request() { LAST_RECEIVE_UNANNOUNCED } else { LAST_RECEIVE };
+            let reached = context.read_events_until(limit, || dispatcher.has_reached_last_request(self.raw().addr()));
+            dispatcher.set_withholds_last_request(!reached);
         }
     }
 
@@ -98,7 +98,7 @@ impl QpShared {
         self.set_reset().map_err(|errno| context.failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
         state.begin_anew(fresh);
         let bindings = std::mem::take(&mut state.bindings);
-        context.hub().forget_last_request(self.raw().addr());
+        context.dispatcher().forget_last_request(self.raw().addr());
         drop(state);
         self.drain(sides);
         self.hand_over(old, reservations, sides);
@@ -164,7 +164,7 @@ impl Drop for QpShared {
         let sides = sides();
         self.drain(sides);
 
-        context.hub().unwatch(self.raw().addr());
+        context.dispatcher().unwatch(self.raw().addr());
         let mut state = lock(&self.state);
         self.recover_receive(&state, Cause::Dropped);
         for group in state.groups.drain(..) {

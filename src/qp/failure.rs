@@ -84,7 +84,7 @@ impl QpShared {
     fn flush(&self, state: &mut State) -> Result<(), i32> {
         let (context, Some(failure)) = (self.context(), &mut state.failure) else { return Ok(()) };
         // A device that has failed writes no more entries, though mlx5's driver still accepts the move.
-        let is_dead = context.hub().has_failed();
+        let is_dead = context.dispatcher().has_failed();
         self.set_state(sys::IBV_QPS_ERR).or_else(|errno| if is_dead { Ok(()) } else { Err(errno) })?;
         failure.stopped = true;
         let flushes = !(is_dead || context.quirks().stops_without_flushing);

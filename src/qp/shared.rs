@@ -134,7 +134,7 @@ impl QpShared {
             cqs,
             srq,
         });
-        shared.context().hub().watch(shared.raw().addr(), Arc::<Self>::downgrade(&shared));
+        shared.context().dispatcher().watch(shared.raw().addr(), Arc::<Self>::downgrade(&shared));
         shared.adopt_ledgers();
         trace!(debug, device = shared.context().name(), qp = number, "queue pair created");
         shared

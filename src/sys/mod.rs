@@ -26,7 +26,7 @@ mod aliases;
 pub(crate) mod barrier;
 mod macros;
 pub(crate) mod os;
-pub(crate) mod text;
+mod text;
 
 #[allow(non_camel_case_types, non_snake_case, non_upper_case_globals, unsafe_op_in_unsafe_fn, unused_imports)]
 #[allow(missing_debug_implementations, missing_docs, unnecessary_transmutes)]
@@ -43,4 +43,4 @@ pub use aliases::*;
 pub use generated::*;
 pub use macros::*;
 
-pub(crate) use text::status_text;
+pub(crate) use text::{event_text, status_text, string};

@@ -12,7 +12,7 @@ pub(crate) mod wait;
 pub use handle::Ownership;
 
 pub(crate) use crate::sys::os::at_exit;
-pub(crate) use crate::sys::text::{event_text, string};
+pub(crate) use crate::sys::string;
 pub(crate) use fork::InChild;
 pub(crate) use handle::{Object, check, errno};
 pub(crate) use macros::{c_enum, debug_as, rarely, trace};

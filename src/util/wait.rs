@@ -63,19 +63,3 @@ pub(crate) fn uninterrupted(mut call: impl FnMut() -> Result<(), i32>) -> Result
         }
     }
 }
-
-pub(crate) use super::fd::{Notifier as Bell, set_nonblocking};
-
-impl Bell {
-    pub(crate) fn ring(&self) {
-        self.set();
-    }
-
-    pub(crate) fn silence(&self) {
-        self.clear();
-    }
-
-    pub(crate) fn rung(&self) -> BorrowedFd<'_> {
-        self.event_fd()
-    }
-}

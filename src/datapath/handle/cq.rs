@@ -154,7 +154,7 @@ fn ordinary_fields(context: &Context, fields: u32) -> u32 {
 impl Drop for CqHandle {
     fn drop(&mut self) {
         if !self.raw.is_inherited() {
-            self.context.hub().unwatch(self.id().0);
+            self.context.dispatcher().unwatch(self.id().0);
         }
         let mut code = 0;
         let destroyed = self.context.destroy(&self.raw, |raw| {

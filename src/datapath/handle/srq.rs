@@ -64,7 +64,7 @@ impl Drop for SrqHandle {
     fn drop(&mut self) {
         let context = self.pd.context();
         if !self.raw.is_inherited() {
-            context.hub().unwatch(self.raw.get().addr());
+            context.dispatcher().unwatch(self.raw.get().addr());
         }
         // SAFETY: every queue pair holds this, so none is left.
         if context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_srq(raw) }) {
