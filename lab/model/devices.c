@@ -1,4 +1,5 @@
 // The four cards, and the two fabrics that join them: the even ones are on InfiniBand, and the odd ones on Ethernet.
+// On request all four are EFA devices instead, on one fabric.
 #include <arpa/inet.h>
 
 #include "model.h"
@@ -42,8 +43,29 @@ static void create(struct device *device, int number) {
     }
 }
 
+// The addresses are those of the network interface beside the device. Its queue pairs' numbers have 16 bits, and its
+// keys 24.
+static void create_efa(struct device *device, int number) {
+    enum { FABRIC = 3 };
+    *device = (struct device){
+        .number = number,
+        .is_efa = true,
+        .guid = UINT64_C(0x0200000000000000) | FABRIC << 16 | (number + 1),
+        .ipv4 = address("::ffff:127.0.%d.%d", FABRIC, number + 1),
+        .ipv6 = address("2001:db8:%d::%d", FABRIC, number + 1),
+        .gids = {{address("fe80::200:0:%d:%d", FABRIC, number + 1), IBV_GID_TYPE_IB}},
+        .gid_count = 1,
+        .qps.first = 0x100 * (number + 1),
+        .keys.first = 0x10 + 0x4000 * number,
+    };
+    snprintf(device->name, sizeof device->name, "efa_%d", number);
+}
+
 void devices_create(void) {
-    for (int number = 0; number < DEVICES; number++) create(&devices[number], number);
+    const char *cards = getenv(CARDS_VARIABLE) ?: "";
+    bool efa = strcmp(cards, "efa") == 0;
+    if (!efa && *cards && strcmp(cards, "mlx5") != 0) die("%s is mlx5 or efa, not '%s'", CARDS_VARIABLE, cards);
+    for (int number = 0; number < DEVICES; number++) (efa ? create_efa : create)(&devices[number], number);
 }
 
 bool is_ipv4(const void *gid) {
@@ -67,7 +89,8 @@ bool link_is_up(const struct device *from, const struct device *to) {
 struct device *device_with_ip(const struct in6_addr *ip) {
     for (struct device *device = devices; device < devices + DEVICES; device++) {
         bool has_it = IN6_ARE_ADDR_EQUAL(ip, &device->ipv4) || IN6_ARE_ADDR_EQUAL(ip, &device->ipv6);
-        if (has_it && !device->removed) return device;
+        // rdma_cm ignores EFA devices.
+        if (has_it && !device->removed && !device->is_efa) return device;
     }
     return NULL;
 }

@@ -1,4 +1,4 @@
-// Runs a command over a model of the kernel's RDMA interface and of four mlx5 cards.
+// Runs a command over a model of the kernel's RDMA interface and of four mlx5 cards or EFA devices.
 //
 //   model COMMAND [ARGUMENT...]
 //

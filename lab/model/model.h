@@ -142,7 +142,7 @@ struct gid_entry {
 struct device {
     char name[16];
     int number;
-    bool ethernet;
+    bool ethernet, is_efa;
     uint64_t guid;
     uint16_t lid;
     struct in6_addr ipv4, ipv6; // The first is mapped into IPv6.
@@ -154,6 +154,14 @@ struct device {
     // What a test has ordered.
     bool removed, failed, port_down, all_cut, all_held, unchecked_scatter;
     struct table refusals;
+
+    struct {
+        struct table addresses;
+        // What a test has ordered.
+        enum { FLUSH_ON_DESTROY, FLUSH_ON_ERROR, FLUSH_NEVER } flushes;
+        uint32_t lacks;         // Capabilities.
+        unsigned long timeouts; // So many of the next requests get no answer.
+    } efa;
 };
 enum { GID_TABLE_LENGTH = 8 };
 extern struct device devices[DEVICES];

@@ -5,6 +5,7 @@
 
 #include "card/card.h"
 #include "cm/cm.h"
+#include "efa/hooks.h"
 #include "kernel/uverbs.h"
 
 struct order {
@@ -71,7 +72,9 @@ static const char *fail(struct order order) {
 static const char *port(struct order order) {
     bool down = is(order.words[0], "down");
     if (!down && !is(order.words[0], "up")) return "a port is 'up' or 'down'";
-    if (order.device->port_down != down) device_raise(order.device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
+    // EFA's driver raises no events.
+    if (order.device->port_down != down && !order.device->is_efa)
+        device_raise(order.device, down ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE);
     order.device->port_down = down;
     return NULL;
 }
@@ -94,7 +97,7 @@ static const char *add_device(struct order order) {
 
 static const char *fatal(struct order order) {
     order.device->failed = true;
-    device_raise(order.device, IBV_EVENT_DEVICE_FATAL);
+    if (!order.device->is_efa) device_raise(order.device, IBV_EVENT_DEVICE_FATAL);
     return NULL;
 }
 
@@ -102,6 +105,7 @@ static const char *set(struct order order) {
     const char *name = order.words[0], *value = order.words[1];
     unsigned long number;
     bool numeric = parse_number(value, &number);
+    if (order.device->is_efa && !is(name, "guid")) return efa_set(order.device, name, value);
     if (is(name, "scatter") && (is(value, "checked") || is(value, "unchecked"))) {
         order.device->unchecked_scatter = is(value, "unchecked");
     } else if (is(name, "mtu") && numeric && number >= 256 && number <= 4096 && powerof2(number)) {
@@ -131,9 +135,9 @@ static const char *steer(struct order order, enum traffic what) {
         if (!all && qp->number != number) continue;
         if (what == MEND || (what == CUT && !all)) qp->cut = what == CUT;
         if (what == RELEASE || (what == HOLD && !all)) qp->held = what == HOLD;
-        if (what == EXHAUST) requester_give_up(qp);
+        if (what == EXHAUST) (device->is_efa ? efa_give_up : requester_give_up)(qp);
     }
-    if (what == RELEASE) fabric_release(device, number);
+    if (what == RELEASE) (device->is_efa ? efa_release : fabric_release)(device, number);
     return NULL;
 }
 
@@ -169,7 +173,7 @@ static const char *count(struct order order) {
         if (names[kind]) fprintf(order.results, " %s=%lu", names[kind], objects[kind]);
     }
     fprintf(order.results, " cm_id=%lu listening=%lu pinned_kib=%lu held=%u", identifiers, listeners, pinned / 1024,
-            fabric_held(order.device));
+            fabric_held(order.device) + efa_held(order.device));
     return NULL;
 }
 
@@ -203,7 +207,8 @@ static const char *obey(char *line, FILE *results) {
         for (struct device *device = devices; device < devices + DEVICES; device++) {
             if (is(words[1], device->name)) return orders[at].obey((struct order){device, words + 2, results});
         }
-        return "the second word is a device, from mlx5_0 to mlx5_3";
+        return devices->is_efa ? "the second word is a device, from efa_0 to efa_3"
+                               : "the second word is a device, from mlx5_0 to mlx5_3";
     }
     return "the orders are port, remove, add, fatal, fail, set, cut, mend, hold, release, exhaust, count and describe";
 }

@@ -10,6 +10,14 @@
 // Names the folder that holds the sockets, the shared page, and the model's /sys and /dev.
 #define FOLDER_VARIABLE "RDMA_VERBS_MODEL"
 
+// With the value "efa", the model's cards are EFA devices.
+#define CARDS_VARIABLE "RDMA_VERBS_MODEL_CARDS"
+
+// An offset for mmap from this one on is a multiple of MAPPING_ROOM, which names a file, plus an offset in that file.
+#define FIRST_MAPPING_KEY (UINT64_C(1) << 60)
+#define MAPPING_ROOM (UINT64_C(1) << 24)
+#define MAPPING_PATH "%s/mapping-%lx"
+
 enum call_kind { CALL_OPEN, CALL_WRITE, CALL_READ, CALL_IOCTL };
 
 // For CALL_OPEN. Any other node is the number of a uverbs device.

@@ -61,12 +61,13 @@ static struct names names_of(const struct device *device) {
 void sysfs_publish(const struct device *device) {
     struct names names = names_of(device);
     uint64_t guid = device->guid;
-    put(names.device, "node_type", "1: CA");
+    put(names.device, "node_type", device->is_efa ? "7: unspecified" : "1: CA");
     put(names.device, "node_guid", "%04lx:%04lx:%04lx:%04lx", guid >> 48, guid >> 32 & 0xffff, guid >> 16 & 0xffff,
         guid & 0xffff);
     put(names.device, "board_id", "model");
-    // By this, rdma-core picks the provider: a ConnectX-6.
-    put(names.device, "device/modalias", "pci:v000015B3d0000101Bsv000015B3sd00000000bc02sc07i00");
+    // By this, rdma-core picks the provider: the second generation of EFA, or a ConnectX-6.
+    put(names.device, "device/modalias", "pci:%ssd00000000bc02sc07i00",
+        device->is_efa ? "v00001D0Fd0000EFA1sv00001D0F" : "v000015B3d0000101Bsv000015B3");
     put(names.device, "ports/1/pkeys/0", "0xffff");
     put(names.verbs, "abi_version", "1");
     put(names.verbs, "ibdev", "%s", device->name);
@@ -80,14 +81,14 @@ void sysfs_withdraw(const struct device *device) {
     remove_tree(path_of("dev/infiniband", names.node));
 }
 
-// A RoCE port's addresses are on `lo`. An InfiniBand port has an interface whose hardware address ends with its GID.
+// An InfiniBand port has an interface whose hardware address ends with its GID. The others' addresses are on `lo`.
 static void add_interface(const struct device *device) {
     struct interface *interface = &shared_pages->interfaces[device->number];
     char folder[48], address[64] = "00:00:00:00";
     memcpy(&interface->ipv4, &device->ipv4.s6_addr[12], sizeof interface->ipv4);
     interface->ipv6 = device->ipv6;
-    snprintf(interface->name, sizeof interface->name, device->ethernet ? "lo" : "ibmodel%d", device->number);
-    if (device->ethernet) return;
+    snprintf(interface->name, sizeof interface->name, device->lid ? "ibmodel%d" : "lo", device->number);
+    if (!device->lid) return;
     for (int at = 0; at < 16; at++) sprintf(address + strlen(address), ":%02x", device->gids[0].gid.s6_addr[at]);
     snprintf(folder, sizeof folder, "sys/class/net/%s", interface->name);
     put(folder, "address", "%s", address);
@@ -101,7 +102,7 @@ static void link_real_interfaces(void) {
     glob_t found;
     if (glob("/sys/class/net/*", 0, NULL, &found) != 0) return;
     for (char **path = found.gl_pathv; *path; path++) {
-        if (symlink(*path, path_of(".", *path)) < 0) die("cannot link to %s: %m", *path);
+        if (symlink(*path, with_parents(path_of(".", *path))) < 0) die("cannot link to %s: %m", *path);
     }
     globfree(&found);
 }

@@ -1,6 +1,8 @@
 // One round of all the cards' work.
 #include "card.h"
 
+#include "../efa/hooks.h"
+
 void qp_reset(struct qp *qp) {
     qp->reported = qp->fetched = qp->posted = qp->receives.taken = qp->receives.posted = 0;
     qp->request = (struct request){0};
@@ -29,10 +31,11 @@ bool card_run(void) {
     FOR_EACH(struct process, process, &processes) doorbells_scan(process);
     for (struct device *device = devices; device < devices + DEVICES; device++) {
         if (device->failed) continue;
-        FOR_EACH(struct qp, qp, &device->qps) worked |= run_qp(qp);
+        if (device->is_efa) worked |= efa_run(device);
+        else FOR_EACH(struct qp, qp, &device->qps) worked |= run_qp(qp);
     }
     for (struct device *device = devices; device < devices + DEVICES; device++) {
-        if (device->failed) continue;
+        if (device->failed || device->is_efa) continue;
         FOR_EACH(struct cq, cq, &device->cqs) worked |= cq_notify(cq);
     }
     return worked;

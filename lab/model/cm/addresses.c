@@ -78,7 +78,7 @@ int bind_ip(struct cm_command *command) {
 
 static struct device *first_active_device(void) {
     for (struct device *device = devices; device < devices + DEVICES; device++) {
-        if (device_is_active(device)) return device;
+        if (device_is_active(device) && !device->is_efa) return device;
     }
     return NULL;
 }

@@ -2,17 +2,26 @@
 #include "../card/card.h"
 #include "uverbs.h"
 
-static void release(struct object *object) {
-    struct cq *cq = (struct cq *)object;
+void cq_forget(struct cq *cq) {
     if (cq->channel) {
         file_purge(cq->channel, cq, NULL);
         file_release(cq->channel);
     }
-    doorbell_unwatch(&cq->doorbell);
-    table_remove(&object->context->device->cqs, cq->number);
+    table_remove(&cq->object.context->device->cqs, cq->number);
 }
 
-static struct ib_uverbs_ex_create_cq as_extended(const struct command *command) {
+static void release(struct object *object) {
+    struct cq *cq = (struct cq *)object;
+    cq_forget(cq);
+    doorbell_unwatch(&cq->doorbell);
+}
+
+bool find_channel(const struct command *command, int fd, struct file **channel) {
+    *channel = fd < 0 ? NULL : file_of(command->caller, fd);
+    return fd < 0 || (*channel && (*channel)->node == NODE_EVENTS && (*channel)->context == command->context);
+}
+
+struct ib_uverbs_ex_create_cq extended_create_cq(const struct command *command) {
     const struct ib_uverbs_create_cq *plain = command->in;
     if (command->extended) return *(const struct ib_uverbs_ex_create_cq *)command->in;
     return (struct ib_uverbs_ex_create_cq){
@@ -24,12 +33,12 @@ static struct ib_uverbs_ex_create_cq as_extended(const struct command *command) 
 }
 
 int create_cq(struct command *command) {
-    const struct ib_uverbs_ex_create_cq in = as_extended(command);
+    const struct ib_uverbs_ex_create_cq in = extended_create_cq(command);
     const struct mlx5_ib_create_cq *driver = command->driver_in;
     struct ib_uverbs_ex_create_cq_resp *out = command->out;
     struct context *context = command->context;
-    struct file *channel = in.comp_channel < 0 ? NULL : file_of(command->caller, in.comp_channel);
-    if (in.comp_channel >= 0 && (!channel || channel->node != NODE_EVENTS || channel->context != context)) return EBADF;
+    struct file *channel;
+    if (!find_channel(command, in.comp_channel, &channel)) return EBADF;
     if (in.cqe >= MAX_CQ_ENTRIES || in.comp_vector >= COMPLETION_VECTORS) return EINVAL;
     if (driver->cqe_size != 64 && driver->cqe_size != 128) return EINVAL;
     if (driver->cqe_comp_en) return EOPNOTSUPP;

@@ -5,6 +5,7 @@
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <unistd.h>
 
+#include "../efa/hooks.h"
 #include "uverbs.h"
 
 enum { MAX_ATTRIBUTES = 16 };
@@ -41,8 +42,10 @@ static int get_context(struct method *method) {
     struct mlx5_ib_alloc_ucontext_resp driver;
     uint32_t vectors = COMPLETION_VECTORS;
     uint64_t support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
-    return context_open(method->caller->file, &driver)
-               ?: answer(method, UVERBS_ATTR_UHW_OUT, &driver, sizeof driver)
+    int error = context_open(method->caller->file, &driver);
+    size_t size = devices[method->caller->file->node].is_efa ? efa_describe_context(&driver) : sizeof driver;
+    return error
+               ?: answer(method, UVERBS_ATTR_UHW_OUT, &driver, size)
                ?: answer(method, UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, &vectors, sizeof vectors)
                ?: answer(method, UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT, &support, sizeof support);
 }
@@ -74,7 +77,8 @@ static int query_gid_table(struct method *method) {
 
 static int query_gid_entry(struct method *method) {
     uint64_t index = number(method, UVERBS_ATTR_QUERY_GID_ENTRY_GID_INDEX);
-    if (number(method, UVERBS_ATTR_QUERY_GID_ENTRY_PORT) != 1 || index >= GID_TABLE_LENGTH) return EINVAL;
+    uint64_t length = method->context->device->is_efa ? 1 : GID_TABLE_LENGTH;
+    if (number(method, UVERBS_ATTR_QUERY_GID_ENTRY_PORT) != 1 || index >= length) return EINVAL;
     if (index >= method->context->device->gid_count) return ENODATA;
     struct ibv_gid_entry entry = gid_at(method->context->device, index);
     return answer(method, UVERBS_ATTR_QUERY_GID_ENTRY_RESP_ENTRY, &entry, sizeof entry);

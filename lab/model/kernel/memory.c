@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "../efa/hooks.h"
 #include "uverbs.h"
 
 static int check_access(uint32_t access) {
@@ -11,6 +12,11 @@ static int check_access(uint32_t access) {
     bool peers_write = access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
     if (access & ~(known | IB_UVERBS_ACCESS_OPTIONAL_RANGE)) return EINVAL;
     return peers_write && !(access & IBV_ACCESS_LOCAL_WRITE) ? EINVAL : 0;
+}
+
+static int check_driver(const struct key *region) {
+    const struct device *device = region->pd->context->device;
+    return device->is_efa ? efa_check_region(device, region->access) : 0;
 }
 
 static bool is_writable(uint32_t access) { return access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND); }
@@ -42,6 +48,7 @@ static struct key *add(struct key description, enum kind kind) {
 // Checks a region of the program's own memory, and accounts for its pages.
 static int admit(struct key *region) {
     if (!region->pd || (region->start ^ region->iova) % getpagesize() || check_access(region->access)) return EINVAL;
+    if (check_driver(region)) return check_driver(region);
     region->pinned = !(region->access & IBV_ACCESS_ON_DEMAND);
     if (region->pinned) {
         return pin_pages(region->pd->context->process, region->start, region->length, is_writable(region->access));
@@ -122,7 +129,7 @@ int reg_dmabuf_mr(const struct caller *caller, struct object *pd, struct dmabuf_
                   struct key **made) {
     struct key region = {.pd = pd, .access = access, .iova = range.iova, .length = range.length, .start = range.offset};
     if (!pd || range.length == 0 || (range.offset ^ range.iova) % getpagesize() || check_access(access)) return EINVAL;
-    int error = map_dmabuf(descriptor_path(caller, range.fd), &region);
+    int error = check_driver(&region) ?: map_dmabuf(descriptor_path(caller, range.fd), &region);
     if (!error) *made = add(region, KIND_MR);
     return error;
 }

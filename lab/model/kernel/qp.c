@@ -78,7 +78,7 @@ static int find_rings(struct qp *qp, const struct ib_uverbs_ex_create_qp *in, co
     return 0;
 }
 
-static struct ib_uverbs_ex_create_qp as_extended(const struct command *command) {
+struct ib_uverbs_ex_create_qp extended_create_qp(const struct command *command) {
     struct ib_uverbs_ex_create_qp in = {0};
     if (command->extended) return *(const struct ib_uverbs_ex_create_qp *)command->in;
     // The plain form is the address of its response, and then the start of the extended one.
@@ -95,10 +95,24 @@ static uint32_t take_number(struct qp *qp) {
     return later;
 }
 
-int create_qp(struct command *command) {
-    const struct ib_uverbs_ex_create_qp in = as_extended(command);
-    const struct mlx5_ib_create_qp *driver = command->driver_in;
+void answer_create_qp(struct command *command, const struct ib_uverbs_ex_create_qp *in, uint32_t handle,
+                      uint32_t number) {
     struct ib_uverbs_ex_create_qp_resp *out = command->out;
+    out->base = (struct ib_uverbs_create_qp_resp){
+        .qp_handle = handle,
+        .qpn = number,
+        .max_send_wr = in->max_send_wr,
+        .max_recv_wr = in->max_recv_wr,
+        .max_send_sge = in->max_send_sge,
+        .max_recv_sge = in->max_recv_sge,
+        .max_inline_data = in->max_inline_data,
+    };
+    out->response_length = sizeof *out;
+}
+
+int create_qp(struct command *command) {
+    const struct ib_uverbs_ex_create_qp in = extended_create_qp(command);
+    const struct mlx5_ib_create_qp *driver = command->driver_in;
     struct context *context = command->context;
     bool is_receiver = in.qp_type == IBV_QPT_XRC_RECV;
     bool known =
@@ -121,16 +135,8 @@ int create_qp(struct command *command) {
     if (is_receiver) qp->domain = xrcd->domain;
     else qp->doorbell = doorbell_watch(context->process, driver->db_addr);
 
-    out->base = (struct ib_uverbs_create_qp_resp){
-        .qp_handle = is_receiver ? add_opened(qp, xrcd) : object_add(context, qp, KIND_QP, release),
-        .qpn = qp->number,
-        .max_send_wr = in.max_send_wr,
-        .max_recv_wr = in.max_recv_wr,
-        .max_send_sge = in.max_send_sge,
-        .max_recv_sge = in.max_recv_sge,
-        .max_inline_data = in.max_inline_data,
-    };
-    out->response_length = sizeof *out;
+    answer_create_qp(command, &in, is_receiver ? add_opened(qp, xrcd) : object_add(context, qp, KIND_QP, release),
+                     qp->number);
     ((struct mlx5_ib_create_qp_resp *)command->driver_out)->ece_options = qp->ece;
     return 0;
 }

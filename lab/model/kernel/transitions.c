@@ -10,11 +10,11 @@ static uint32_t when(bool condition, uint32_t mask) { return condition ? mask : 
 
 // What a change of state must and may come with, by the InfiniBand specification. False if there is no such change.
 // The driver has no way into the drained state, and the model has no alternate paths.
-static bool find_transition(const struct qp *qp, enum ibv_qp_state to, struct attributes *takes) {
-    enum ibv_qp_state from = qp->state;
-    bool datagram = qp->type == IBV_QPT_UD;
-    bool requester = qp->type == IBV_QPT_RC || qp->type == IBV_QPT_XRC_SEND;
-    bool responder = qp->type == IBV_QPT_RC || qp->type == IBV_QPT_XRC_RECV;
+static bool find_transition(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_state to,
+                            struct attributes *takes) {
+    bool datagram = type == IBV_QPT_UD;
+    bool requester = type == IBV_QPT_RC || type == IBV_QPT_XRC_SEND;
+    bool responder = type == IBV_QPT_RC || type == IBV_QPT_XRC_RECV;
     uint32_t rights = datagram ? IBV_QP_QKEY : IBV_QP_ACCESS_FLAGS, initial = rights | IBV_QP_PKEY_INDEX | IBV_QP_PORT;
     *takes = (struct attributes){0};
     switch (to) {
@@ -37,6 +37,12 @@ static bool find_transition(const struct qp *qp, enum ibv_qp_state to, struct at
         return from == IBV_QPS_RTR || from == IBV_QPS_RTS || from == IBV_QPS_SQE;
     default: return false;
     }
+}
+
+bool is_transition(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_state to, uint32_t mask) {
+    struct attributes takes;
+    return find_transition(type, from, to, &takes) && (mask & takes.required) == takes.required &&
+           !(mask & ~(takes.required | takes.optional | IBV_QP_STATE));
 }
 
 static int check_values(const struct qp *qp, const struct ib_uverbs_modify_qp *in) {
@@ -78,11 +84,7 @@ int modify_qp(struct command *command) {
     if (GIVEN(ALT_PATH)) return EOPNOTSUPP;
     if (qp->device->failed && to != IBV_QPS_ERR && to != IBV_QPS_RESET) return ENOLINK;
 
-    struct attributes takes;
-    if (!find_transition(qp, to, &takes) || (in->attr_mask & takes.required) != takes.required ||
-        in->attr_mask & ~(takes.required | takes.optional | IBV_QP_STATE)) {
-        return EINVAL;
-    }
+    if (!is_transition(qp->type, qp->state, to, in->attr_mask)) return EINVAL;
     int error = check_values(qp, in);
     if (error) return error;
     keep_values(&qp->attr, in);

@@ -1,6 +1,8 @@
 // Commands that arrive by write: their framing, and which function carries out which.
 #include "uverbs.h"
 
+#include "../efa/hooks.h"
+
 struct entry {
     const char *name;
     int (*carry_out)(struct command *command);
@@ -100,7 +102,9 @@ int64_t uverbs_write(const struct caller *caller, uint64_t address, size_t size)
     memcpy(in, body, in_size);
 
     struct command command = {caller, caller->file->context, is_extended, in, body + in_size, out, driver_out};
-    int error = refusal(caller->file, entry->name) ?: entry->carry_out(&command);
+    bool is_efa = devices[caller->file->node].is_efa;
+    int error = refusal(caller->file, entry->name)
+                    ?: (is_efa ? efa_carry_out(entry->name, &command) : entry->carry_out(&command));
     if (error) return as_result(error);
     // In both forms, the address for the response follows the header.
     if (!copy_out(caller->pid, more->response, out, out_size) ||

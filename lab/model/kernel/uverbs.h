@@ -62,6 +62,12 @@ int create_cq(struct command *command);
 int resize_cq(struct command *command);
 int modify_cq(struct command *command);
 int destroy_cq(struct command *command);
+// Either form of the command, as the extended one.
+struct ib_uverbs_ex_create_cq extended_create_cq(const struct command *command);
+// The completion channel behind a descriptor, or null for -1. False if the descriptor is something else.
+bool find_channel(const struct command *command, int fd, struct file **channel);
+// Takes a completion queue that ends off its channel and its device.
+void cq_forget(struct cq *cq);
 
 // qp.c and transitions.c
 
@@ -73,6 +79,11 @@ int detach_mcast(struct command *command);
 int modify_qp(struct command *command);
 int query_qp(struct command *command);
 struct qp *qp_get(const struct context *context, uint32_t handle);
+struct ib_uverbs_ex_create_qp extended_create_qp(const struct command *command);
+void answer_create_qp(struct command *command, const struct ib_uverbs_ex_create_qp *in, uint32_t handle,
+                      uint32_t number);
+// Whether there is such a change of state, and it may come with exactly these attributes.
+bool is_transition(enum ibv_qp_type type, enum ibv_qp_state from, enum ibv_qp_state to, uint32_t mask);
 
 // addresses.c
 

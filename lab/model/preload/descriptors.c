@@ -1,10 +1,12 @@
 // The C library's calls on descriptors.
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/netlink.h>
 #include <rdma/mlx5-abi.h>
 #include <rdma/rdma_user_ioctl_cmds.h>
 #include <stdarg.h>
 #include <stddef.h>
+#include <stdio.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -31,10 +33,21 @@ EXPORTED int ioctl(int fd, unsigned long request, ...) {
     return REAL(ioctl)(fd, request, argument);
 }
 
-// The doorbell registers are plain memory that nothing reads: the card watches the doorbell records.
+static void *map_file_of_model(void *at, size_t length, int protection, int flags, uint64_t key) {
+    char path[128];
+    snprintf(path, sizeof path, MAPPING_PATH, model_folder, key - key % MAPPING_ROOM);
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0) return MAP_FAILED;
+    void *pages = mmap(at, length, protection, flags, fd, key % MAPPING_ROOM);
+    close(fd);
+    return pages;
+}
+
+// mlx5's doorbell registers are plain memory that nothing reads: the card watches the doorbell records.
 EXPORTED void *mmap(void *at, size_t length, int protection, int flags, int fd, off_t offset) {
     // Allocators call this before dlsym can work.
     if (!channel_is_ours(fd)) return (void *)syscall(SYS_mmap, at, length, protection, flags, fd, offset);
+    if ((uint64_t)offset >= FIRST_MAPPING_KEY) return map_file_of_model(at, length, protection, flags, offset);
     switch (offset / getpagesize() >> 8 & 0xff) {
     case MLX5_IB_MMAP_CORE_CLOCK: return channel_map_shared(offsetof(struct shared_pages, core_clock), length);
     case MLX5_IB_MMAP_CLOCK_INFO: return channel_map_shared(offsetof(struct shared_pages, clock_info), length);
