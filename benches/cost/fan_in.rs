@@ -20,9 +20,15 @@ fn cost_poll_many_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
 }
 
 /// Spreads the WRITEs of all rounds over `count` queue pairs, so that with many no two come from the same.
-fn measure(listener: &CmId, pd: &Pd, count: usize, poll: fn(&mut Cq, &mut Bufs) -> Result<()>) -> Result<()> {
+fn measure(
+    listener: &CmId,
+    pd: &Pd,
+    (count, direct): (usize, bool),
+    poll: fn(&mut Cq, &mut Bufs) -> Result<()>,
+) -> Result<()> {
     let (depth, context) = (DEPTH.div_ceil(count) as u32, pd.context());
-    let (mut cq, idle) = (context.cq((DEPTH + MANY) as u32).build()?, context.cq(1).no_channel().build()?);
+    let cq = context.cq((DEPTH + MANY) as u32);
+    let (mut cq, idle) = (if direct { cq.direct() } else { cq }.build()?, context.cq(1).no_channel().build()?);
     let mut connections: Vec<(Qp, Qp, [CmId; 2])> = Vec::new();
     for _ in 0..count {
         let sender = pd.qp().send_depth(depth).recv_depth(0).build(&cq, &cq)?;
@@ -44,7 +50,7 @@ fn measure(listener: &CmId, pd: &Pd, count: usize, poll: fn(&mut Cq, &mut Bufs) 
     Ok(())
 }
 
-pub fn run(listener: &CmId, pd: &Pd) -> Result<()> {
-    measure(listener, pd, 1, cost_poll_one_qp)?;
-    measure(listener, pd, MANY, cost_poll_many_qps)
+pub fn run(listener: &CmId, pd: &Pd, direct: bool) -> Result<()> {
+    measure(listener, pd, (1, direct), cost_poll_one_qp)?;
+    measure(listener, pd, (MANY, direct), cost_poll_many_qps)
 }

@@ -32,10 +32,10 @@ fn main() -> Result<()> {
     let listener = CmId::listening((ip, 0))?;
     let pd = listener.context()?.alloc_pd()?;
     match mode.as_str() {
-        "safe" => safe::run(&listener, &pd),
+        "safe" | "direct" => safe::run(&listener, &pd, mode == "direct"),
         "raw" => raw::run(&listener, &pd),
-        "fan_in" => fan_in::run(&listener, &pd),
-        _ => Err(Error::new(ErrorKind::InvalidInput, "the modes are safe, raw, connection and fan_in")),
+        "fan_in" | "direct_fan_in" => fan_in::run(&listener, &pd, mode != "fan_in"),
+        _ => Err(Error::new(ErrorKind::InvalidInput, "scripts/cost --help lists the modes")),
     }
 }
 

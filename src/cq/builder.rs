@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::queue::Cq;
 use crate::completion::Fields;
-use crate::datapath::{CompletionChannel, CqHandle, CqShared};
+use crate::datapath::{CompletionChannel, CqHandle, CqShared, not_served};
 use crate::device::{Context, Features};
 use crate::error::Result;
 use crate::ledger::Capacity;
@@ -27,13 +27,14 @@ pub struct CqBuilder {
     channel: Channel,
     vector: u32,
     overcommit: bool,
+    pub(crate) direct: bool,
 }
 
 impl Context {
     /// Starts building a completion queue of `depth` entries. The queue needs one entry for each work request that its
     /// queue pairs can hold, which is 32 for a queue pair with the default depths.
     pub fn cq(&self, depth: u32) -> CqBuilder {
-        CqBuilder { context: self.clone(), depth, channel: Channel::Own, vector: 0, overcommit: false }
+        CqBuilder { context: self.clone(), depth, channel: Channel::Own, vector: 0, overcommit: false, direct: false }
     }
 }
 
@@ -69,6 +70,24 @@ impl CqBuilder {
         self
     }
 
+    /// Asks for the direct path, on which the crate writes and reads an mlx5 card's rings itself. A message then takes
+    /// under a third of the instructions that it takes through the provider.
+    ///
+    /// Each work queue that reports to this completion queue uses the direct path, and the rest of your code stays the
+    /// same. On any other device the same code runs on the provider. [`Cq::is_direct`] tells which you got.
+    ///
+    /// The direct path serves reliable (RC) and unreliable (UC) connections. On every device, these fail with
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on such a queue: other transports, shared receive queues, memory
+    /// windows, raw and adopted queue pairs, [`Cq::resize`], and any [`Fields`] but a [`Timestamp`](crate::Timestamp).
+    ///
+    /// **The direct path has run over a model of the card, and not on a card.** That is why you must ask for it. Run
+    /// `rverbs selftest` on your own card before you rely on it.
+    #[doc(alias = "mlx5dv_init_obj")]
+    pub fn direct(mut self) -> Self {
+        self.direct = true;
+        self
+    }
+
     /// Creates the queue.
     ///
     /// # Errors
@@ -88,6 +107,9 @@ impl CqBuilder {
     /// or lacks a field.
     #[doc(alias = "ibv_create_cq_ex")]
     pub fn build_extended<F: Fields>(&self) -> Result<Cq<F>> {
+        if self.direct && F::FLAGS & !sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP != 0 {
+            return Err(not_served("the fields WallClock, Vlan and FlowTag"));
+        }
         if F::FLAGS & (sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | sys::IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK)
             != 0
         {
@@ -123,7 +145,7 @@ impl CqBuilder {
             None => context.failed(errno, "ibv_create_cq", format_args!("create a completion queue of depth {depth}")),
         };
         let (raw_channel, flags) = (channel.as_ref().map(CompletionChannel::handle), fields.map(|(flags, _)| flags));
-        let handle = CqHandle::create(context, (depth, vector), raw_channel, flags).map_err(explain)?;
+        let handle = CqHandle::create(context, (depth, vector), raw_channel, (flags, self.direct)).map_err(explain)?;
         Ok(CqShared::new(handle, channel, Capacity::new(depth, self.overcommit)))
     }
 }

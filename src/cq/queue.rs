@@ -160,7 +160,8 @@ impl<F: Fields> Cq<F> {
     ///
     /// # Errors
     /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) below what its queue pairs need;
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on some devices, such as siw.
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on some devices, such as siw, and with
+    /// [`CqBuilder::direct`](crate::CqBuilder::direct).
     #[doc(alias = "ibv_resize_cq")]
     pub fn resize(&mut self, depth: u32) -> Result<()> {
         let context = self.context();
@@ -185,6 +186,12 @@ impl<F: Fields> Cq<F> {
         })
     }
 
+    /// Whether the queue is on the [direct path](crate::CqBuilder::direct). It is not unless you asked for that, the
+    /// device is an mlx5 one, and the processor is x86-64 or aarch64.
+    pub fn is_direct(&self) -> bool {
+        self.shared().handle.is_direct()
+    }
+
     /// The number of entries, which the depths of its queue pairs may add up to.
     pub fn depth(&self) -> u32 {
         self.shared().capacity.depth()
@@ -202,6 +209,9 @@ impl<F: Fields> Cq<F> {
 
     /// The C object, valid while `self` lives. C code must neither poll it nor make queue pairs report to it: use a
     /// [`RawCq`](crate::RawCq) for that.
+    ///
+    /// On the [direct path](Self::is_direct) the provider's record of the queue is stale. So C code must not arm or
+    /// resize it either, and must acknowledge each of its events before you arm it again.
     #[doc(alias = "ibv_cq_ex_to_cq")]
     pub fn as_raw(&self) -> *mut sys::ibv_cq {
         self.shared().handle.raw.get()

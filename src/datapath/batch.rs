@@ -4,9 +4,11 @@
 //! holds a lock.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use super::direct::DirectSq;
 use super::send::{Checks, Sender, may_be_quiet, record, refuse};
 use super::verbs::{WorkRequest, kinds};
 use crate::completion::Op;
@@ -35,7 +37,7 @@ impl Sender {
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
     ) -> Result<R, PostError> {
-        let Self { poster, provider, checks, sges } = self;
+        let Self { poster, direct, provider, checks, sges } = self;
         // SAFETY: the batch is finished below, even after a panic.
         let poster = unsafe { poster.batch() };
         let mut batch = Batch { poster, checks, kinds: 0, sges: sges.as_mut_ptr(), data: PhantomData };
@@ -48,10 +50,46 @@ impl Sender {
             poster.finish(
                 || !matches!(filled, Ok(Ok(_))),
                 #[inline(always)]
-                |requests| if kinds == 0 { Ok(()) } else { provider.post_batch(requests, kinds) },
+                |requests| {
+                    match (direct.as_mut().filter(|_| T::DIRECT), kinds) {
+                        (_, 0) => {}
+                        (None, _) => return provider.post_batch(requests, kinds),
+                        (Some(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
+                        (Some(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
+                        (Some(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
+                        (Some(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
+                    }
+                    Ok(())
+                },
             );
         }
         filled.unwrap_or_else(|panic| resume_unwind(panic))
+    }
+}
+
+/// Posts a batch of these [`kinds`] on the direct path.
+///
+/// # Safety
+/// There is at least one request, and each is as [`DirectSq::write`] asks, except that its one segment may be empty.
+#[inline(never)]
+unsafe fn write_all<const KINDS: u32>(queue: &mut DirectSq, requests: Range<*mut WorkRequest>) {
+    let (plain_opcode, mut request) = ((KINDS != kinds::OTHER).then_some(KINDS.ilog2()), requests.start);
+    // SAFETY: the caller's promise.
+    unsafe {
+        let last = loop {
+            let (id, header, list) = (*request).read(plain_opcode);
+            let entry = if list.len == 0 {
+                rarely();
+                queue.write(id, &header, &SgList::EMPTY)
+            } else {
+                queue.write(id, &header, &list)
+            };
+            request = request.add(1);
+            if request == requests.end {
+                break entry;
+            }
+        };
+        queue.ring_doorbell(last, requests.start.add(1) == requests.end);
     }
 }
 

@@ -10,7 +10,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::channel::CompletionChannel;
-use super::handle::CqHandle;
+use super::direct::DirectCq;
+use super::handle::{CqHandle, QpHandle};
 use super::poll_call::{BATCH, PollCall};
 use super::verbs::ProviderCq;
 use crate::completion::{Cqe, Extras};
@@ -53,7 +54,7 @@ pub(crate) struct CqShared {
 impl CqShared {
     pub(crate) fn new(handle: CqHandle, channel: Option<CompletionChannel>, capacity: Arc<Capacity>) -> Arc<Self> {
         let provider = ProviderCq::new(&handle);
-        let call = PollCall::new(provider.poll);
+        let call = PollCall::new(if handle.is_direct() { DirectCq::poll } else { provider.poll });
         let inherited = call.clone();
         let shared = Arc::new(Self {
             call,
@@ -108,6 +109,25 @@ impl CqShared {
     /// Moves every entry of the device's queue to the backlog. Any thread may call it, as long as it holds the ledgers
     /// that have no notice here yet.
     pub(crate) fn drain(&self) {
+        self.drain_and(|| ());
+    }
+
+    /// Notes that the queue on this `side` of a new queue pair reports here, or that it no longer does since the queue
+    /// pair has been destroyed. Only the direct path needs to know.
+    ///
+    /// Its entries name a queue pair by a number that the card gives out again. So the ring is drained first, while the
+    /// number still means the queue pair that made the entries.
+    pub(crate) fn set_reporting(&self, qp: &QpHandle, side: usize, reports: bool) {
+        let (Some(direct), Some(ids)) = (self.handle.direct(), qp.ids(side)) else { return };
+        self.drain_and(|| {
+            // SAFETY: the poller is off its fast path, and this thread holds the lock.
+            let reader = unsafe { &mut *direct.reader() };
+            if reports { reader.add(side, qp.number, ids.clone()) } else { reader.remove(side, qp.number, ids) }
+        });
+    }
+
+    /// Drains the queue, and calls `then` before anybody can read it again.
+    fn drain_and(&self, then: impl FnOnce()) {
         let mut inbox = lock(&self.inbox);
         if !inbox.drainable {
             return;
@@ -124,6 +144,7 @@ impl CqShared {
             count = unsafe { self.read_device(&mut inbox, &mut entries, &mut extras) };
             inbox.backlog.extend(entries.into_iter().zip(extras).take(count));
         }
+        then();
         let abandoned = inbox.closed.then(|| {
             // SAFETY: there is no poller. A queue pair drains the queue after its end, and holds its ledgers until then.
             unsafe { Abandoned::among(inbox.backlog.drain(..).map(|(entry, _)| entry.id)) }
@@ -147,7 +168,13 @@ impl CqShared {
         while count < entries.len() && inbox.broken.is_none() {
             let (entries, extras) = (&mut entries[count..], extras.get_mut(count..).unwrap_or_default());
             // SAFETY: the caller's promise keeps other readers away.
-            match unsafe { self.provider.read(&self.handle, entries, extras) } {
+            let found = unsafe {
+                match self.handle.direct() {
+                    Some(direct) => (*direct.reader()).read(entries, extras),
+                    None => self.provider.read(&self.handle, entries, extras),
+                }
+            };
+            match found {
                 Ok(0) => break,
                 Ok(found) => count += found,
                 Err(code) => {

@@ -1,7 +1,7 @@
 //! The data path: the only place that posts work requests and polls completions.
 //!
 //! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs.rs` hands it to the
-//! provider. What this folder offers to `cq` and `qp` is safe, and is in the crate's own types.
+//! provider, or `direct/` to an mlx5 card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own types.
 //!
 //! | File | Job |
 //! |---|---|
@@ -9,11 +9,13 @@
 //! | `poll.rs` | poll a completion queue, and hand the entries to the ledger |
 //! | `cq_shared.rs`, `poll_call.rs`, `channel.rs` | let other threads drain a completion queue, and wake its poller |
 //! | `verbs.rs` | the provider's functions for posting and polling |
+//! | `direct/` | the same without the provider, on mlx5's rings |
 //! | `handle/` | own the C queues: create, modify and destroy them |
 
 mod batch;
 mod channel;
 mod cq_shared;
+mod direct;
 mod handle;
 mod poll;
 mod poll_call;
@@ -28,7 +30,7 @@ pub use channel::CompletionChannel;
 pub(crate) use cq_shared::CqShared;
 pub(crate) use handle::{
     ChannelHandle, CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle,
-    lock_numbers,
+    lock_numbers, not_served,
 };
 pub(crate) use poll::CqReader;
 pub(crate) use recv::{Receiver, SharedReceiver, repost};

@@ -18,8 +18,9 @@ use crate::util::{lock, tick};
 /// queue has been found empty.
 pub(crate) struct CqReader {
     poller: Poller,
-    /// These two are copies of what `shared` holds, and spare the fast path a load each.
+    /// This and the next point into what `shared` holds, and spare the fast path a load each.
     call: NonNull<PollCall>,
+    /// What the call's function polls: the C queue, or the direct path's reader.
     cq: *mut sys::ibv_cq,
     reclaimer: Reclaimer,
     /// Entries since the queue was last empty. It can only have overflowed if they reach its depth.
@@ -40,7 +41,8 @@ impl CqReader {
         assert!(!std::mem::replace(&mut lock(&shared.inbox).drainable, true), "a completion queue has one poller");
         let extended = shared.handle.extended().map(|_| (BATCH, shared.context().clock()));
         let poller = Poller::new(shared.call.entries(), extended);
-        let (call, cq) = (NonNull::from(&*shared.call), shared.provider.cq);
+        let cq = shared.handle.direct().map_or(shared.provider.cq, |direct| direct.reader().cast());
+        let call = NonNull::from(&*shared.call);
         Self { poller, call, cq, reclaimer: Reclaimer::default(), streak: 0, empty_at: 0, shared }
     }
 
@@ -183,6 +185,7 @@ impl CqReader {
 
     pub(crate) fn resize(&mut self, depth: u32) -> Result<()> {
         let (shared, context) = (&self.shared, self.shared.context());
+        shared.handle.refuse_direct("Cq::resize")?;
         shared.handle.raw.refuse_forked("resize a completion queue")?;
         let _no_drain = lock(&shared.inbox);
         shared.capacity.resize(depth, || {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::direct::DirectRq;
 use super::handle::{QpHandle, RECV, SrqHandle};
 use super::send::refuse;
 use super::verbs::{ProviderRq, post_shared};
@@ -48,6 +49,8 @@ impl Scratch {
 /// The one poster of a queue pair's receive queue.
 pub(crate) struct Receiver {
     poster: Poster,
+    /// With this, the provider is never posted to.
+    direct: Option<DirectRq>,
     provider: ProviderRq,
     limits: Limits,
     scratch: Scratch,
@@ -72,6 +75,7 @@ impl Receiver {
         let handle = (*qp).as_ref();
         let limits = Limits::for_receives(handle.pd(), attachments, max_sge, handle.scatters[RECV]);
         Self {
+            direct: handle.direct_rq(),
             provider: ProviderRq::new(handle),
             scratch: Scratch::new(&limits),
             context: handle.pd().context().clone(),
@@ -107,7 +111,11 @@ impl Receiver {
                     if T::DATAGRAM {
                         self.scratch.add_routing_header(&mut list, &ticket);
                     }
-                    self.provider.post(ticket.id, &list)
+                    let Some(direct) = self.direct.as_mut().filter(|_| T::DIRECT) else {
+                        return self.provider.post(ticket.id, &list);
+                    };
+                    direct.post(ticket.id, &list);
+                    Ok(())
                 },
             )
         }

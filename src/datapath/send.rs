@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::direct::DirectSq;
 use super::handle::{QpHandle, SEND};
 use super::verbs::{ProviderSq, WorkRequest};
 use crate::completion::Op;
@@ -16,6 +17,8 @@ use crate::sys;
 /// The one poster of a send queue.
 pub(crate) struct Sender {
     pub(super) poster: Poster<WorkRequest>,
+    /// With this, the provider is never posted to: its own record of the ring is stale.
+    pub(super) direct: Option<DirectSq>,
     pub(super) provider: ProviderSq,
     pub(super) checks: Checks,
     /// Room for the segments of as many requests as a batch can have, and one more.
@@ -77,6 +80,7 @@ impl Sender {
         let limits = Limits { host_sinks: handle.scatters[SEND], ..limits };
         let (context, datagram) = (handle.pd().context().clone(), handle.kind == sys::IBV_QPT_UD);
         Self {
+            direct: handle.direct_sq(),
             provider: ProviderSq::new(handle),
             checks: Checks { limits, can_read, context, datagram },
             sges: vec![sys::ibv_sge::default(); (ledger.depth() as usize + 1) * limits.max_sge as usize],
@@ -105,7 +109,11 @@ impl Sender {
                 #[inline(always)]
                 |ticket| {
                     header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
-                    self.provider.post::<T>(ticket.id, &header, &list)
+                    let Some(direct) = self.direct.as_mut().filter(|_| T::DIRECT) else {
+                        return self.provider.post::<T>(ticket.id, &header, &list);
+                    };
+                    direct.post(ticket.id, &header, &list);
+                    Ok(())
                 },
             )
         }

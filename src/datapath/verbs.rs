@@ -14,7 +14,8 @@ use crate::request::{Header, SgList, Transport};
 use crate::sys::{self, ibv_qp, ibv_qp_ex, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc};
 use crate::util::check;
 
-/// A checked request of a batch, written down so that the provider can read it in place.
+/// A checked request of a batch, written down so that the provider can read it in place. The direct path
+/// [reads](Self::read) it back.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
 pub(super) struct WorkRequest(ibv_send_wr);
@@ -54,6 +55,32 @@ impl WorkRequest {
             }
             _ => {}
         }
+    }
+
+    /// Undoes [`describe`](Self::describe) for a connection, as far as a device needs it. A `plain_opcode` is that of a
+    /// request which is known to have one segment that is not inline.
+    ///
+    /// # Safety
+    /// The request's segments are still where they were.
+    #[inline(always)]
+    pub(super) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header, SgList) {
+        let (wr, mut list) = (&self.0, SgList { sges: self.0.sg_list, count: 1, ..SgList::EMPTY });
+        let mut header = Header::new(Op::Send, plain_opcode.unwrap_or(wr.opcode), None);
+        header.flags = wr.send_flags & if plain_opcode.is_some() { !sys::IBV_SEND_INLINE } else { !0 };
+        if plain_opcode.is_none() {
+            list.count = wr.num_sge as u32;
+        }
+        // SAFETY: the caller's promise. The unions hold plain numbers, and began as zeros.
+        unsafe {
+            list.len = std::slice::from_raw_parts(list.sges, list.count as usize).iter().map(|sge| sge.length).sum();
+            header.word = wr.__bindgen_anon_1.imm_data;
+            (header.remote.addr, header.remote.rkey) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
+            if matches!(header.opcode, sys::IBV_WR_ATOMIC_CMP_AND_SWP | sys::IBV_WR_ATOMIC_FETCH_AND_ADD) {
+                (header.remote.rkey, header.operands) =
+                    (wr.wr.atomic.rkey, [wr.wr.atomic.compare_add, wr.wr.atomic.swap]);
+            }
+        }
+        (wr.wr_id, header, list)
     }
 }
 

@@ -57,6 +57,8 @@ quirks! {
     /// A short message on a connection arrives inside its completion entry, and polling copies it to the receive's
     /// address with the CPU.
     scatters_to_cqe: bool = false,
+    /// The provider has the functions of `mlx5dv.h`, and the rings that the direct path writes and reads.
+    direct_path: bool = false,
     /// Polling fails with `EINVAL` at an entry whose queue pair is gone, and skips that entry. Before rdma-core 63 the
     /// provider credits the entry to the next queue pair with the same number.
     stale_entries: bool = false,

@@ -104,7 +104,8 @@ impl<T: Transport> QpControl<T> {
     }
 
     /// The C object, valid while `self` lives. C code must not post to it or reset it, unless it is a
-    /// [`RawQp`](crate::RawQp).
+    /// [`RawQp`](crate::RawQp). On the [direct path](crate::CqBuilder::direct) that includes `ibv_bind_mw` and
+    /// `ibv_wr_*`, since the provider's record of the rings is stale. Querying and modifying it work as usual.
     pub fn as_raw(&self) -> *mut sys::ibv_qp {
         self.shared.raw()
     }

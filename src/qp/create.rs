@@ -41,6 +41,13 @@ impl<T: Transport> QpBuilder<T> {
 
     /// `depths` are those of the ledgers.
     pub(crate) fn create(&self, domain: Domain, cqs: [Arc<CqShared>; 2], depths: [u32; 2]) -> Result<QpControl<T>> {
+        for cq in &cqs {
+            if !T::DIRECT {
+                cq.handle.refuse_direct(format_args!("{} queue pairs", T::NAME))?;
+            } else if self.srq.is_some() {
+                cq.handle.refuse_direct("shared receive queues")?;
+            }
+        }
         let (settings, parents) = (self.checked()?, &self.parents(&cqs, domain));
         let resources = self.resources(cqs, depths)?;
         let (handle, inline) = Negotiation { builder: self, parents }.run()?;
@@ -138,6 +145,7 @@ impl<T: Transport> QpBuilder<T> {
         cqs: [Arc<CqShared>; 2],
         with_ledgers: bool,
     ) -> Result<(sys::ibv_qp_attr, Settings, Resources)> {
+        cqs.iter().try_for_each(|cq| cq.handle.refuse_direct("queue pairs that C code made"))?;
         if handle.kind != T::TYPE || (with_ledgers && handle.has_srq) {
             return Err(error!(InvalidInput, "the C queue pair is not a {} one with its own receive queue", T::NAME));
         }

@@ -179,6 +179,7 @@ impl Drop for QpShared {
         }
         // The provider of a removed device has deleted nothing, so this is before any region is let go.
         self.drain(sides);
+        self.set_reporting(false);
         drop(numbers);
         let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].in_flight()));
         drop(state);

@@ -46,6 +46,9 @@ impl Loan {
         access: Access,
         token: u64,
     ) -> Result<Self, Refused<(Mw, Buf)>> {
+        if let Err(error) = qp.cqs.iter().try_for_each(|cq| cq.handle.refuse_direct("memory windows")) {
+            return Err(Refused { error, value: parts });
+        }
         let binding = sender.bind(parts, access, token, &qp.cqs[RECV].windows)?;
         if binding.kind == MwType::Two {
             qp.cqs[RECV].watch_window(&binding);

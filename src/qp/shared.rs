@@ -136,8 +136,13 @@ impl QpShared {
         });
         shared.context().dispatcher().watch(shared.raw().addr(), Arc::<Self>::downgrade(&shared));
         shared.adopt_ledgers();
+        shared.set_reporting(true);
         trace!(debug, device = shared.context().name(), qp = number, "queue pair created");
         shared
+    }
+
+    pub(super) fn set_reporting(&self, reports: bool) {
+        [SEND, RECV].into_iter().for_each(|side| self.cqs[side].set_reporting(&self.handle, side, reports));
     }
 
     pub(super) fn adopt_ledgers(self: &Arc<Self>) {

@@ -6,7 +6,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use crate::cq::{CompletionChannel, CqBuilder};
-use crate::datapath::{CqShared, Domain, ProviderCq, ProviderQp};
+use crate::datapath::{CqShared, Domain, ProviderCq, ProviderQp, not_served};
 use crate::device::CqId;
 use crate::error::{Error, Refused, Result, error};
 use crate::qp::{QpBuilder, QpControl};
@@ -25,9 +25,12 @@ impl CqBuilder {
     /// Creates a completion queue for [`RawQp`]s.
     ///
     /// # Errors
-    /// Those of [`build`](Self::build).
+    /// Those of [`build`](Self::build); [`Unsupported`](crate::ErrorKind::Unsupported) with [`direct`](Self::direct).
     #[doc(alias = "ibv_create_cq")]
     pub fn build_raw(&self) -> Result<RawCq> {
+        if self.direct {
+            return Err(not_served("raw queues"));
+        }
         self.create(None).map(RawCq::new)
     }
 }

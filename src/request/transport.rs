@@ -12,6 +12,8 @@ mod sealed {
         const DATAGRAM: bool = false;
         /// Whether every request names a shared receive queue of the peer's, in its route's `qp_num`.
         const XRC: bool = false;
+        /// Whether the direct path serves it.
+        const DIRECT: bool = false;
     }
 
     pub trait Carries<O> {}
@@ -85,11 +87,13 @@ impl sealed::Transport for RawPacket {
 impl sealed::Transport for Reliable {
     const TYPE: u32 = sys::IBV_QPT_RC;
     const NAME: &'static str = "reliable connected (RC)";
+    const DIRECT: bool = true;
 }
 
 impl sealed::Transport for Unreliable {
     const TYPE: u32 = sys::IBV_QPT_UC;
     const NAME: &'static str = "unreliable connected (UC)";
+    const DIRECT: bool = true;
 }
 
 impl sealed::Transport for Datagram {

@@ -10,6 +10,7 @@ use crate::layer::{Case, Layer, Limits, cases};
 use crate::peer::{self, Role};
 use crate::script::{client, server};
 use crate::support::pair::PATIENCE;
+use crate::support::path::OnPath;
 use crate::support::resources::pinned_kib;
 use crate::support::{TestDevice, devices, named_devices};
 
@@ -90,7 +91,7 @@ fn running_out_of_descriptors_at_first_use_loses_no_device() {
         for device in named_devices() {
             let case = &Case { layer: Layer::Verbs, address: device.fresh_address(), device: device.name };
             DESCRIPTORS.attempts(case, || CmId::resolved(case.address, PATIENCE)?.context(), |_| ());
-            DESCRIPTORS.until(case, || Context::open(&case.device)?.cq(1).build());
+            DESCRIPTORS.until(case, || Context::open(&case.device)?.test_cq(1).build());
         }
     });
 }

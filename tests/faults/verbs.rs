@@ -13,6 +13,7 @@ use rdma_verbs::{Completion, Features, Shared};
 use crate::layer::{Acceptor, Limits, Talk, Talker};
 use crate::script::LONGEST;
 use crate::support::pair::PATIENCE;
+use crate::support::path::OnPath;
 
 const PIECE: usize = 8192;
 const LONGEST_SENT: usize = 4 * PIECE;
@@ -60,7 +61,7 @@ pub fn connect(address: SocketAddr, limits: Limits) -> Result<Talker> {
 impl Program {
     fn new(id: CmId, limits: Limits) -> Result<Box<Self>> {
         let context = id.context()?;
-        let (pd, cq) = (context.alloc_pd()?, context.cq(64).build()?);
+        let (pd, cq) = (context.alloc_pd()?, context.test_cq(64).build()?);
         let qp = pd.qp().send_depth(32).recv_depth(RECEIVES as u32).build(&cq, &cq)?;
         let mailbox = qp.attach(&pd.alloc_shared(2 * LONGEST, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
         let (free, arrived) = (pd.alloc(BUFFERS * PIECE)?.into_bufs(PIECE)?, VecDeque::new());

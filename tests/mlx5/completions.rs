@@ -5,13 +5,14 @@ use std::time::{Duration, Instant, SystemTime};
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{TestDevice, devices};
 use crate::{across, stays_quiet};
 
 /// A queue pair that is connected to itself.
 fn looped<F: Fields>(device: &TestDevice) -> (Qp, Cq<F>, Pd) {
     let pd = device.open().alloc_pd().unwrap();
-    let cq = pd.context().cq(256).build_extended().unwrap();
+    let cq = pd.context().test_cq(256).build_extended().unwrap();
     let qp = pd.qp().send_depth(100).recv_depth(100).build(&cq, &cq).unwrap();
     qp.connect(&qp.endpoint().unwrap()).unwrap();
     (qp, cq, pd)

@@ -8,6 +8,7 @@ use std::time::Duration;
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{devices, model};
 
 /// A connected queue pair on `mlx5_0`, and its peer on the next card.
@@ -206,7 +207,7 @@ fn a_lent_buffer_stays_away_until_a_removal_has_closed_its_window() {
 fn the_flushes_of_both_queues_together_do_not_overflow_an_overcommitted_queue() {
     model::alone(|| {
         let [near, far] = across();
-        let mut cq = near.pd.context().cq(31).overcommit().build().unwrap();
+        let mut cq = near.pd.context().test_cq(31).overcommit().build().unwrap();
         let mut bufs = near.pd.alloc(45 * 8).unwrap().into_bufs(8).unwrap();
         for _ in 0..10 {
             let [mut qp, mut other] = [(); 2].map(|()| near.pd.qp().build(&cq, &cq).unwrap());

@@ -8,6 +8,8 @@ mod support;
 mod completions;
 mod connections;
 mod deployment;
+mod differential;
+mod direct;
 mod ending;
 mod fabrics;
 mod memory;
@@ -15,6 +17,7 @@ mod orders;
 mod posting;
 mod programs;
 mod queue_pairs;
+mod rings;
 mod strictness;
 mod xrc;
 

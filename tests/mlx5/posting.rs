@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{devices, model};
 
 #[test]
@@ -14,7 +15,7 @@ fn a_short_message_that_is_too_long_reaches_no_earlier_receive() {
         model::order("set mlx5_0 scatter unchecked");
         for (shared, segments) in [(false, 1), (false, 2), (false, 3), (true, 1), (true, 3)] {
             let mut client = node(&devices()[0].open(), |qp| qp);
-            let (pd, mut cq) = (client.pd.clone(), client.pd.context().cq(64).build().unwrap());
+            let (pd, mut cq) = (client.pd.clone(), client.pd.context().test_cq(64).build().unwrap());
             let mut srq = shared.then(|| pd.srq(1).max_sge(segments).build().unwrap());
             let builder = pd.qp().recv_depth(1).max_recv_sge(segments);
             let mut server = srq.iter().fold(builder, QpBuilder::srq).build(&cq, &cq).unwrap();
@@ -42,7 +43,7 @@ fn a_short_message_that_is_too_long_reaches_no_earlier_receive() {
 #[test]
 fn the_deepest_send_queue_gives_up_inline_data_and_no_more() {
     let pd = devices()[0].open().alloc_pd().unwrap();
-    let cq = pd.context().cq(20_000).build().unwrap();
+    let cq = pd.context().test_cq(20_000).build().unwrap();
     let inline = [6553, 8192].map(|depth| pd.qp().send_depth(depth).build(&cq, &cq).unwrap().max_inline());
     assert_eq!(inline, [64, 60]);
     let explicit = pd.qp().send_depth(8192).max_inline(64).build(&cq, &cq);

@@ -3,6 +3,7 @@
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{devices, model};
 
 /// The C protection domain that a queue pair is in.
@@ -17,7 +18,7 @@ fn a_local_queue_pair_is_in_the_parent_domain_and_takes_ordinary_buffers() {
         for device in devices() {
             let mut peer = node(&model::neighbour(&device).open(), |qp| qp);
             let pd = device.open().alloc_pd().unwrap();
-            let (mut cq, domain) = (pd.context().cq(64).build().unwrap(), pd.thread_domain().unwrap());
+            let (mut cq, domain) = (pd.context().test_cq(64).build().unwrap(), pd.thread_domain().unwrap());
             let mut qp = pd.qp().build_local(&domain, &cq, &cq).unwrap();
             drop(domain);
             assert_ne!(domain_of(&qp), pd.as_raw());

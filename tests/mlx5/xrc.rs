@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::stays_quiet;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{TestDevice, devices, model};
 
 /// The receiving side, whose sender is on the other card.
@@ -17,7 +18,7 @@ struct Target {
 impl Target {
     fn new(device: &TestDevice, domain: impl FnOnce(&Context) -> Result<XrcDomain>) -> (Self, Node<XrcSend>) {
         let pd = device.open().alloc_pd().unwrap();
-        let (domain, cq) = (domain(pd.context()).unwrap(), pd.context().cq(256).build().unwrap());
+        let (domain, cq) = (domain(pd.context()).unwrap(), pd.context().test_cq(256).build().unwrap());
         let receiver = pd.qp().build_xrc_recv(&domain).unwrap();
         let sender = node(&model::neighbour(device).open(), |qp| qp.xrc_send());
         sender.qp.connect(&receiver.endpoint().unwrap()).unwrap();
@@ -148,7 +149,7 @@ fn the_entry_of_a_closed_queue_is_not_taken_for_one_of_a_later_queue_pair() {
         let (target, mut sender) = Target::new(&device, Context::xrc_domain);
         let (mut srq, pd) = (target.srq(), target.pd.clone());
         let mut bystander = pd.qp().build(&target.cq, &target.cq).unwrap();
-        let mut cq = pd.context().cq(32).build().unwrap();
+        let mut cq = pd.context().test_cq(32).build().unwrap();
         bystander.recv(buf(&pd, b"unused"), 0).unwrap();
         srq.recv(buf(&pd, &[0; 8]), 0).unwrap();
         sender.qp.post(Request::send(b"unpolled").to_srq(srq.xrc_number().unwrap())).unwrap();

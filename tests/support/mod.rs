@@ -5,6 +5,7 @@
 mod child;
 pub mod model;
 pub mod pair;
+pub mod path;
 pub mod resources;
 
 use std::env;

@@ -10,6 +10,7 @@ use rdma_verbs::{
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::path::OnPath;
 use super::{TestDevice, devices, in_lab};
 
 /// Long enough for anything that should happen at all, on a loaded machine under emulation.
@@ -29,7 +30,7 @@ pub type Node<T = Reliable> = End<T, ()>;
 impl End {
     pub fn new(id: CmId, settings: impl Fn(QpBuilder) -> QpBuilder) -> Self {
         let context = id.context().unwrap();
-        let (pd, cq) = (context.alloc_pd().unwrap(), context.cq(1024).build().unwrap());
+        let (pd, cq) = (context.alloc_pd().unwrap(), context.test_cq(1024).build().unwrap());
         let qp = settings(pd.qp()).build(&cq, &cq).unwrap();
         Self { qp, cq, pd, id }
     }
@@ -149,7 +150,7 @@ pub fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
 
 /// A queue pair that is not connected.
 pub fn node<T: Transport>(context: &Context, settings: impl FnOnce(QpBuilder) -> QpBuilder<T>) -> Node<T> {
-    let (pd, cq) = (context.alloc_pd().unwrap(), context.cq(1024).build().unwrap());
+    let (pd, cq) = (context.alloc_pd().unwrap(), context.test_cq(1024).build().unwrap());
     End { qp: settings(pd.qp()).build(&cq, &cq).unwrap(), cq, pd, id: () }
 }
 

@@ -6,6 +6,7 @@ use rdma_verbs::*;
 
 use crate::setup::{Change, apart};
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{TestDevice, named_devices};
 
 fn node_of(device: &TestDevice) -> String {
@@ -112,7 +113,7 @@ fn the_limits_of_the_rdma_cgroup_are_named_and_not_worth_a_retry() {
             limit(device, "hca_object=0");
             let words = ["rdma cgroup", "0 objects", &device.name, &file];
             fails(CmId::resolved(device.fresh_address(), PATIENCE), ErrorKind::Exhausted, &words);
-            fails(context.cq(1).build(), ErrorKind::Exhausted, &words);
+            fails(context.test_cq(1).build(), ErrorKind::Exhausted, &words);
             let error = fails(context.alloc_pd(), ErrorKind::Exhausted, &words);
             assert_eq!((error.errno(), error.is_retryable()), (Some(libc::EAGAIN), false));
             assert_ne!(std::io::Error::from(error).kind(), std::io::ErrorKind::WouldBlock);

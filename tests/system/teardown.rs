@@ -6,6 +6,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::resources::assert_restored;
 
 type Handles = Vec<Box<dyn Any>>;
@@ -79,7 +80,7 @@ fn every_order_of_dropping_a_shared_queue_and_its_users_leaves_nothing() {
             let pd = device.open().alloc_pd().unwrap();
             for order in 0..4 * 3 * 2 {
                 let (mut srq, channel) = (pd.srq(4).build().unwrap(), pd.context().create_channel().unwrap());
-                let cq = pd.context().cq(32).channel(&channel).build().unwrap();
+                let cq = pd.context().test_cq(32).channel(&channel).build().unwrap();
                 let qp = pd.qp().srq(&srq).build(&cq, &cq).unwrap();
                 srq.recv(buf(&pd, b"x"), 0).unwrap();
                 drop_in_order(vec![Box::new(srq), Box::new(channel), Box::new(cq), Box::new(qp)], order);

@@ -8,6 +8,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 thread_local! {
     static CALLS: Cell<u64> = const { Cell::new(0) };
@@ -141,7 +142,7 @@ fn an_empty_poll_a_timeout_and_a_full_queue_allocate_nothing() {
 fn shared_receives_allocate_nothing() {
     for device in devices_with(Features::SRQ) {
         let context = device.open();
-        let (mut client, mut cq) = (node(&context, |qp| qp), context.cq(32).build().unwrap());
+        let (mut client, mut cq) = (node(&context, |qp| qp), context.test_cq(32).build().unwrap());
         let mut srq = client.pd.srq(4).build().unwrap();
         let server = client.pd.qp().srq(&srq).build(&cq, &cq).unwrap();
         let (_ids, mut free) = (device.link(&client.qp, &server), pool(&client.pd, 1));
@@ -158,7 +159,7 @@ fn shared_receives_allocate_nothing() {
 fn datagrams_through_an_extended_queue_allocate_nothing() {
     for device in devices_with(Features::UNRELIABLE) {
         let mut sender = node(&device.open(), |qp| qp.datagram());
-        let mut cq = sender.pd.context().cq(32).build_extended::<()>().unwrap();
+        let mut cq = sender.pd.context().test_cq(32).build_extended::<()>().unwrap();
         let mut receiver = sender.pd.qp().datagram().build(&cq, &cq).unwrap();
         let ah = sender.pd.create_ah(&sender.qp.path_to(&receiver.endpoint().unwrap()).unwrap()).unwrap();
         let to = sender.qp.destination(&ah, receiver.number(), receiver.qkey()).unwrap();

@@ -7,6 +7,7 @@ use rdma_verbs::{
 };
 
 use crate::support::pair::{PATIENCE, buf, bytes, contents, devices_with, eventually, fails, next, node};
+use crate::support::path::OnPath;
 use crate::support::{devices, in_lab, on_model, run};
 
 #[test]
@@ -82,7 +83,7 @@ fn lists_of_segments_go_inline_and_into_writes_and_reads() {
 fn an_extended_completion_names_a_datagrams_source() {
     for device in devices_with(Features::UNRELIABLE) {
         let pd = device.open().alloc_pd().unwrap();
-        let mut cq = pd.context().cq(32).build_extended::<()>().unwrap();
+        let mut cq = pd.context().test_cq(32).build_extended::<()>().unwrap();
         let mut qp = pd.qp().datagram().build(&cq, &cq).unwrap();
         let here = qp.endpoint().unwrap();
         let itself = qp.destination(&pd.create_ah(&qp.path_to(&here).unwrap()).unwrap(), qp.number(), qp.qkey());

@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 #[test]
 fn an_absurd_inline_size_is_refused_with_the_real_limit() {
@@ -22,7 +23,7 @@ fn a_deep_send_queue_takes_less_inline_or_names_its_limit() {
     for device in devices() {
         let mut peer = node(&device.open(), |qp| qp);
         let depth = peer.pd.context().capabilities().max_qp_depth.min(16_384);
-        let mut cq = peer.pd.context().cq(depth + 16).build().unwrap();
+        let mut cq = peer.pd.context().test_cq(depth + 16).build().unwrap();
         let build = |depth: u32| peer.pd.qp().send_depth(depth).build(&cq, &cq);
         // The device's own limit is for the smallest requests.
         let mut qp = build(depth).unwrap_or_else(|error| {

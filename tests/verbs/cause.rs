@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 #[test]
 fn a_flushed_request_says_what_flushed_it() {
@@ -28,7 +29,7 @@ fn a_flushed_request_says_what_flushed_it() {
 fn a_cause_that_is_polled_after_its_flushes_takes_their_place() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
         let peer = node(&device.open(), |qp| qp);
-        let [mut sends, mut receives] = [(); 2].map(|()| peer.pd.context().cq(16).build().unwrap());
+        let [mut sends, mut receives] = [(); 2].map(|()| peer.pd.context().test_cq(16).build().unwrap());
         let mut qp = peer.pd.qp().build(&sends, &receives).unwrap();
         by_hand(&qp, &peer.qp);
         (0..2).for_each(|token| qp.recv(peer.buf(b"x"), token).unwrap());
@@ -48,7 +49,7 @@ fn a_cause_that_is_polled_after_its_flushes_takes_their_place() {
 fn a_failed_shared_receive_fails_the_queue_pair_that_took_it_and_no_later_one() {
     for device in devices_with(Features::SRQ) {
         let pd = device.open().alloc_pd().unwrap();
-        let (mut srq, mut cq) = (pd.srq(4).build().unwrap(), pd.context().cq(64).build().unwrap());
+        let (mut srq, mut cq) = (pd.srq(4).build().unwrap(), pd.context().test_cq(64).build().unwrap());
         let builder = pd.qp().srq(&srq);
         for replaced in [false, true] {
             let (mut client, mut server) = (node(pd.context(), |qp| qp), builder.build(&cq, &cq).unwrap());

@@ -5,6 +5,7 @@ use std::time::Duration;
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{TestDevice, devices};
 
 /// Sends one message from a queue pair on `cq` to another, and expects one completion for each.
@@ -32,7 +33,7 @@ fn one_send_completes_once(device: &TestDevice, mut cq: Cq) {
 #[test]
 fn one_send_gives_exactly_one_completion() {
     for device in devices() {
-        one_send_completes_once(&device, device.open().cq(64).build().unwrap());
+        one_send_completes_once(&device, device.open().test_cq(64).build().unwrap());
     }
 }
 
@@ -40,7 +41,7 @@ fn one_send_gives_exactly_one_completion() {
 fn one_send_gives_exactly_one_extended_completion() {
     for device in devices() {
         let context = device.open();
-        let built = context.cq(64).build_extended::<()>();
+        let built = context.test_cq(64).build_extended::<()>();
         if context.capabilities().protocol == Protocol::IWARP {
             fails(built, ErrorKind::Unsupported, &["extended completion queue", &device.name]);
         } else {
@@ -52,7 +53,7 @@ fn one_send_gives_exactly_one_extended_completion() {
 #[test]
 fn a_wait_with_nothing_to_come_times_out() {
     for device in devices() {
-        let mut cq = device.open().cq(4).build().unwrap();
+        let mut cq = device.open().test_cq(4).build().unwrap();
         assert!(cq.wait(Duration::ZERO).unwrap().is_empty());
         assert!(cq.wait(Duration::from_millis(20)).unwrap().is_empty());
         assert!(!readable(cq.fd().unwrap(), Duration::ZERO));
@@ -134,7 +135,7 @@ fn a_dropped_or_forgotten_batch_loses_no_completion() {
 fn many_queue_pairs_share_one_completion_queue() {
     for device in devices() {
         let context = device.open();
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(8 * 32).build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(8 * 32).build().unwrap());
         let mut pairs = [0, 1, 2, 3, 4, 5, 6, 7].map(|n| {
             let (client, mut server) = (node(&context, |qp| qp), pd.qp().build(&cq, &cq).unwrap());
             server.recv(buf(&pd, &[0]), n).unwrap();
@@ -154,7 +155,7 @@ fn a_thousand_queue_pairs_fit_in_one_context() {
     const COUNT: usize = 1000;
     for device in devices() {
         let context = device.open();
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(4 * COUNT as u32).build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(4 * COUNT as u32).build().unwrap());
         let mut all = Vec::new();
         for (token, buf) in (0..).zip(pd.alloc(8 * COUNT).unwrap().into_bufs(8).unwrap()) {
             let built = pd.qp().send_depth(2).recv_depth(2).build(&cq, &cq);
@@ -181,7 +182,7 @@ fn a_thousand_queue_pairs_fit_in_one_context() {
 fn an_extended_queue_drains_more_than_a_batch_at_once() {
     for device in devices_with(Features::CONNECT_BY_HAND) {
         let mut client = node(&device.open(), |qp| qp);
-        let (pd, mut cq) = (client.pd.clone(), client.pd.context().cq(200).build_extended::<()>().unwrap());
+        let (pd, mut cq) = (client.pd.clone(), client.pd.context().test_cq(200).build_extended::<()>().unwrap());
         let mut server = pd.qp().recv_depth(150).build(&cq, &cq).unwrap();
         by_hand(&client.qp, &server);
         for buf in pd.alloc(150).unwrap().into_bufs(1).unwrap() {
@@ -201,7 +202,7 @@ fn a_shared_channel_names_the_queue_and_drops_at_once_with_unread_events() {
     for device in devices() {
         let context = device.open();
         let (pd, channel) = (context.alloc_pd().unwrap(), context.create_channel().unwrap());
-        let [mut sends, mut receives] = [(); 2].map(|()| context.cq(64).channel(&channel).build().unwrap());
+        let [mut sends, mut receives] = [(); 2].map(|()| context.test_cq(64).channel(&channel).build().unwrap());
         let [mut client, mut server] = [(); 2].map(|()| pd.qp().build(&sends, &receives).unwrap());
         let ids = device.link(&client, &server);
         fails(sends.wait(Duration::ZERO), ErrorKind::InvalidInput, &["shared channel", "CompletionChannel::wait"]);
@@ -223,7 +224,7 @@ fn a_shared_channel_names_the_queue_and_drops_at_once_with_unread_events() {
 #[test]
 fn a_queue_without_a_channel_can_only_be_polled() {
     for device in devices() {
-        let mut cq = device.open().cq(4).no_channel().build().unwrap();
+        let mut cq = device.open().test_cq(4).no_channel().build().unwrap();
         assert!(cq.fd().is_none() && cq.poll().unwrap().is_empty());
         fails(cq.wait(PATIENCE), ErrorKind::InvalidInput, &["no_channel"]);
     }
@@ -233,7 +234,7 @@ fn a_queue_without_a_channel_can_only_be_polled() {
 fn resizing_keeps_the_completions_and_makes_room() {
     for device in devices() {
         let context = device.open();
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(32).build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(32).build().unwrap());
         let (mut client, mut server) = (node(&context, |qp| qp), pd.qp().build(&cq, &cq).unwrap());
         let _ids = device.link(&client.qp, &server);
         for n in 0..4 {
@@ -259,7 +260,7 @@ fn an_overcommitted_queue_works_until_it_overruns_and_then_loses_no_buffer() {
     const COUNT: u64 = 200;
     for device in devices() {
         let context = device.open();
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(4).overcommit().build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(4).overcommit().build().unwrap());
         let mut client = pd.qp().send_depth(COUNT as u32).build(&cq, &cq).unwrap();
         let server = node(&context, |qp| qp);
         let (_ids, target) = (device.link(&client, &server.qp), server.sink(1));

@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::TestDevice;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 fn datagram_node(device: &TestDevice) -> Node<Datagram> {
     node(&device.open(), |qp| qp.datagram().max_recv_sge(2))
@@ -90,7 +91,7 @@ fn a_datagram_with_another_key_is_dropped() {
 fn datagrams_arrive_through_a_shared_receive_queue_and_an_extended_completion_queue() {
     for device in devices_with(Features::UNRELIABLE | Features::SRQ) {
         let (mut a, context) = (datagram_node(&device), device.open());
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(64).build_extended::<()>().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(64).build_extended::<()>().unwrap());
         let mut srq = pd.srq(2).datagram().build().unwrap();
         fails(pd.qp().srq(&srq).build(&cq, &cq), ErrorKind::InvalidInput, &["SrqBuilder::datagram"]);
         let b = pd.qp().datagram().srq(&srq).build(&cq, &cq).unwrap();

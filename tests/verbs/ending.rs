@@ -6,6 +6,7 @@ use std::time::Duration;
 use rdma_verbs::*;
 
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 use crate::support::{TestDevice, devices};
 
 /// Ends the connection of `qp`. Returns it if it is still alive.
@@ -36,7 +37,7 @@ const DEPTH: u64 = 4;
 impl Pool {
     fn new(device: &TestDevice, len: usize) -> Self {
         let pd = device.open().alloc_pd().unwrap();
-        let (mut srq, cq) = (pd.srq(DEPTH as u32).build().unwrap(), pd.context().cq(64).build().unwrap());
+        let (mut srq, cq) = (pd.srq(DEPTH as u32).build().unwrap(), pd.context().test_cq(64).build().unwrap());
         (0..DEPTH).for_each(|token| srq.recv(buf(&pd, &vec![0; len]), token).unwrap());
         Self { srq, cq, pd }
     }
@@ -106,7 +107,7 @@ fn receives_of_connections_that_end_in_mid_message_come_back() {
     for device in devices_with(Features::SRQ | Features::CONNECT_BY_HAND) {
         for end in endings(&device) {
             let mut pool = Pool::new(&device, 2 * HALF);
-            let (cq, source) = (pool.pd.context().cq(64).build_raw().unwrap(), buf(&pool.pd, &[7; HALF]));
+            let (cq, source) = (pool.pd.context().test_cq(64).build_raw().unwrap(), buf(&pool.pd, &[7; HALF]));
             for _ in 0..=DEPTH {
                 let (client, server) = (pool.pd.qp().max_send_sge(2).build_raw(&cq, &cq).unwrap(), pool.server());
                 by_hand(&client, &server);
@@ -144,7 +145,8 @@ fn receives_that_complete_on_a_dropped_queue_go_back_to_their_shared_queue() {
     for device in devices_with(Features::SRQ) {
         let pool = Pool::new(&device, 8);
         for round in 0..6 {
-            let (mut client, mut cq) = (node(pool.pd.context(), |qp| qp), pool.pd.context().cq(32).build().unwrap());
+            let (mut client, mut cq) =
+                (node(pool.pd.context(), |qp| qp), pool.pd.context().test_cq(32).build().unwrap());
             let server = pool.pd.qp().srq(&pool.srq).build(&cq, &cq).unwrap();
             let _ids = device.link(&client.qp, &server);
             deliver(&mut client, b"unseen", &mut cq);

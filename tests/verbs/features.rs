@@ -6,20 +6,21 @@ use std::time::Duration;
 use rdma_verbs::{Access, CmId, Ece, Error, ErrorKind, Features, ForkSafety, Prefetch, RateLimit, Timestamp};
 
 use crate::support::pair::{End, PATIENCE, eventually, fails};
+use crate::support::path::OnPath;
 use crate::support::{devices, in_lab};
 
 #[test]
 fn a_missing_feature_is_named_with_the_device() {
     for device in devices() {
         let context = device.open();
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(128).build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(128).build().unwrap());
         let (qp, mr) = (pd.qp().build(&cq, &cq).unwrap(), pd.alloc(8).unwrap());
         let lacks = |name: &str, error: Option<Error>| {
             fails(error.map_or(Ok(name), Err), ErrorKind::Unsupported, &[&device.name, name]);
         };
         for (feature, name, error) in [
             (Features::TIMESTAMPS, "timestamps", context.now().err()),
-            (Features::TIMESTAMPS, "timestamps", context.cq(1).build_extended::<Timestamp>().err()),
+            (Features::TIMESTAMPS, "timestamps", context.test_cq(1).build_extended::<Timestamp>().err()),
             (Features::CQ_MODERATION, "moderation", cq.moderate(1, Duration::ZERO).err()),
             (Features::ON_DEMAND_PAGING, "on-demand paging", pd.mr().on_demand().alloc(8).err()),
             (Features::ON_DEMAND_PAGING, "on-demand paging", mr.prefetch(.., Prefetch::Read, true).err()),

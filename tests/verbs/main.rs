@@ -13,6 +13,7 @@ mod cm;
 mod completion;
 mod datagram;
 mod device;
+mod direct;
 mod encoding;
 mod ending;
 mod failure;

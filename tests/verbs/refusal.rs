@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 #[test]
 fn segments_inline_size_and_a_full_queue_are_three_errors() {
@@ -67,7 +68,7 @@ fn a_send_before_connecting_is_refused_and_never_sent() {
 fn a_queue_pair_deeper_than_its_completion_queue_is_refused() {
     for device in devices() {
         let context = device.open();
-        let (pd, cq) = (context.alloc_pd().unwrap(), context.cq(40).build().unwrap());
+        let (pd, cq) = (context.alloc_pd().unwrap(), context.test_cq(40).build().unwrap());
         let deep = pd.qp().send_depth(100).recv_depth(28).build(&cq, &cq);
         fails(deep, ErrorKind::CqTooSmall, &["send_depth = 100", "128 entries", "depth 40", "overcommit"]);
         let first = pd.qp().build(&cq, &cq).unwrap();
@@ -81,7 +82,8 @@ fn a_queue_pair_deeper_than_its_completion_queue_is_refused() {
 fn settings_past_the_device_name_the_setting_and_its_limit() {
     for device in devices() {
         let context = device.open();
-        let (limits, pd, cq) = (context.capabilities(), context.alloc_pd().unwrap(), context.cq(64).build().unwrap());
+        let (limits, pd, cq) =
+            (context.capabilities(), context.alloc_pd().unwrap(), context.test_cq(64).build().unwrap());
         for (builder, setting, most) in [
             (pd.qp().send_depth(limits.max_qp_depth + 1), "send_depth", limits.max_qp_depth),
             (pd.qp().recv_depth(limits.max_qp_depth + 1), "recv_depth", limits.max_qp_depth),
@@ -98,8 +100,8 @@ fn settings_past_the_device_name_the_setting_and_its_limit() {
         let words = [&format!("be {}", most + 1)[..], &format!("allows {most}")];
         fails(pd.qp().max_inline(most + 1).build(&cq, &cq), ErrorKind::InlineTooLarge, &words);
         fails(pd.qp().gid_index(200).build(&cq, &cq), ErrorKind::InvalidInput, &["gid_index", "200"]);
-        fails(context.cq(0).build(), ErrorKind::InvalidInput, &["depth", &limits.max_cq_depth.to_string()]);
-        fails(context.cq(1).vector(limits.completion_vectors).build(), ErrorKind::InvalidInput, &["vector"]);
+        fails(context.test_cq(0).build(), ErrorKind::InvalidInput, &["depth", &limits.max_cq_depth.to_string()]);
+        fails(context.test_cq(1).vector(limits.completion_vectors).build(), ErrorKind::InvalidInput, &["vector"]);
         pd.qp().max_send_sge(limits.max_sge).max_recv_sge(limits.max_sge).build(&cq, &cq).unwrap();
     }
 }
@@ -130,7 +132,7 @@ fn objects_of_another_domain_queue_or_context_are_refused() {
         let theirs = server.sink(8);
         fails(client.qp.attach(&*theirs), ErrorKind::InvalidInput, &words);
         fails(client.qp.send(theirs.span(..).unwrap(), 0), ErrorKind::InvalidInput, &["another queue"]);
-        let foreign = device.open().cq(32).build().unwrap();
+        let foreign = device.open().test_cq(32).build().unwrap();
         fails(client.pd.qp().build(&foreign, &foreign), ErrorKind::InvalidInput, &["another Context"]);
     }
 }

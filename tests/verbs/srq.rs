@@ -7,6 +7,7 @@ use rdma_verbs::*;
 
 use crate::support::TestDevice;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 /// Two connections whose servers share a receive queue. It has a context of its own, and so its own events.
 struct Fan {
@@ -20,7 +21,7 @@ struct Fan {
 impl Fan {
     fn new(device: &TestDevice, depth: u32) -> Self {
         let context = device.open();
-        let (pd, cq) = (context.alloc_pd().unwrap(), context.cq(64).build().unwrap());
+        let (pd, cq) = (context.alloc_pd().unwrap(), context.test_cq(64).build().unwrap());
         let srq = pd.srq(depth).build().unwrap();
         let clients = [(); 2].map(|()| node(&context, |qp| qp));
         let servers: Vec<_> = (0..2).map(|_| pd.qp().srq(&srq).build(&cq, &cq).unwrap()).collect();
@@ -157,7 +158,8 @@ fn a_failed_queue_pair_announces_its_last_shared_receive() {
 fn a_shared_receive_scatters_into_a_buffer_and_a_span() {
     for device in devices_with(Features::SRQ) {
         let mut end = node(&device.open(), |qp| qp);
-        let (mut cq, mut srq) = (end.pd.context().cq(32).build().unwrap(), end.pd.srq(2).max_sge(2).build().unwrap());
+        let (mut cq, mut srq) =
+            (end.pd.context().test_cq(32).build().unwrap(), end.pd.srq(2).max_sge(2).build().unwrap());
         let server = end.pd.qp().srq(&srq).build(&cq, &cq).unwrap();
         let (_ids, body) =
             (device.link(&end.qp, &server), srq.attach(&end.shared(b"......", Access::empty())).unwrap());
@@ -176,7 +178,7 @@ fn pollers_on_two_threads_share_one_queues_receives() {
         // One message is under way on each connection, so two receives are enough.
         (0..2).for_each(|_| srq.lock().unwrap().recv(buf(&pd, &[0; 2]), 0).unwrap());
         let converse = |side: u8| {
-            let (mut client, mut cq) = (node(pd.context(), |qp| qp), pd.context().cq(32).build().unwrap());
+            let (mut client, mut cq) = (node(pd.context(), |qp| qp), pd.context().test_cq(32).build().unwrap());
             let server = pd.qp().srq(&srq.lock().unwrap()).build(&cq, &cq).unwrap();
             let _ids = device.link(&client.qp, &server);
             for n in 0..EACH {

@@ -8,6 +8,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::path::OnPath;
 
 #[test]
 fn a_sender_a_receiver_and_a_poller_work_on_their_own_threads() {
@@ -66,7 +67,7 @@ fn a_sender_a_receiver_and_a_poller_work_on_their_own_threads() {
 fn two_threads_wait_on_the_two_sides_of_a_queue_pair_and_each_gets_its_own() {
     for device in devices() {
         let context = device.open();
-        let [mut sends, mut receives] = [(); 2].map(|()| context.cq(16).build().unwrap());
+        let [mut sends, mut receives] = [(); 2].map(|()| context.test_cq(16).build().unwrap());
         let (pd, mut server) = (context.alloc_pd().unwrap(), node(&context, |qp| qp));
         let mut client = pd.qp().build(&sends, &receives).unwrap();
         let _ids = device.link(&client, &server.qp);
@@ -134,7 +135,7 @@ fn an_unsignalled_request_that_slips_past_a_failure_comes_back() {
         let (End { qp, mut cq, pd, id: _id }, server) = device.pair();
         let (target, (mut send, recv)) = (server.sink(1), qp.split());
         // On siw `ibv_qp_to_qp_ex` reads past the end of the queue pair, so ask the crate.
-        let raw_cq = pd.context().cq(8).build_raw().unwrap();
+        let raw_cq = pd.context().test_cq(8).build_raw().unwrap();
         if pd.qp().build_raw(&raw_cq, &raw_cq).unwrap().as_raw_ex().is_null() {
             assert!(!device.name.starts_with("rxe"));
             continue;
@@ -160,7 +161,7 @@ fn threads_post_on_their_own_queue_pairs_to_one_poller() {
     const EACH: u8 = 200;
     for device in devices() {
         let far = node(&device.open(), |qp| qp);
-        let (pd, mut cq, target) = (far.pd.clone(), far.pd.context().cq(4 * 32).build().unwrap(), far.sink(4));
+        let (pd, mut cq, target) = (far.pd.clone(), far.pd.context().test_cq(4 * 32).build().unwrap(), far.sink(4));
         let mut lanes = [(); 4].map(|()| {
             let (qp, peer) = (pd.qp().build(&cq, &cq).unwrap(), pd.qp().build(&far.cq, &far.cq).unwrap());
             (device.link(&qp, &peer), qp, peer)
@@ -219,7 +220,7 @@ fn each_device_event_goes_to_one_of_the_threads_that_wait() {
 fn threads_make_and_drop_objects_of_one_domain_and_one_completion_queue() {
     for device in devices() {
         let pd = device.open().alloc_pd().unwrap();
-        let mut cq = pd.context().cq(4 * 10 * 2).build().unwrap();
+        let mut cq = pd.context().test_cq(4 * 10 * 2).build().unwrap();
         let churn = |thread: u64| {
             for round in 0..10 {
                 let mut qp = pd.qp().send_depth(1).recv_depth(1).build(&cq, &cq).unwrap();

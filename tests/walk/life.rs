@@ -6,15 +6,20 @@ use rdma_verbs::{CmEventKind, CmId, Cq, Error, ErrorKind, Features, Qp, Result, 
 use crate::model::{Owner, QpId, Shape};
 use crate::pool::address;
 use crate::support::pair::PATIENCE;
+use crate::support::path::direct;
 use crate::world::{Place, World, lock};
 
 impl World<'_> {
     /// Fills a vacant place for a completion queue, or that for the shared receive queue.
     pub fn create_queue(&self, rng: &mut Rng) {
         if let place @ None = &mut *lock(self.cq(rng)) {
-            let builder = self.pd.context().cq([64, 256][rng.usize(..2)]);
+            // On the direct path some queues stay the provider's, so that some queue pairs have one of each.
+            let is_direct = direct() && rng.u8(..4) > 0;
+            let queue =
+                |depth| if is_direct { self.pd.context().cq(depth).direct() } else { self.pd.context().cq(depth) };
+            let builder = queue([64, 256][rng.usize(..2)]);
             let cq = match rng.u8(..4) {
-                0 => self.pd.context().cq(4096).overcommit().build(),
+                0 => queue(4096).overcommit().build(),
                 1 => builder.build_extended::<()>().or_else(|error| {
                     assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}");
                     builder.build()

@@ -13,6 +13,7 @@ use rdma_verbs::{Access, CmId, Completion, Context, Cq, Features, Loan, Pd, Recv
 use crate::model::{CqId, Model, QpId, SrqId};
 use crate::pool::{NOISE, Pool};
 use crate::support::TestDevice;
+use crate::support::path::direct;
 
 const STEPS: usize = 1500;
 
@@ -62,6 +63,13 @@ pub struct World<'a> {
 /// After one thread's panic the others stop here.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(|_| resume_unwind(Box::new("another thread failed")))
+}
+
+/// Whether the device has these features, and the path under test serves them.
+fn serves(context: &Context, features: Features) -> bool {
+    let is_refused =
+        direct() && features.intersects(Features::SRQ | Features::WINDOWS_TYPE_1 | Features::WINDOWS_TYPE_2);
+    context.capabilities().has(features) && !is_refused
 }
 
 impl Stage {
@@ -121,7 +129,7 @@ impl Stage {
             (Features::CONNECT_BY_HAND, "connected by hand"),
             (Features::CONNECT_BY_HAND, "reset"),
         ];
-        let offered = optional.into_iter().filter(|(feature, _)| self.context.capabilities().has(*feature));
+        let offered = optional.into_iter().filter(|(feature, _)| serves(&self.context, *feature));
         for what in always.into_iter().chain(offered.map(|(_, what)| what)) {
             assert!(self.tally.contains_key(what), "no walk got to {what:?}");
         }
@@ -154,7 +162,7 @@ impl<'a> World<'a> {
     }
 
     pub fn has(&self, features: Features) -> bool {
-        self.pd.context().capabilities().has(features)
+        serves(self.pd.context(), features)
     }
 
     pub fn site(&self, rng: &mut Rng) -> &Site {

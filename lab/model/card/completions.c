@@ -29,7 +29,7 @@ void cq_push(struct cq *cq, struct completion completion) {
     struct mlx5_cqe64 halves[2] = {[1] = completion.entry}, *entry = &halves[1];
     uint32_t length = be32toh(entry->byte_cnt);
     entry->timestamp = htobe64(clock_tick());
-    entry->op_own = completion.kind << 4 | !!(cq->produced & cq->entries);
+    entry->op_own = completion.kind << 4 | completion.solicited << 1 | !!(cq->produced & cq->entries);
     if (completion.syndrome) {
         ((struct mlx5_err_cqe *)entry)->syndrome = completion.syndrome;
         // A card's own codes are not published.

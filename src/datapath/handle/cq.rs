@@ -1,10 +1,15 @@
 //! The C completion queue and completion channel.
 
+use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
+use super::domain::Doorbell;
+use super::mlx5dv::Mlx5dv;
+use crate::datapath::direct::DirectCq;
 use crate::device::{Context, CqId};
+use crate::error::{Error, Result, error};
 use crate::sys;
 use crate::util::{Object, Ownership, check};
 
@@ -68,6 +73,10 @@ pub(crate) struct CqHandle {
     pub(crate) raw: Object<sys::ibv_cq>,
     /// The `IBV_WC_EX_WITH_*` flags of an extended queue.
     extended: Option<u32>,
+    /// The direct path was asked for, whether or not the device has it.
+    wants_direct: bool,
+    /// The reader of its ring, and the doorbell for those of its queue pairs that cannot have their own.
+    pub(super) direct: Option<(DirectCq, Arc<Doorbell>)>,
     channel: Option<Arc<ChannelHandle>>,
     pub(crate) context: Context,
 }
@@ -78,7 +87,7 @@ impl CqHandle {
         context: &Context,
         (depth, vector): (u32, u32),
         channel: Option<Arc<ChannelHandle>>,
-        fields: Option<u32>,
+        (fields, wants_direct): (Option<u32>, bool),
     ) -> Result<Self, i32> {
         let extended = fields.map(|fields| fields | ordinary_fields(context, fields));
         let mut attr = sys::ibv_cq_init_attr_ex {
@@ -95,7 +104,12 @@ impl CqHandle {
                 None => sys::ibv_create_cq(context.as_raw(), depth as i32, null_mut(), attr.channel, vector as i32),
             }
         })?;
-        Ok(Self { raw, extended, channel, context: context.clone() })
+        let direct = Mlx5dv::for_direct_path(context).filter(|_| wants_direct).and_then(|provider| {
+            let doorbell = Doorbell::for_direct_path(context, true)?;
+            // SAFETY: the queue is new.
+            Some((unsafe { provider.take_over(raw.get()) }?, doorbell))
+        });
+        Ok(Self { raw, extended, wants_direct, direct, channel, context: context.clone() })
     }
 
     /// The queue and its depth.
@@ -109,11 +123,26 @@ impl CqHandle {
     ) -> (Self, u32) {
         // SAFETY: the caller's promise.
         let depth = unsafe { (*raw.as_ptr()).cqe }.unsigned_abs();
-        (Self { raw: Object::adopt(raw, ownership), extended: None, channel, context: context.clone() }, depth)
+        let (raw, context) = (Object::adopt(raw, ownership), context.clone());
+        (Self { raw, extended: None, wants_direct: false, direct: None, channel, context }, depth)
     }
 
     pub(crate) fn extended(&self) -> Option<u32> {
         self.extended
+    }
+
+    pub(in crate::datapath) fn direct(&self) -> Option<&DirectCq> {
+        self.direct.as_ref().map(|(direct, _)| direct)
+    }
+
+    pub(crate) fn is_direct(&self) -> bool {
+        self.direct.is_some()
+    }
+
+    /// Fails if the direct path was asked for, which does not serve `what`. It does so on every device, so that a
+    /// program which works on one works on all.
+    pub(crate) fn refuse_direct(&self, what: impl Display) -> Result<()> {
+        if self.wants_direct { Err(not_served(what)) } else { Ok(()) }
     }
 
     pub(crate) fn id(&self) -> CqId {
@@ -121,8 +150,16 @@ impl CqHandle {
     }
 
     pub(in crate::datapath) fn arm(&self, solicited_only: bool) -> Result<(), i32> {
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_req_notify_cq(self.raw.get(), solicited_only.into()) })
+        let raw = self.raw.get();
+        // SAFETY: the queue is alive, and that is the lock under which libibverbs counts its acknowledged events.
+        unsafe {
+            // The provider's count of the entries that have been taken is stale on the direct path.
+            let Some(direct) = self.direct() else { return check(sys::ibv_req_notify_cq(raw, solicited_only.into())) };
+            libc::pthread_mutex_lock(&raw mut (*raw).mutex);
+            direct.arm(solicited_only, (*raw).comp_events_completed);
+            libc::pthread_mutex_unlock(&raw mut (*raw).mutex);
+        }
+        Ok(())
     }
 
     /// # Safety
@@ -138,6 +175,11 @@ impl CqHandle {
         // SAFETY: the queue is alive.
         check(unsafe { sys::ibv_modify_cq(self.raw.get(), &mut attr) })
     }
+}
+
+/// The error for something that the direct path does not serve.
+pub(crate) fn not_served(what: impl Display) -> Error {
+    error!(Unsupported, "the direct path does not serve {what}: use a completion queue built without CqBuilder::direct")
 }
 
 /// The fields of an ordinary entry that the device can report beside `fields`.

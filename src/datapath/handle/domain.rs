@@ -1,49 +1,88 @@
 //! The C thread domain and XRC domain.
 
+use std::sync::{Arc, Mutex, Weak};
+
 use crate::device::Context;
 use crate::error::Result;
 use crate::memory::Pd;
 use crate::sys;
-use crate::util::Object;
+use crate::util::{Object, lock};
 
-/// A thread domain, and the parent domain that joins it to a protection domain.
-pub(crate) struct ThreadDomainHandle {
+/// A C thread domain. On mlx5 that is a doorbell register which the provider gives to no other queue pair.
+pub(super) struct Doorbell {
     raw: Object<sys::ibv_td>,
-    /// No `Pd` has this, or any thread could make queue pairs in it.
-    parent: Option<Object<sys::ibv_pd>>,
+    context: Context,
+}
+
+/// How many direct queue pairs of a context get a doorbell register each. The card has only so many for all processes.
+const OWN_DOORBELLS: usize = 32;
+
+/// The address of a context, and whether a doorbell is its shared one.
+type Key = (usize, bool);
+
+/// The doorbells of the direct path.
+static DOORBELLS: Mutex<Vec<(Key, Weak<Doorbell>)>> = Mutex::new(Vec::new());
+
+impl Doorbell {
+    fn create(context: &Context) -> Result<Arc<Self>, i32> {
+        // SAFETY: the context is open.
+        let raw = Object::created(unsafe { sys::ibv_alloc_td(context.as_raw(), &mut Default::default()) })?;
+        Ok(Arc::new(Self { raw, context: context.clone() }))
+    }
+
+    /// The one that the direct queue pairs of `context` share, or else a new one unless they have enough.
+    pub(super) fn for_direct_path(context: &Context, shared: bool) -> Option<Arc<Self>> {
+        let (key, mut all) = ((context.as_raw().addr(), shared), lock(&DOORBELLS));
+        all.retain(|(_, doorbell)| doorbell.strong_count() > 0);
+        let alike = || all.iter().filter(|(other, _)| *other == key);
+        let existing = alike().filter(|_| shared).find_map(|(_, doorbell)| doorbell.upgrade());
+        if existing.is_some() || alike().count() >= OWN_DOORBELLS {
+            return existing;
+        }
+        Self::create(context).ok().inspect(|doorbell| all.push((key, Arc::downgrade(doorbell))))
+    }
+}
+
+impl Drop for Doorbell {
+    fn drop(&mut self) {
+        // SAFETY: every parent domain holds this, so none is left.
+        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_td(raw) }) {
+            std::mem::forget(self.context.clone());
+        }
+    }
+}
+
+/// The parent domain that joins a thread domain to a protection domain. No `Pd` has it, or any thread could make queue
+/// pairs in it.
+pub(crate) struct ThreadDomainHandle {
+    pub(super) raw: Object<sys::ibv_pd>,
+    doorbell: Arc<Doorbell>,
     pub(crate) pd: Pd,
 }
 
 impl ThreadDomainHandle {
     pub(crate) fn create(pd: &Pd) -> Result<Self> {
         let context = pd.context();
-        // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_td(context.as_raw(), &mut Default::default()) })
+        let doorbell = Doorbell::create(context)
             .map_err(|errno| context.failed(errno, "ibv_alloc_td", "allocate a thread domain"))?;
-        let mut attr = sys::ibv_parent_domain_init_attr { pd: pd.as_raw(), td: raw.get(), ..Default::default() };
-        let mut handle = Self { raw, parent: None, pd: pd.clone() };
-        // SAFETY: both domains are alive, and `handle` keeps them so.
-        let parent = Object::created(unsafe { sys::ibv_alloc_parent_domain(context.as_raw(), &mut attr) })
-            .map_err(|errno| context.failed(errno, "ibv_alloc_parent_domain", "allocate a parent domain"))?;
-        handle.parent = Some(parent);
-        Ok(handle)
+        Self::join(pd, doorbell)
+            .map_err(|errno| context.failed(errno, "ibv_alloc_parent_domain", "allocate a parent domain"))
     }
 
-    pub(super) fn parent(&self) -> *mut sys::ibv_pd {
-        self.parent.as_ref().map_or(self.pd.as_raw(), Object::get)
+    pub(super) fn join(pd: &Pd, doorbell: Arc<Doorbell>) -> Result<Self, i32> {
+        let mut attr =
+            sys::ibv_parent_domain_init_attr { pd: pd.as_raw(), td: doorbell.raw.get(), ..Default::default() };
+        // SAFETY: both domains are alive, and the result keeps them so.
+        let raw = Object::created(unsafe { sys::ibv_alloc_parent_domain(pd.context().as_raw(), &mut attr) })?;
+        Ok(Self { raw, doorbell, pd: pd.clone() })
     }
 }
 
 impl Drop for ThreadDomainHandle {
     fn drop(&mut self) {
-        let context = self.pd.context();
         // SAFETY: every queue pair holds this, so none is left.
-        let gone = unsafe {
-            self.parent.as_ref().is_none_or(|parent| context.destroy(parent, |raw| sys::ibv_dealloc_pd(raw)))
-                && context.destroy(&self.raw, |raw| sys::ibv_dealloc_td(raw))
-        };
-        if !gone {
-            std::mem::forget(self.pd.clone());
+        if !self.pd.context().destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
+            std::mem::forget((self.doorbell.clone(), self.pd.clone()));
         }
     }
 }

@@ -4,8 +4,10 @@
 //! depend on that library.
 
 use std::ffi::{CStr, c_void};
+use std::ptr::null_mut;
 use std::sync::OnceLock;
 
+use crate::datapath::direct::{CqLayout, DirectCq, HAS_BARRIERS, QpLayout};
 use crate::device::Context;
 use crate::sys;
 
@@ -27,6 +29,8 @@ type CreateQp =
 pub(super) struct Mlx5dv {
     is_supported: unsafe extern "C" fn(*mut sys::ibv_device) -> bool,
     pub(super) create_qp: CreateQp,
+    /// Takes pairs of an object and a place for its layout, and a mask of the pairs to fill.
+    init_obj: unsafe extern "C" fn(*mut [[*mut c_void; 2]; 8], u64) -> i32,
     /// libibverbs' own command, which tells only the kernel.
     pub(super) cmd_destroy_qp: Option<unsafe extern "C" fn(*mut sys::ibv_qp) -> i32>,
 }
@@ -35,7 +39,7 @@ impl Mlx5dv {
     /// Present if `context` is of the mlx5 provider.
     pub(super) fn of(context: &Context) -> Option<Self> {
         static FUNCTIONS: OnceLock<Option<Mlx5dv>> = OnceLock::new();
-        if !context.quirks().scatters_to_cqe {
+        if !context.quirks().direct_path {
             return None;
         }
         // SAFETY: the functions have these types in <infiniband/mlx5dv.h> and <infiniband/driver.h>, and an open
@@ -45,12 +49,47 @@ impl Mlx5dv {
                 Some(Self {
                     is_supported: find(c"libmlx5.so.1", c"mlx5dv_is_supported")?,
                     create_qp: find(c"libmlx5.so.1", c"mlx5dv_create_qp")?,
+                    init_obj: find(c"libmlx5.so.1", c"mlx5dv_init_obj")?,
                     cmd_destroy_qp: find(c"libibverbs.so.1", c"ibv_cmd_destroy_qp"),
                 })
             });
             functions.filter(|functions| (functions.is_supported)((*context.as_raw()).device))
         }
     }
+
+    /// Present if the direct path can run on `context`.
+    ///
+    /// `MLX5_QP_SIGNATURE` has the card expect a checksum in every entry. An entry cannot hold a length of 2 GiB.
+    pub(super) fn for_direct_path(context: &Context) -> Option<Self> {
+        let is_plain = std::env::var_os("MLX5_QP_SIGNATURE").is_none() && context.capabilities().max_message < 1 << 31;
+        Self::of(context).filter(|_| HAS_BARRIERS && is_plain)
+    }
+
+    /// # Safety
+    /// `qp` is a live queue pair of this provider.
+    pub(super) unsafe fn qp_layout(&self, qp: *mut sys::ibv_qp) -> Option<QpLayout> {
+        let (mut layout, mut pairs) = (QpLayout::UNKNOWN, [[null_mut(); 2]; 8]);
+        pairs[0] = [qp.cast(), (&raw mut layout).cast()];
+        // SAFETY: the caller's promise, and the first pair is for a queue pair.
+        (unsafe { (self.init_obj)(&mut pairs, 1 << 0) } == 0).then_some(layout)
+    }
+
+    /// Takes over reading a completion queue. The provider no longer deletes entries from it either.
+    ///
+    /// # Safety
+    /// `cq` is a live queue of this provider, to which nothing has reported yet.
+    pub(super) unsafe fn take_over(&self, cq: *mut sys::ibv_cq) -> Option<DirectCq> {
+        let (mut layout, mut pairs) = (CqLayout::UNKNOWN, [[null_mut(); 2]; 8]);
+        pairs[1] = [cq.cast(), (&raw mut layout).cast()];
+        // SAFETY: the caller's promise, and the second pair is for a completion queue.
+        unsafe { ((self.init_obj)(&mut pairs, 1 << 1) == 0).then(|| DirectCq::new(&layout)) }
+    }
+}
+
+/// Whether the environment lets entries be copied to a doorbell register, as it tells the provider.
+pub(super) fn allows_blue_flame() -> bool {
+    let is_zero = |name| std::env::var_os(name).map(|value| value == "0");
+    is_zero("MLX5_SHUT_UP_BF") != Some(false) && is_zero("MLX5_POST_SEND_PREFER_BF") != Some(true)
 }
 
 /// Looks `name` up in a library that is loaded already, and keeps that loaded.

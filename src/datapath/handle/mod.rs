@@ -7,7 +7,7 @@ mod mlx5dv;
 mod qp;
 mod srq;
 
-pub(crate) use cq::{ChannelHandle, CqHandle};
+pub(crate) use cq::{ChannelHandle, CqHandle, not_served};
 pub(crate) use domain::{ThreadDomainHandle, XrcdHandle};
 pub(crate) use qp::{Domain, Parents, QpHandle, QpSpec, RECV, SEND, lock_numbers};
 pub(crate) use srq::SrqHandle;

@@ -4,9 +4,10 @@ use std::ptr::{NonNull, null_mut};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::cq::CqHandle;
-use super::domain::{ThreadDomainHandle, XrcdHandle};
-use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, scatters_to_cqe};
+use super::domain::{Doorbell, ThreadDomainHandle, XrcdHandle};
+use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
+use crate::datapath::direct::{DirectRq, DirectSq, Ids, QpLayout};
 use crate::device::{Context, Features, Gid};
 use crate::memory::Pd;
 use crate::sys;
@@ -55,7 +56,16 @@ pub(crate) struct QpHandle {
     pub(in crate::datapath) wr_api: bool,
     /// For each queue: the provider copies what arrives with the processor.
     pub(in crate::datapath) scatters: [bool; 2],
+    rings: Option<Rings>,
     parents: Parents,
+}
+
+/// What the direct path needs of a queue pair.
+struct Rings {
+    layout: QpLayout,
+    /// For each queue that reports to a direct completion queue.
+    ids: [Option<Ids>; 2],
+    owns_register: bool,
 }
 
 /// Keeps a new queue pair from getting the number of one whose entries are still to be drained, where the provider
@@ -73,11 +83,47 @@ impl QpHandle {
         let (number, kind, has_srq) =
             unsafe { ((*raw.get()).qp_num, (*raw.get()).qp_type, !(*raw.get()).srq.is_null()) };
         let (destroy, changing, parents) = (Some(sys::ibv_destroy_qp as _), Mutex::new(()), parents.clone());
-        Self { raw, destroy, changing, number, kind, has_srq, wr_api: false, scatters: [false; 2], parents }
+        Self {
+            raw,
+            destroy,
+            changing,
+            number,
+            kind,
+            has_srq,
+            wr_api: false,
+            scatters: [false; 2],
+            rings: None,
+            parents,
+        }
     }
 
     /// The queue pair, and the capacities that it was granted.
     pub(crate) fn create(parents: &Parents, spec: QpSpec) -> Result<(Self, sys::ibv_qp_cap), i32> {
+        let (context, is_direct) = (parents.pd.context(), parents.cqs.each_ref().map(|cq| cq.is_direct()));
+        if is_direct == [false; 2] {
+            return Self::create_with(parents, spec, false);
+        }
+        let provider = Mlx5dv::for_direct_path(context).filter(|_| is_connected(spec.kind) && parents.srq.is_none());
+        let (provider, mut parents, mut owns_register) = (provider.ok_or(libc::EOPNOTSUPP)?, parents.clone(), false);
+        // The provider shares a doorbell register among queue pairs, under a lock that the direct path cannot take.
+        if let Some((_, shared)) = &parents.cqs[SEND].direct {
+            let own = allows_blue_flame().then(|| Doorbell::for_direct_path(context, false)).flatten();
+            owns_register = own.is_some();
+            let domain = ThreadDomainHandle::join(&parents.pd, own.unwrap_or_else(|| shared.clone()))?;
+            parents.domain = Domain::Thread(Arc::new(domain));
+        }
+        let (mut handle, granted) = Self::create_with(&parents, spec, true)?;
+        // SAFETY: the queue pair is alive, and of that provider.
+        let layout = unsafe { provider.qp_layout(handle.as_ptr()) }.ok_or(libc::EOPNOTSUPP)?;
+        if !layout.holds(spec.kind, &spec.cap) {
+            return Err(libc::EINVAL);
+        }
+        let ids = [SEND, RECV].map(|side| is_direct[side].then(|| Ids::new(layout.rings[side].entries)));
+        handle.rings = Some(Rings { layout, ids, owns_register });
+        Ok((handle, granted))
+    }
+
+    fn create_with(parents: &Parents, spec: QpSpec, is_direct: bool) -> Result<(Self, sys::ibv_qp_cap), i32> {
         let (context, QpSpec { kind, flags, cap }) = (parents.pd.context(), spec);
         let mut attr = sys::ibv_qp_init_attr_ex { qp_type: kind, ..Default::default() };
         if let Domain::Xrc(domain) = &parents.domain {
@@ -85,12 +131,13 @@ impl QpHandle {
         } else {
             [attr.send_cq, attr.recv_cq] = parents.cqs.each_ref().map(|cq| cq.raw.get());
             attr.srq = parents.srq.as_ref().map_or(null_mut(), |srq| srq.raw.get());
-            attr.pd = if let Domain::Thread(domain) = &parents.domain { domain.parent() } else { parents.pd.as_raw() };
+            attr.pd = if let Domain::Thread(domain) = &parents.domain { domain.raw.get() } else { parents.pd.as_raw() };
             attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | if flags == 0 { 0 } else { sys::IBV_QP_INIT_ATTR_CREATE_FLAGS };
             (attr.create_flags, attr.cap) = (flags, cap);
         }
         let scatters = is_connected(kind) && scatters_to_cqe(context);
-        let unscattered = Mlx5dv::of(context).filter(|_| scatters && (parents.srq.is_some() || cap.max_recv_sge > 1));
+        let is_unsafe = scatters && (parents.srq.is_some() || cap.max_recv_sge > 1);
+        let unscattered = Mlx5dv::of(context).filter(|_| is_direct || is_unsafe);
         let attempt = |mut attr: sys::ibv_qp_init_attr_ex| {
             let _numbers = lock_numbers(context);
             // SAFETY: `parents` holds everything that `attr` points to. With only a domain in its mask,
@@ -166,6 +213,22 @@ impl QpHandle {
 
     pub(crate) fn pd(&self) -> &Pd {
         &self.parents.pd
+    }
+
+    /// The `wr_id`s of the queue on this `side`, if that is on the direct path.
+    pub(in crate::datapath) fn ids(&self, side: usize) -> Option<&Ids> {
+        self.rings.as_ref()?.ids[side].as_ref()
+    }
+
+    /// The writer of a send queue on the direct path, which is new or has just been reset.
+    pub(in crate::datapath) fn direct_sq(&self) -> Option<DirectSq> {
+        let rings = self.rings.as_ref()?;
+        DirectSq::new(&rings.layout, self.ids(SEND)?.clone(), self.number, rings.owns_register)
+    }
+
+    /// The same for the receive queue.
+    pub(in crate::datapath) fn direct_rq(&self) -> Option<DirectRq> {
+        DirectRq::new(&self.rings.as_ref()?.layout, self.ids(RECV)?.clone())
     }
 
     pub(crate) fn modify(&self, attr: &sys::ibv_qp_attr, mask: u32) -> Result<(), i32> {

@@ -1,0 +1,369 @@
+//! Reading the completion queue's ring, and arming it.
+//!
+//! The card fills the ring in order. The lowest bit of an entry is its owner bit, which the card writes last, and flips
+//! on each lap. The reader publishes how many entries it has taken, which is the card's only measure of room.
+
+use std::cell::UnsafeCell;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::barrier::{flush_stores, loads_from_memory};
+use super::ids::{IdTable, Ids};
+use crate::completion::{Cqe, Extras};
+use crate::sys;
+
+/// Where the ring of a completion queue is: `struct mlx5dv_cq`.
+#[repr(C)]
+pub(in crate::datapath) struct CqLayout {
+    start: *mut u8,
+    /// The doorbell records: how many entries have been taken, and the last arming.
+    records: *const [AtomicU32; 2],
+    entries: u32,
+    stride: u32,
+    /// The page of registers that arms every completion queue of the context.
+    registers: *mut u8,
+    number: u32,
+    optional: u64,
+}
+
+impl CqLayout {
+    pub(in crate::datapath) const UNKNOWN: Self = {
+        let null = std::ptr::null_mut();
+        Self { start: null, records: null.cast(), entries: 0, stride: 0, registers: null, number: 0, optional: 0 }
+    };
+}
+
+/// The last 64 bytes of an entry, which may have 128.
+#[repr(C)]
+struct Entry {
+    _for_datagrams: [u32; 9],
+    /// The immediate value, or the invalidated rkey.
+    word: u32,
+    _application: u32,
+    len: u32,
+    /// After an error, the last two bytes are the vendor's code and the syndrome.
+    timestamp: u64,
+    /// The opcode of a send queue's entry in the top byte, and the queue pair's number.
+    source: u32,
+    /// Where the work queue's entry begins.
+    counter: u16,
+    _signature: u8,
+    /// The kind in the upper half, two bits for formats that this path leaves off, the solicited bit and the owner bit.
+    kind: u8,
+}
+
+const _: () = assert!(size_of::<Entry>() == 64);
+
+const OWNER: u8 = 0x01;
+const SOLICITED: u8 = 0x02;
+const SENT: u8 = 0x00;
+const WRITTEN_WITH_IMMEDIATE: u8 = 0x10;
+const RECEIVED: u8 = 0x20;
+const RECEIVED_WITH_IMMEDIATE: u8 = 0x30;
+const RECEIVED_WITH_INVALIDATE: u8 = 0x40;
+const SEND_FAILED: u8 = 0xd0;
+const RECEIVE_FAILED: u8 = 0xe0;
+const UNUSED: u8 = 0xf0;
+
+/// Numbers of queue pairs, and the count of entries taken, have 24 bits.
+const LOW_24: u32 = 0xff_ffff;
+
+/// The status and the `IBV_WC_*` opcode of a success, for each of the card's opcodes.
+const SUCCESSES: [[u32; 2]; 256] = {
+    let mut table = [[sys::IBV_WC_SUCCESS, sys::IBV_WC_SEND]; 256];
+    (table[0x08][1], table[0x09][1]) = (sys::IBV_WC_RDMA_WRITE, sys::IBV_WC_RDMA_WRITE);
+    (table[0x10][1], table[0x11][1]) = (sys::IBV_WC_RDMA_READ, sys::IBV_WC_COMP_SWAP);
+    table[0x12][1] = sys::IBV_WC_FETCH_ADD;
+    table
+};
+
+fn status_of(syndrome: u8) -> u32 {
+    match syndrome {
+        0x01 => sys::IBV_WC_LOC_LEN_ERR,
+        0x02 => sys::IBV_WC_LOC_QP_OP_ERR,
+        0x04 => sys::IBV_WC_LOC_PROT_ERR,
+        0x05 => sys::IBV_WC_WR_FLUSH_ERR,
+        0x06 => sys::IBV_WC_MW_BIND_ERR,
+        0x10 => sys::IBV_WC_BAD_RESP_ERR,
+        0x11 => sys::IBV_WC_LOC_ACCESS_ERR,
+        0x12 => sys::IBV_WC_REM_INV_REQ_ERR,
+        0x13 => sys::IBV_WC_REM_ACCESS_ERR,
+        0x14 => sys::IBV_WC_REM_OP_ERR,
+        0x15 => sys::IBV_WC_RETRY_EXC_ERR,
+        0x16 => sys::IBV_WC_RNR_RETRY_EXC_ERR,
+        0x22 => sys::IBV_WC_REM_ABORT_ERR,
+        _ => sys::IBV_WC_GENERAL_ERR,
+    }
+}
+
+/// A completion queue whose ring the crate reads. Whoever has it keeps the queue alive.
+pub(in crate::datapath) struct DirectCq {
+    reader: UnsafeCell<Reader>,
+    records: *const [AtomicU32; 2],
+    registers: *mut u8,
+    number: u32,
+}
+
+// SAFETY: the `unsafe` methods ask that one thread reads at a time, and any may arm the queue.
+unsafe impl Send for DirectCq {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for DirectCq {}
+// The reader is left whole by a panic, which only a failed allocation can cause.
+impl std::panic::RefUnwindSafe for DirectCq {}
+
+pub(in crate::datapath) struct Reader {
+    next: *const Entry,
+    /// The owner bit that the card writes on this lap.
+    owner: u8,
+    /// How many entries have been taken, and the record that tells the card.
+    taken: u32,
+    record: *const AtomicU32,
+    first: *const Entry,
+    entries: u32,
+    stride: usize,
+    /// For the send queues, and for the receive queues.
+    tables: [IdTable; 2],
+}
+
+impl DirectCq {
+    /// # Safety
+    /// `layout` is that of a new queue, to which nothing has reported yet.
+    pub(in crate::datapath) unsafe fn new(layout: &CqLayout) -> Self {
+        let &CqLayout { records, entries, registers, number, .. } = layout;
+        let stride = layout.stride as usize;
+        let first = layout.start.wrapping_add(stride - size_of::<Entry>()).cast::<Entry>();
+        for at in 0..entries as usize {
+            // The provider leaves the owner bit as the card will write it on the first lap, and so must test the kind
+            // too. With the bit of the lap before, that alone tells.
+            // SAFETY: the entry is in the ring, and the card does not write there yet.
+            unsafe { (&raw mut (*first.byte_add(at * stride)).kind).write_volatile(UNUSED | OWNER) };
+        }
+        let (record, tables) = (records.cast(), Default::default());
+        let reader = Reader { next: first, owner: 0, taken: 0, record, first, entries, stride, tables };
+        Self { reader: UnsafeCell::new(reader), records, registers, number }
+    }
+
+    /// The reader, which one thread may use at a time.
+    pub(in crate::datapath) fn reader(&self) -> *mut Reader {
+        self.reader.get()
+    }
+
+    /// Has the type of a provider's `poll_cq`, so that the poller's fast path need not know which it calls.
+    ///
+    /// # Safety
+    /// `reader` is a [`reader`](Self::reader) that no other thread uses, and there is `room` at `entries`.
+    pub(in crate::datapath) unsafe extern "C" fn poll<Q, E>(reader: *mut Q, room: i32, entries: *mut E) -> i32 {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let reader = &mut *reader.cast::<Reader>();
+            if reader.kind_at(reader.next) & OWNER != 0 { 0 } else { reader.take(room, entries.cast()) }
+        }
+    }
+
+    /// Asks for an event at the first entry that has not been taken. The card ignores this unless it has the right
+    /// count of the queue's earlier `events`.
+    pub(in crate::datapath) fn arm(&self, solicited_only: bool, events: u32) {
+        // SAFETY: the records and the registers live as long as the queue. Every queue of the context has this register,
+        // and the provider too writes it with one store and no lock.
+        unsafe {
+            let [taken, arming] = &*self.records;
+            let command = (events % 4) << 28 | u32::from(solicited_only) << 24 | u32::from_be(taken.load(Relaxed));
+            arming.store(command.to_be(), Relaxed);
+            flush_stores();
+            let doorbell = u64::from(command) << 32 | u64::from(self.number);
+            self.registers.add(0x20).cast::<u64>().write_volatile(doorbell.to_be());
+            flush_stores();
+        }
+    }
+}
+
+impl Reader {
+    /// Notes a work queue that will report here. No entry may be left of an earlier queue pair with its number.
+    pub(in crate::datapath) fn add(&mut self, side: usize, qp_num: u32, ids: Ids) {
+        self.tables[side].insert(qp_num, ids);
+    }
+
+    pub(in crate::datapath) fn remove(&mut self, side: usize, qp_num: u32, ids: &Ids) {
+        self.tables[side].remove(qp_num, ids);
+    }
+
+    /// Takes some of the entries that are ready, and returns how many or an error number. With `extras`, it takes one.
+    pub(in crate::datapath) fn read(&mut self, entries: &mut [Cqe], extras: &mut [Extras]) -> Result<usize, i32> {
+        let room = if extras.is_empty() { entries.len() } else { entries.len().min(1) };
+        // SAFETY: `next` is in the ring, and there is that much room. An entry stays as it is until it is taken.
+        unsafe {
+            if room == 0 || self.kind_at(self.next) & OWNER != 0 {
+                return Ok(0);
+            }
+            loads_from_memory();
+            extras.iter_mut().take(1).for_each(|extras| extras.ticks = u64::from_be((*self.next).timestamp));
+            let count = self.take(room as i32, entries.as_mut_ptr());
+            usize::try_from(count).map_err(|_| -count)
+        }
+    }
+
+    /// The kind of an entry, with the owner bit set if the card has not written it on this lap.
+    ///
+    /// # Safety
+    /// The entry is in the ring.
+    #[inline(always)]
+    unsafe fn kind_at(&self, entry: *const Entry) -> u8 {
+        // SAFETY: the caller's promise.
+        unsafe { (&raw const (*entry).kind).read_volatile() ^ self.owner }
+    }
+
+    /// Takes the entries that are ready, up to the ring's end. Returns how many, or the negated error number if the
+    /// first is one that this path cannot have caused.
+    ///
+    /// # Safety
+    /// The next entry is ready, and there is `room`, for at least one, at `entries`.
+    #[inline(never)]
+    unsafe extern "C" fn take(&mut self, room: i32, entries: *mut Cqe) -> i32 {
+        let before_end = self.entries - (self.taken & (self.entries - 1));
+        let (mut next, mut to, end) = (self.next, entries, entries.wrapping_add(before_end.min(room as u32) as usize));
+        // SAFETY: the caller's promise. The card leaves an entry alone from its owner bit until the record says that it
+        // has been taken.
+        unsafe {
+            while to != end {
+                let kind = self.kind_at(next);
+                loads_from_memory();
+                if !(self.decode_quickly(kind, next, &mut *to)
+                    || kind & OWNER == 0 && self.decode(kind & !SOLICITED, &*next, &mut *to))
+                {
+                    break;
+                }
+                (next, to) = (next.byte_add(self.stride), to.add(1));
+            }
+            let count = to.offset_from_unsigned(entries) as u32;
+            (self.next, self.taken) = (next, self.taken.wrapping_add(count));
+            if count == before_end {
+                (self.next, self.owner) = (self.first, self.owner ^ OWNER);
+            }
+            loads_from_memory();
+            (*self.record).store((self.taken & LOW_24).to_be(), Relaxed);
+            if count == 0 { -libc::EPROTO } else { count as i32 }
+        }
+    }
+
+    /// [`decode`](Self::decode), for the most common entries.
+    ///
+    /// # Safety
+    /// `entry` is in the ring, and is of this [`kind`](Self::kind_at).
+    #[inline(always)]
+    unsafe fn decode_quickly(&self, kind: u8, entry: *const Entry, to: &mut Cqe) -> bool {
+        if kind != SENT && kind != RECEIVED {
+            return false;
+        }
+        // SAFETY: an entry of either kind is ready.
+        let entry = unsafe { &*entry };
+        let source = u32::from_be(entry.source);
+        if kind == SENT {
+            [to.status, to.opcode] = SUCCESSES[source as usize >> 24];
+            return identify(self.tables[0].get_quickly(source & LOW_24), entry, to);
+        }
+        (to.status, to.opcode, to.len, to.flags) = (sys::IBV_WC_SUCCESS, sys::IBV_WC_RECV, u32::from_be(entry.len), 0);
+        identify(self.tables[1].get_quickly(source & LOW_24), entry, to)
+    }
+
+    /// Returns false for an entry of an unknown kind or queue pair.
+    #[inline(never)]
+    fn decode(&self, kind: u8, entry: &Entry, to: &mut Cqe) -> bool {
+        let (source, len) = (u32::from_be(entry.source), u32::from_be(entry.len));
+        let received = |opcode, flags, word| Cqe { opcode, flags, word, len, ..Cqe::default() };
+        let [.., vendor_error, syndrome] = entry.timestamp.to_ne_bytes();
+        *to = match kind {
+            SENT => Cqe { opcode: SUCCESSES[source as usize >> 24][1], ..Cqe::default() },
+            RECEIVED => received(sys::IBV_WC_RECV, 0, 0),
+            RECEIVED_WITH_IMMEDIATE => received(sys::IBV_WC_RECV, sys::IBV_WC_WITH_IMM, entry.word),
+            RECEIVED_WITH_INVALIDATE => received(sys::IBV_WC_RECV, sys::IBV_WC_WITH_INV, u32::from_be(entry.word)),
+            WRITTEN_WITH_IMMEDIATE => received(sys::IBV_WC_RECV_RDMA_WITH_IMM, sys::IBV_WC_WITH_IMM, entry.word),
+            SEND_FAILED | RECEIVE_FAILED => {
+                Cqe { status: status_of(syndrome), vendor_error: vendor_error.into(), ..Cqe::default() }
+            }
+            _ => return false,
+        };
+        identify(self.tables[usize::from(!matches!(kind, SENT | SEND_FAILED))].get(source & LOW_24), entry, to)
+    }
+}
+
+/// Names the request that `entry` reports, if its work queue's `ids` are known.
+#[inline(always)]
+fn identify(ids: Option<&Ids>, entry: &Entry, to: &mut Cqe) -> bool {
+    let Some(ids) = ids else { return false };
+    (to.id, to.qp_num) =
+        (ids.at(u16::from_be(entry.counter).into()).1.load(Relaxed), u32::from_be(entry.source) & LOW_24);
+    true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A ring of four entries in ordinary memory, to which queue pair 5 reports. Its `wr_id`s are 100 and up.
+    struct Ring {
+        memory: Vec<u64>,
+        records: Box<[AtomicU32; 2]>,
+        stride: usize,
+        written: usize,
+        cq: DirectCq,
+    }
+
+    impl Ring {
+        fn new(stride: usize) -> Self {
+            let (mut memory, records, ids) = (vec![0u64; stride / 2], Box::<[AtomicU32; 2]>::default(), Ids::new(8));
+            (0..8).for_each(|at| ids.at(at).1.store(100 + at as u64, Relaxed));
+            let (start, stride_bytes) = (memory.as_mut_ptr().cast(), stride as u32);
+            let layout = CqLayout { start, records: &*records, entries: 4, stride: stride_bytes, ..CqLayout::UNKNOWN };
+            // SAFETY: the ring and the records live as long as the queue, which is never armed.
+            let mut cq = unsafe { DirectCq::new(&layout) };
+            (0..2).for_each(|side| cq.reader.get_mut().add(side, 5, ids.clone()));
+            Self { memory, records, stride, written: 0, cq }
+        }
+
+        fn write(&mut self, kind: u8, qp_num: u8, counter: u8) {
+            let last_word = (self.written % 4 + 1) * self.stride / 8 - 1;
+            let owner = (self.written / 4 % 2) as u8;
+            self.memory[last_word] = u64::from_ne_bytes([0x0a, 0, 0, qp_num, 0, counter, 0, kind | owner]);
+            self.written += 1;
+        }
+
+        fn read(&mut self) -> Result<Vec<u64>, i32> {
+            let mut entries = [Cqe::default(); 8];
+            let count = self.cq.reader.get_mut().read(&mut entries, &mut [])?;
+            Ok(entries[..count].iter().map(|entry| entry.id).collect())
+        }
+    }
+
+    #[test]
+    fn entries_of_either_size_are_read_once_on_every_lap() {
+        for mut ring in [Ring::new(64), Ring::new(128)] {
+            for counter in 0..20 {
+                assert_eq!(ring.read(), Ok(vec![]));
+                ring.write([SENT, RECEIVED, RECEIVED | SOLICITED][counter as usize % 3], 5, counter);
+                assert_eq!(ring.read(), Ok(vec![100 + u64::from(counter % 8)]));
+            }
+        }
+    }
+
+    #[test]
+    fn the_published_count_wraps_at_24_bits() {
+        let mut ring = Ring::new(64);
+        ring.cq.reader.get_mut().taken = (1 << 24) - 4;
+        for (counter, published) in [(0, 0xff_fffd), (1, 0xff_fffe), (2, 0xff_ffff), (3, 0), (4, 1)] {
+            ring.write(SENT, 5, counter);
+            assert_eq!(ring.read(), Ok(vec![100 + u64::from(counter)]));
+            assert_eq!(u32::from_be(ring.records[0].load(Relaxed)), published);
+        }
+    }
+
+    #[test]
+    fn an_entry_that_this_path_cannot_have_caused_is_an_error_and_names_no_request() {
+        // One of another queue pair, one with the message inside it, a compressed one, and one for a resize.
+        for (kind, qp_num) in [(SENT, 6), (RECEIVED | 0x04, 5), (RECEIVED | 0x0c, 5), (0x50, 5)] {
+            let mut ring = Ring::new(64);
+            ring.write(SENT, 5, 0);
+            ring.write(kind, qp_num, 1);
+            assert_eq!([ring.read(), ring.read()], [Ok(vec![100]), Err(libc::EPROTO)]);
+        }
+    }
+}

@@ -1,0 +1,26 @@
+//! The direct path: posting and polling on mlx5 by writing and reading the card's rings, without the provider.
+//!
+//! rdma-core still creates, connects and destroys the queues, and `mlx5dv_init_obj` tells where their rings are. The
+//! checks and the ledger are those of the provider's path. The ledger also keeps the rings from overflowing: it admits
+//! no more requests than the queue's depth, and the provider sized each ring for that many of the largest entries.
+//!
+//! | File | Job |
+//! |---|---|
+//! | `send.rs`, `recv.rs` | write work queue entries, and ring the doorbell |
+//! | `cq.rs` | read completion entries, and arm the queue |
+//! | `ids.rs` | find the `wr_id` of a completion, since the card does not carry one |
+//! | `barrier.rs` | order this processor's accesses as the card sees them |
+//!
+//! Every number in a ring is big-endian. `docs/direct.md` has the argument.
+
+mod barrier;
+mod cq;
+mod ids;
+mod recv;
+mod send;
+
+pub(super) use barrier::IS_KNOWN as HAS_BARRIERS;
+pub(super) use cq::{CqLayout, DirectCq};
+pub(super) use ids::Ids;
+pub(super) use recv::DirectRq;
+pub(super) use send::{DirectSq, QpLayout};

@@ -1,0 +1,302 @@
+//! Writing the send queue's ring.
+//!
+//! The ring is made of blocks of 64 bytes. An entry takes whole blocks, and may wrap at the ring's end. It is a list of
+//! segments of 16 bytes:
+//!
+//! ```text
+//! control   the block counter and opcode, the queue pair's number and the count of segments, flags, the immediate
+//! remote    for all but a SEND: the address and the rkey
+//! atomic    for an atomic: what to swap in or add, and what to compare with
+//! data ...  the length, lkey and address of each local segment; or the length with its top bit set, and inline bytes
+//! ```
+
+use std::ptr::{NonNull, with_exposed_provenance};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::barrier::{Lane, flush_stores, stores_to_memory};
+use super::ids::Ids;
+use crate::request::{Header, SgList};
+use crate::sys::{self, ibv_sge};
+
+/// A segment of an entry, in the card's byte order.
+pub(super) type Segment = [u64; 2];
+type Block = [Lane; 4];
+
+/// The count of an entry's segments has six bits.
+const MOST_SEGMENTS: usize = 63;
+const INLINE: u32 = 1 << 31;
+
+/// Where the rings of a queue pair are: `struct mlx5dv_qp`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(in crate::datapath) struct QpLayout {
+    /// The doorbell records: how many receives have been posted, and how many blocks of the send queue.
+    pub(super) records: *mut [u32; 2],
+    /// The send queue's and the receive queue's.
+    pub(in crate::datapath) rings: [RingLayout; 2],
+    /// The doorbell register has two halves of this size, which is zero if it takes only doorbells.
+    register: *mut u8,
+    half: u32,
+    /// A mask of the optional members that are wanted, and those.
+    optional: [u64; 5],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub(in crate::datapath) struct RingLayout {
+    pub(super) start: *mut u8,
+    pub(in crate::datapath) entries: u32,
+    pub(super) stride: u32,
+}
+
+// SAFETY: the pointers are followed only by a queue's one poster.
+unsafe impl Send for QpLayout {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for QpLayout {}
+
+impl QpLayout {
+    pub(in crate::datapath) const UNKNOWN: Self = {
+        let ring = RingLayout { start: std::ptr::null_mut(), entries: 0, stride: 0 };
+        Self { records: std::ptr::null_mut(), rings: [ring; 2], register: ring.start, half: 0, optional: [0; 5] }
+    };
+
+    /// Whether the rings are as this path expects, and hold as many of the largest entries as `cap` allows.
+    pub(in crate::datapath) fn holds(&self, kind: u32, cap: &sys::ibv_qp_cap) -> bool {
+        let [send, recv] = self.rings;
+        let data = (cap.max_send_sge as usize).max(inline_segments(cap.max_inline_data));
+        let segments = (2 + data).max(if kind == sys::IBV_QPT_RC { 4 } else { 0 });
+        let fits =
+            |ring: RingLayout, needed| ring.entries.is_power_of_two() && (needed..=1 << 16).contains(&ring.entries);
+        segments <= MOST_SEGMENTS
+            && send.stride as usize == size_of::<Block>()
+            && fits(send, cap.max_send_wr.saturating_mul(blocks(segments) as u32))
+            && recv.stride as usize >= cap.max_recv_sge as usize * size_of::<Segment>()
+            && fits(recv, cap.max_recv_wr)
+    }
+}
+
+#[inline(always)]
+fn blocks(segments: usize) -> usize {
+    segments.div_ceil(4)
+}
+
+#[inline(always)]
+fn inline_segments(len: u32) -> usize {
+    (size_of::<u32>() + len as usize).div_ceil(size_of::<Segment>())
+}
+
+#[inline(always)]
+fn pair(high: u32, low: u32) -> u64 {
+    (u64::from(high) << 32 | u64::from(low)).to_be()
+}
+
+/// No segment is empty, which the card would read as 2 GiB, or that long, which it would take for inline data.
+#[inline(always)]
+pub(super) fn data_segment(sge: ibv_sge) -> Segment {
+    [pair(sge.length, sge.lkey), sge.addr.to_be()]
+}
+
+/// The card's code for an `IBV_WR_*` value, and how many segments come before the data.
+#[inline(always)]
+fn operation(opcode: u32) -> (u64, usize) {
+    match opcode {
+        sys::IBV_WR_SEND => (0x0a, 1),
+        sys::IBV_WR_SEND_WITH_IMM => (0x0b, 1),
+        sys::IBV_WR_SEND_WITH_INV => (0x01, 1),
+        sys::IBV_WR_RDMA_WRITE => (0x08, 2),
+        sys::IBV_WR_RDMA_WRITE_WITH_IMM => (0x09, 2),
+        sys::IBV_WR_RDMA_READ => (0x10, 2),
+        sys::IBV_WR_ATOMIC_CMP_AND_SWP => (0x11, 3),
+        sys::IBV_WR_ATOMIC_FETCH_AND_ADD => (0x12, 3),
+        _ => unreachable!("no request has another opcode"),
+    }
+}
+
+/// The second half of a control segment without its immediate, for each set of the three lowest `IBV_SEND_*` flags.
+const FLAGS: [u64; 8] = {
+    let (mut table, mut flags) = ([0; 8], 0);
+    while flags < 8 {
+        let fence = if flags & sys::IBV_SEND_FENCE != 0 { 0x80 } else { 0 };
+        let signalled = if flags & sys::IBV_SEND_SIGNALED != 0 { 0x08 } else { 0 };
+        let solicited = if flags & sys::IBV_SEND_SOLICITED != 0 { 0x02 } else { 0 };
+        table[flags as usize] = u64::to_be((fence | signalled | solicited) << 32);
+        flags += 1;
+    }
+    table
+};
+
+/// An entry in the ring, by its first block.
+#[derive(Clone, Copy)]
+pub(in crate::datapath) struct Entry {
+    start: *mut Block,
+    segments: usize,
+}
+
+/// The writer of one send queue. Whoever has it keeps the queue pair alive.
+pub(in crate::datapath) struct DirectSq {
+    ring: NonNull<Block>,
+    ids: Ids,
+    /// How many blocks have been written. The card counts them in 16 bits.
+    counter: u16,
+    /// The queue pair's number, where a control segment has it.
+    number: u64,
+    record: *mut u32,
+    /// The half of the doorbell register to write next, and what turns its address into the other's.
+    register: *mut u8,
+    toggle: usize,
+    /// The most blocks to write to the register, so that the card need not fetch them. mlx5 calls that BlueFlame.
+    most_copied: usize,
+}
+
+impl DirectSq {
+    /// For a queue pair that is new or has just been reset. Only one that `owns_register` copies entries there, since a
+    /// doorbell from another thread could fall into the middle of the copy.
+    pub(in crate::datapath) fn new(layout: &QpLayout, ids: Ids, qp_num: u32, owns_register: bool) -> Option<Self> {
+        Some(Self {
+            ring: NonNull::new(layout.rings[0].start.cast())?,
+            ids,
+            counter: 0,
+            number: u64::from(qp_num) << 8,
+            record: layout.records.cast::<u32>().wrapping_add(1),
+            register: layout.register,
+            toggle: layout.half as usize,
+            most_copied: if owns_register { layout.half as usize / size_of::<Block>() } else { 0 },
+        })
+    }
+
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn post(&mut self, id: u64, header: &Header, list: &SgList) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if list.len == 0 {
+                return self.post_empty(id, *header);
+            }
+            let entry = self.write(id, header, list);
+            self.ring_doorbell(entry, true);
+        }
+    }
+
+    /// Keeps the count of segments constant for any other request.
+    ///
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[cold]
+    #[inline(never)]
+    unsafe fn post_empty(&mut self, id: u64, header: Header) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let entry = self.write(id, &header, &SgList::EMPTY);
+            self.ring_doorbell(entry, true);
+        }
+    }
+
+    /// Writes an entry, which the card does not know of until the doorbell.
+    ///
+    /// # Safety
+    /// The ledger has admitted the request, which is within the capacities that the ring [holds](QpLayout::holds). What
+    /// it names stays alive until it has completed. The list has no empty segment, and is inline only with some bytes.
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn write(&mut self, id: u64, header: &Header, list: &SgList) -> Entry {
+        let (code, leading) = operation(header.opcode);
+        let is_inline = header.flags & sys::IBV_SEND_INLINE != 0;
+        let segments = leading + if is_inline { inline_segments(list.len) } else { list.count as usize };
+        let control = ((u64::from(self.counter) << 8 | code) << 32 | self.number | segments as u64).to_be();
+        let (index, id_place) = self.ids.at(self.counter.into());
+        id_place.store(id, Relaxed);
+        self.counter = self.counter.wrapping_add(blocks(segments) as u16);
+        // SAFETY: the caller's promise. The entry's blocks are free, and are in one piece unless they pass the end.
+        unsafe {
+            let entry = Entry { start: self.ring.as_ptr().add(index), segments };
+            if segments <= 4 || index + blocks(segments) <= self.ids.len() {
+                fill(entry.start.cast(), control, header, list);
+            } else {
+                self.fill_round_the_end(index, (control, segments), *header, *list);
+            }
+            entry
+        }
+    }
+
+    /// # Safety
+    /// As for [`write`](Self::write).
+    #[cold]
+    #[inline(never)]
+    unsafe fn fill_round_the_end(&self, index: usize, (control, segments): (u64, usize), header: Header, list: SgList) {
+        let mut whole = [Segment::default(); MOST_SEGMENTS];
+        let (ring, before_end) = (self.ring.as_ptr().cast::<Segment>(), (self.ids.len() - index) * 4);
+        // SAFETY: the caller's promise. No entry is longer than `whole`, or than the ring.
+        unsafe {
+            fill(whole.as_mut_ptr(), control, &header, &list);
+            ring.add(index * 4).copy_from_nonoverlapping(whole.as_ptr(), before_end);
+            ring.copy_from_nonoverlapping(whole.as_ptr().add(before_end), segments - before_end);
+        }
+    }
+
+    /// Tells the card of all the entries up to `last`, which may be `alone`.
+    ///
+    /// # Safety
+    /// `last` has just been written.
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn ring_doorbell(&mut self, last: Entry, alone: bool) {
+        let (register, blocks) = (self.register, blocks(last.segments));
+        // SAFETY: the record and the register live as long as the queue pair, and a half of the register has room for
+        // `most_copied` blocks. Others write a shared register only 8 bytes at a time, as Linux's own driver does.
+        unsafe {
+            stores_to_memory();
+            self.record.write_volatile(u32::from(self.counter).to_be());
+            flush_stores();
+            if alone && last.segments > 1 && blocks <= self.most_copied {
+                let (mut from, mut to) = (last.start, register.cast::<Lane>());
+                for left in (0..blocks).rev() {
+                    // In rising order, which `memcpy` does not promise.
+                    (0..4).for_each(|lane| to.add(lane).write_volatile(from.cast::<Lane>().add(lane).read()));
+                    (from, to) = (from.add(1), to.add(4));
+                    if left > 0 && from == self.ring.as_ptr().add(self.ids.len()) {
+                        from = self.ring.as_ptr();
+                    }
+                }
+            } else {
+                register.cast::<u64>().write_volatile(last.start.cast::<u64>().read());
+            }
+            flush_stores();
+        }
+        self.register = register.map_addr(|address| address ^ self.toggle);
+    }
+}
+
+/// Writes an entry whose control segment begins with `control`.
+///
+/// # Safety
+/// There is room for it at `to`, and the rest is as for [`DirectSq::write`].
+#[inline(always)]
+unsafe fn fill(to: *mut Segment, control: u64, header: &Header, list: &SgList) {
+    let Header { opcode, flags, word, remote, operands: [first, second], .. } = *header;
+    let immediate = match opcode {
+        sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM => u32::from_be(word),
+        sys::IBV_WR_SEND_WITH_INV => word,
+        _ => 0,
+    };
+    let (_, leading) = operation(opcode);
+    // SAFETY: the caller's promise.
+    unsafe {
+        to.write([control, FLAGS[flags as usize % FLAGS.len()] | pair(0, immediate)]);
+        if leading > 1 {
+            to.add(1).write([remote.addr.to_be(), pair(remote.rkey, 0)]);
+        }
+        if leading > 2 {
+            let swaps = opcode == sys::IBV_WR_ATOMIC_CMP_AND_SWP;
+            to.add(2).write(if swaps { [second.to_be(), first.to_be()] } else { [first.to_be(), 0] });
+        }
+        let (data, sges) = (to.add(leading), std::slice::from_raw_parts(list.sges, list.count as usize));
+        if flags & sys::IBV_SEND_INLINE == 0 {
+            return sges.iter().enumerate().for_each(|(at, &sge)| data.add(at).write(data_segment(sge)));
+        }
+        data.cast::<u32>().write((INLINE | list.len).to_be());
+        let mut bytes = data.cast::<u32>().add(1).cast::<u8>();
+        for sge in sges {
+            bytes.copy_from_nonoverlapping(with_exposed_provenance(sge.addr as usize), sge.length as usize);
+            bytes = bytes.add(sge.length as usize);
+        }
+    }
+}

@@ -1,0 +1,35 @@
+//! Running a test on the direct path, as `scripts/test --direct` does.
+
+use std::sync::Once;
+
+use rdma_verbs::{Context, CqBuilder};
+
+/// The status of a test that needs something which the direct path refuses.
+const NOT_SERVED: i32 = 77;
+
+/// Whether this run is of the direct path. If it is, a test that meets a refusal of that path ends at once.
+pub fn direct() -> bool {
+    static HOOK: Once = Once::new();
+    let direct = std::env::var_os("RDMA_VERBS_DIRECT").is_some();
+    HOOK.call_once(|| {
+        let usual = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            if direct && panic.to_string().contains("the direct path does not serve") {
+                std::process::exit(NOT_SERVED);
+            }
+            usual(panic);
+        }));
+    });
+    direct
+}
+
+pub trait OnPath {
+    /// [`Context::cq`], on the path that this run is of.
+    fn test_cq(&self, depth: u32) -> CqBuilder;
+}
+
+impl OnPath for Context {
+    fn test_cq(&self, depth: u32) -> CqBuilder {
+        if direct() { self.cq(depth).direct() } else { self.cq(depth) }
+    }
+}
