@@ -5,8 +5,9 @@ use std::time::Duration;
 use rdma_verbs::{Access, Completion, ErrorKind, MwType, Op, Request, Status, Subject, sys};
 
 use crate::assert_error;
-use crate::card::{BadPost, Card, drain, watched_buf};
+use crate::card::{BadPost, Card, drain};
 use crate::support::pair::{buf, bytes, fails};
+use crate::support::watched::watched_buf;
 
 fn outcomes(all: Vec<Completion>) -> Vec<(u64, Status, usize)> {
     all.into_iter().map(|done| (done.token(), done.code(), done.into_bufs().count())).collect()
@@ -64,10 +65,10 @@ fn a_failure_without_bad_wr_keeps_the_buffer_until_the_device_reports_it() {
         card.state().bad_post = Some(BadPost { after: 0, code: libc::EINVAL, sets_bad_wr: false });
         if op == Op::Send { qp.send(buf, 7) } else { qp.recv(buf, 7) }.unwrap();
         assert_error(qp.send(b"x", 0), ErrorKind::QpFailed, &["ibv_post_", "card0"]);
-        assert!(drain(&mut cq).is_empty() && drain(&mut cq).is_empty() && !freed.get());
+        assert!(drain(&mut cq).is_empty() && drain(&mut cq).is_empty() && !freed());
         card.play(&cq, [card.posted().flushed()]);
         assert_eq!(outcomes(drain(&mut cq)), [(7, Status::FLUSHED, 1)]);
-        assert!(freed.get());
+        assert!(freed());
     }
 }
 
@@ -77,7 +78,7 @@ fn memory_that_cannot_be_deregistered_is_leaked() {
     let (buf, freed) = watched_buf(&card.pd());
     card.refuse_always("dereg_mr", libc::EBUSY);
     drop(buf);
-    assert!(!freed.get());
+    assert!(!freed());
     let memory = card.context.alloc_device_memory(4).unwrap();
     drop((card.pd().register_device_memory(&memory, Access::empty()).unwrap(), memory));
     card.assert_leaked(&["dm", "mr", "mr", "pd", "pd"]);
@@ -123,7 +124,7 @@ fn after_a_poll_error_buffers_come_back_once_the_queue_pair_is_gone() {
     // The provider is not asked again, since its entries may name slots that are gone by then.
     card.play(&cq, [card.posted().filled(b"late")]);
     assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);
-    assert!(!freed.get());
+    assert!(!freed());
     drop(qp);
     assert_eq!(outcomes(cq.poll().unwrap().collect()), [(7, Status::FLUSHED, 1)]);
     assert_error(cq.poll(), ErrorKind::DeviceFailed, &["card0"]);

@@ -1,42 +1,17 @@
 //! Queue pairs that end on a card which is removed, has died, or fails a command.
 
-use std::ptr::NonNull;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use rdma_verbs::*;
 
 use crate::support::pair::*;
 use crate::support::path::OnPath;
+use crate::support::watched::watched_buf;
 use crate::support::{devices, model};
 
 /// A connected queue pair on `mlx5_0`, and its peer on the next card.
 fn across() -> [Node; 2] {
     crate::across(&devices()[0], |qp| qp)
-}
-
-/// Memory that says when it is freed.
-struct Watched(Vec<u8>, Arc<AtomicBool>);
-
-// SAFETY: the bytes are the vector's.
-unsafe impl Memory for Watched {
-    fn bytes(&mut self) -> NonNull<[u8]> {
-        self.0.bytes()
-    }
-}
-
-impl Drop for Watched {
-    fn drop(&mut self) {
-        self.1.store(true, Ordering::SeqCst);
-    }
-}
-
-/// A buffer of 500 bytes, and what tells whether its memory has been freed.
-fn watched_buf(pd: &Pd) -> (Buf, impl Fn() -> bool + use<>) {
-    let freed = Arc::<AtomicBool>::default();
-    let buf = pd.register(Watched(vec![0; 500], freed.clone())).unwrap().into_buf().unwrap();
-    (buf, move || freed.load(Ordering::SeqCst))
 }
 
 fn descriptors() -> usize {

@@ -36,13 +36,8 @@ fn ports_with_mtus_of_4096_and_1024_both_use_1024() {
     model::alone(|| {
         for device in devices() {
             model::order(&format!("set {} mtu 1024", device.name));
-            let [mut a, mut b] = across(&device, |qp| qp);
-            assert_eq!([&a, &b].map(|end| end.pd.context().port(1).unwrap().mtu), [Mtu::B1024, Mtu::B4096]);
-            assert_eq!([&a, &b].map(|end| end.qp.query().unwrap().mtu), [Mtu::B1024; 2]);
-            let data = pattern(1 << 20, 1);
-            a.qp.recv(a.buf(&vec![0; data.len()]), 0).unwrap();
-            b.qp.send(b.buf(&data), 0).unwrap();
-            assert!(bytes(&a.done()) == data);
+            let [mut narrow, mut wide] = across(&device, |qp| qp);
+            assert_both_use_the_lower_mtu(&mut wide, &mut narrow);
         }
     });
 }

@@ -1,6 +1,7 @@
 //! Each fault is caused in the lab's guest, and where the doctor's remedy can run there, it is run.
 
 use super::*;
+use crate::support::guest::Change;
 
 const DOCTOR: &str = "$RVERBS doctor --device rxe0";
 /// The checkout may be closed to other users, so this one starts the program from a descriptor.
@@ -56,7 +57,7 @@ in_the_lab! {
     }
 
     fn a_closed_or_missing_device_node_is_found_and_mended() {
-        let _modes = Lab::change("chmod 666 /dev/infiniband/*; chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/*");
+        let _modes = Change::new("chmod 666 /dev/infiniband/*; chmod 600 /dev/infiniband/uverbs*", "chmod 666 /dev/infiniband/*");
         let mend = remedy(AS_NOBODY, "no permission on /dev/infiniband/uverbs");
         assert_healthy(&format!("{mend}; {AS_NOBODY}"));
 
@@ -67,7 +68,7 @@ in_the_lab! {
     }
 
     fn a_low_locked_memory_limit_is_found_and_mended() {
-        let _modes = Lab::change("chmod 666 /dev/infiniband/*", ":");
+        let _modes = Change::new("chmod 666 /dev/infiniband/*", ":");
         for (limit, expected) in [("ulimit -S -l 64", "ulimit -l unlimited"), ("ulimit -l 64", "prlimit --memlock=unlimited --pid $$")] {
             let mend = remedy(&format!("{limit}; {AS_NOBODY}"), "locked-memory limit too low: only 64 KiB");
             assert_eq!(mend, expected);
@@ -77,7 +78,7 @@ in_the_lab! {
 
     fn a_port_that_is_down_and_has_no_address_is_found_and_mended() {
         for kind in support::devices().iter().map(|device| device.name.trim_end_matches('0')) {
-            let _device = Lab::change(
+            let _device = Change::new(
                 &format!("ip link add sick type dummy; rdma link add sick0 type {kind} netdev sick"),
                 "rdma link delete sick0; ip link delete sick",
             );
@@ -89,7 +90,7 @@ in_the_lab! {
     }
 
     fn no_device_and_no_kernel_support_are_found() {
-        let _devices = Lab::change(
+        let _devices = Change::new(
             "rdma link delete rxe0; [ ! -d /sys/module/siw ] || rdma link delete siw0",
             "for module in ib_uverbs rdma_ucm rdma_rxe siw; do
                 [ -d /sys/module/$module ] || [ ! -e /run/lab/modules/$module.ko ] || insmod /run/lab/modules/$module.ko

@@ -6,6 +6,7 @@ use std::thread;
 
 use super::peer::{frame, read_frame, tcp_side};
 use super::*;
+use crate::support::guest::{cable, introduce_cable_ends, sh};
 
 /// Runs a `--tcp` client through a relay that changes the control messages.
 fn run_tampered(server: &Server, words: &str, change: fn(&mut Value)) -> Finished {
@@ -86,19 +87,11 @@ fn lost_datagrams_are_counted() {
     if !support::in_lab() {
         return;
     }
-    let _link = Lab::change(
-        "ip link add rv_a type veth peer name rv_b
-        ip addr add 203.0.113.1/24 dev rv_a; ip addr add 203.0.113.2/24 dev rv_b
-        for end in rv_a rv_b; do
-            ip link set $end up; echo 1 > /proc/sys/net/ipv4/conf/$end/accept_local
-            rdma link add $end type rxe netdev $end
-        done
-        ip neigh add 203.0.113.2 dev rv_a lladdr $(cat /sys/class/net/rv_b/address)
-        tc qdisc add dev rv_a root netem loss 10%",
-        "rdma link delete rv_a; rdma link delete rv_b; ip link delete rv_a",
-    );
+    let _cable = cable(&[]);
+    introduce_cable_ends();
+    sh("tc qdisc add dev cable_a root netem loss 10%");
     let server = Server::start([127, 0, 0, 1].into(), "");
-    let flags = "--tcp --device rv_a --remote-device rv_b --transport ud --op send --sleep";
+    let flags = "--tcp --device rxe_a --remote-device rxe_b --transport ud --op send --sleep";
     let row = &server.results(&format!("bw {flags} --depth 32 --iters 500 --verify"))[0];
     let (arrived, lost) = (number(&row["transfers"]), number(&row["lost"]));
     assert!(arrived + lost == 500.0 && (10.0..150.0).contains(&lost), "{row}");

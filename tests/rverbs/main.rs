@@ -120,25 +120,6 @@ impl Server {
     }
 }
 
-/// A change to the lab's guest, which is undone when dropped.
-struct Lab(&'static str);
-
-impl Lab {
-    fn change(script: &str, undo: &'static str) -> Self {
-        assert!(support::in_lab());
-        let change = Self(undo);
-        shell(script).success();
-        change
-    }
-}
-
-impl Drop for Lab {
-    fn drop(&mut self) {
-        let undone = shell(self.0);
-        assert!(undone.status.success() || std::thread::panicking(), "{undone:?}");
-    }
-}
-
 /// Runs a script, in which `$RVERBS` is the program.
 fn shell(script: &str) -> Finished {
     support::run(Command::new("sh").args(["-ec", script]).env("RVERBS", rverbs("").get_program()), PATIENCE)

@@ -6,28 +6,15 @@ use serde_json::json;
 use super::peer::{Peer, frame, setup};
 use super::support::pair::eventually;
 use super::*;
-
-/// `rxe_a` has MTU 4096 and one network. `rxe_b` has MTU 1024, and another network before that one.
-const LAY: &str = "
-    ip link add cable_a mtu 9000 type veth peer name cable_b mtu 1500
-    ip addr add 203.0.113.1/24 dev cable_a
-    ip addr add 198.18.0.2/24 dev cable_b
-    ip addr add 203.0.113.2/24 dev cable_b
-    for end in a b; do
-        echo 1 > /proc/sys/net/ipv4/conf/cable_$end/accept_local
-        ip link set cable_$end up
-        rdma link add rxe_$end type rxe netdev cable_$end
-    done
-    ip neigh replace 203.0.113.2 dev cable_a lladdr $(cat /sys/class/net/cable_b/address)
-    ip neigh replace 203.0.113.1 dev cable_b lladdr $(cat /sys/class/net/cable_a/address)";
-const REMOVE: &str = "rdma link delete rxe_a; rdma link delete rxe_b; ip link delete cable_a";
+use crate::support::guest::{Change, cable, introduce_cable_ends, sh};
 
 #[test]
 fn ends_with_different_mtus_and_networks_find_what_they_share() {
     if !support::in_lab() {
         return;
     }
-    let _cable = Lab::change(LAY, REMOVE);
+    let _cable = cable(&["198.18.0.2"]);
+    introduce_cable_ends();
     let mut server = Server::start([0; 4].into(), "");
     let measure = |server: &Server, flags: &str| {
         let words = format!("bw --op send -s 64k -n 4 --depth 2 --sleep --verify --warmup 0 --json -d rxe_a {flags}");
@@ -41,7 +28,7 @@ fn ends_with_different_mtus_and_networks_find_what_they_share() {
 
     // The control connection says nothing of the fabric, and nothing gets through to the first network.
     server.address.set_ip([127, 0, 0, 1].into());
-    let _closed = Lab::change("ip route del table local 198.18.0.2", ":");
+    let _closed = Change::new("ip route del table local 198.18.0.2", ":");
     measure(&server, "--tcp --remote-device rxe_b");
     assert_the_server_keeps_its_gid(&server);
 }
@@ -54,9 +41,9 @@ fn assert_the_server_keeps_its_gid(server: &Server) {
     let (before, mut peer) = (index(), Peer::tcp(server));
     let hello = json!({ "device": "rxe_b", "like": [near, GidType::ROCE_V2.as_raw()], "inline": 0 });
     assert!(peer.ask(&json!({ "hello": hello }))["welcome"].is_object());
-    shell("ip -4 addr flush dev cable_b").success();
+    sh("ip -4 addr flush dev cable_b");
     eventually("the GID has gone", || index().is_none());
-    shell("for at in 203.0.113.2 198.18.0.2; do ip addr add $at/24 dev cable_b; done").success();
+    sh("for at in 203.0.113.2 198.18.0.2; do ip addr add $at/24 dev cable_b; done");
     eventually("the GID has moved", || index().is_some_and(|index| Some(index) != before));
 
     let mut by_hand = setup(json!({}));

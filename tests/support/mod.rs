@@ -3,10 +3,12 @@
 #![allow(dead_code, unused_imports, reason = "each test binary uses its own part")]
 
 mod child;
+pub mod guest;
 pub mod model;
 pub mod pair;
 pub mod path;
 pub mod resources;
+pub mod watched;
 
 use std::env;
 use std::ffi::CStr;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rdma_verbs::{
     Access, Attached, Buf, CmId, Completion, Connected, Context, Cq, DeviceEvent, DeviceEventKind, DeviceEvents, Error,
-    ErrorKind, Features, Fields, Pd, Qp, QpBuilder, QpControl, Refused, Reliable, Shared, Transport,
+    ErrorKind, Features, Fields, Mtu, Pd, Qp, QpBuilder, QpControl, Refused, Reliable, Shared, Transport,
 };
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -158,6 +158,17 @@ pub fn node<T: Transport>(context: &Context, settings: impl FnOnce(QpBuilder) ->
 pub fn by_hand<T: Connected>(a: &QpControl<T>, b: &QpControl<T>) {
     a.connect(&b.endpoint().unwrap()).unwrap();
     b.connect(&a.endpoint().unwrap()).unwrap();
+}
+
+/// Checks two connected queue pairs, one on a port with MTU 4096 and one on a port with MTU 1024.
+#[track_caller]
+pub fn assert_both_use_the_lower_mtu(wide: &mut Node, narrow: &mut Node) {
+    assert_eq!([&wide, &narrow].map(|end| end.pd.context().port(1).unwrap().mtu), [Mtu::B4096, Mtu::B1024]);
+    assert_eq!([&wide, &narrow].map(|end| end.qp.query().unwrap().mtu), [Mtu::B1024; 2]);
+    let data = pattern(1 << 20, 1);
+    narrow.qp.recv(narrow.buf(&vec![0; data.len()]), 0).unwrap();
+    wide.qp.send(wide.buf(&data), 0).unwrap();
+    assert!(bytes(&narrow.done()) == data);
 }
 
 impl TestDevice {

@@ -4,8 +4,9 @@ use std::net::{IpAddr, SocketAddr};
 
 use rdma_verbs::*;
 
-use crate::setup::{Change, on_a_cable, sh};
+use crate::setup::on_a_cable;
 use crate::support::fresh_port;
+use crate::support::guest::{Change, introduce_cable_ends, sh};
 use crate::support::pair::*;
 
 fn ip(text: &str) -> IpAddr {
@@ -23,13 +24,12 @@ fn assert_carries<I>(from: &mut End<Reliable, I>, to: &mut End<Reliable, I>, len
 
 /// Has this machine reach each end of the cable from the other, and not within one device.
 fn across_the_cable() -> Change {
+    introduce_cable_ends();
     Change::new(
         "ip rule add pref 100 lookup local; ip rule del pref 0
         ip route add 203.0.113.2 dev cable_a src 203.0.113.1 table 9
         ip route add 203.0.113.1 dev cable_b src 203.0.113.2 table 9
-        ip rule add pref 10 iif lo lookup 9
-        ip neigh replace 203.0.113.2 dev cable_a lladdr $(cat /sys/class/net/cable_b/address)
-        ip neigh replace 203.0.113.1 dev cable_b lladdr $(cat /sys/class/net/cable_a/address)",
+        ip rule add pref 10 iif lo lookup 9",
         "ip rule add pref 0 lookup local; ip rule del pref 10; ip rule del pref 100",
     )
 }

@@ -4,7 +4,8 @@ use std::fs;
 
 use rdma_verbs::*;
 
-use crate::setup::{Change, apart};
+use crate::setup::apart;
+use crate::support::guest::Change;
 use crate::support::pair::*;
 use crate::support::path::OnPath;
 use crate::support::{TestDevice, named_devices};

@@ -6,7 +6,7 @@ use rdma_verbs::*;
 use rustix::fs::{MemfdFlags, ftruncate, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 
-use crate::setup::Change;
+use crate::support::guest::Change;
 use crate::support::pair::*;
 use crate::support::{devices, in_lab, on_model};
 

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use rdma_verbs::*;
 
-use crate::setup::{Change, on_a_cable, sh};
+use crate::setup::on_a_cable;
+use crate::support::guest::{Change, sh};
 use crate::support::pair::*;
 use crate::support::resources::assert_restored;
 use crate::support::{TestDevice, devices, fresh_port, in_lab};
@@ -53,13 +54,8 @@ fn a_link_that_goes_down_and_up_raises_port_events() {
 #[test]
 fn ports_with_mtus_of_4096_and_1024_both_use_1024() {
     on_a_cable(|| {
-        let [mut a, mut b] = cable_ends(|qp| qp);
-        assert_eq!([&a, &b].map(|end| end.pd.context().port(1).unwrap().mtu), [Mtu::B4096, Mtu::B1024]);
-        assert_eq!([&a, &b].map(|end| end.qp.query().unwrap().mtu), [Mtu::B1024; 2]);
-        let data = pattern(1 << 20, 1);
-        b.qp.recv(b.buf(&vec![0; data.len()]), 0).unwrap();
-        a.qp.send(a.buf(&data), 0).unwrap();
-        assert!(bytes(&b.done()) == data);
+        let [mut wide, mut narrow] = cable_ends(|qp| qp);
+        assert_both_use_the_lower_mtu(&mut wide, &mut narrow);
     });
 }
 

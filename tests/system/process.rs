@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use rdma_verbs::*;
 use rustix::process::{Resource, Rlimit, setrlimit};
 
-use crate::setup::{Change, apart, child, child_argument};
+use crate::setup::{apart, child, child_argument};
+use crate::support::guest::Change;
 use crate::support::pair::*;
 use crate::support::{Child, devices, model, on_model};
 

@@ -6,6 +6,7 @@ use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
+use crate::support::watched::Watched;
 
 /// Expects the receives with the tokens `0..count` to come back unused, and nothing after them.
 #[track_caller]
@@ -301,7 +302,7 @@ fn a_peer_cannot_write_a_frozen_region_or_read_a_thawed_one() {
 fn a_cancelled_receive_keeps_its_memory_until_the_device_is_done() {
     for device in devices() {
         let (mut client, mut server) = device.pair();
-        let (memory, freed) = crate::memory::Watched::new(8);
+        let (memory, freed) = Watched::new(8);
         server.qp.recv(server.pd.register(memory).unwrap().into_buf().unwrap(), 0).unwrap();
         drop((server.cq, server.pd));
         client.qp.send(b"late", 0).unwrap();
@@ -316,7 +317,7 @@ fn a_cancelled_receive_keeps_its_memory_until_the_device_is_done() {
 fn a_forgotten_queue_pair_never_frees_its_receives() {
     for device in devices() {
         let mut end = node(&device.open(), |qp| qp);
-        let (memory, freed) = crate::memory::Watched::new(8);
+        let (memory, freed) = Watched::new(8);
         end.qp.recv(end.pd.register(memory).unwrap().into_buf().unwrap(), 0).unwrap();
         std::mem::forget(end.qp);
         assert!(end.cq.poll().unwrap().is_empty());

@@ -1,34 +1,12 @@
 //! Regions and buffers: their edges, their owners and their lifetimes.
 
-use std::ptr::NonNull;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rdma_verbs::*;
 
 use crate::support::devices;
 use crate::support::pair::*;
-
-/// Memory of the user's own type, which tells when it has been freed.
-pub struct Watched {
-    bytes: Vec<u8>,
-    _alive: Arc<()>,
-}
-
-impl Watched {
-    pub fn new(len: usize) -> (Self, impl Fn() -> bool + use<>) {
-        let alive = Arc::new(());
-        let weak = Arc::downgrade(&alive);
-        (Self { bytes: pattern(len, 0), _alive: alive }, move || weak.strong_count() == 0)
-    }
-}
-
-// SAFETY: the bytes are those of a private `Vec`, which nothing else uses.
-unsafe impl Memory for Watched {
-    fn bytes(&mut self) -> NonNull<[u8]> {
-        NonNull::from(&mut self.bytes[..])
-    }
-}
+use crate::support::watched::Watched;
 
 #[test]
 fn the_users_own_memory_is_received_into_and_handed_back_in_place() {

@@ -14,11 +14,10 @@ mod tables;
 use std::collections::{HashMap, VecDeque};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::ptr::{NonNull, null_mut};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard};
 
 pub use exported::OLD_KERNEL;
-use rdma_verbs::{Buf, Completion, Context, Cq, Fields, Memory, Ownership, Pd, Qp, sys};
+use rdma_verbs::{Completion, Context, Cq, Fields, Ownership, Pd, Qp, sys};
 
 pub const MELLANOX: u32 = 0x02c9;
 /// Stands in a context's `cmd_fd`, to tell it from a real one.
@@ -342,32 +341,4 @@ pub fn drain<F: Fields>(cq: &mut Cq<F>) -> Vec<Completion<F>> {
         }
         all.extend(batch);
     }
-}
-
-/// Tells whether a buffer's memory has been freed.
-pub struct Freed(Arc<AtomicBool>);
-
-impl Freed {
-    pub fn get(&self) -> bool {
-        self.0.load(Ordering::SeqCst)
-    }
-}
-
-struct Watched(Vec<u8>, Arc<AtomicBool>);
-
-unsafe impl Memory for Watched {
-    fn bytes(&mut self) -> NonNull<[u8]> {
-        self.0.bytes()
-    }
-}
-
-impl Drop for Watched {
-    fn drop(&mut self) {
-        self.1.store(true, Ordering::SeqCst);
-    }
-}
-
-pub fn watched_buf(pd: &Pd) -> (Buf, Freed) {
-    let freed = Arc::<AtomicBool>::default();
-    (pd.register(Watched(vec![0; 64], freed.clone())).unwrap().into_buf().unwrap(), Freed(freed))
 }
