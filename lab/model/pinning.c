@@ -1,5 +1,6 @@
 // The checks that the kernel makes when it pins pages. The model pins none.
 #include <linux/capability.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -38,16 +39,35 @@ uint64_t pages_of(uint64_t start, uint64_t length) {
     return howmany(start + length, getpagesize()) - start / getpagesize();
 }
 
+// Advances `start` over the mappings with the wanted rights that follow one another, until it reaches `end`. Returns
+// false if Linux is older than 6.11 and so has no PROCMAP_QUERY. Its structure is declared here for older headers.
+static bool query_mappings(FILE *maps, uint64_t *start, uint64_t end, bool writable) {
+    enum { READABLE = 1, WRITABLE = 2 };
+    while (*start < end) {
+        struct {
+            uint64_t size, rights, address, low, high, unused[8];
+        } query = {sizeof query, READABLE | (writable ? WRITABLE : 0), *start};
+        if (ioctl(fileno(maps), _IOWR('f', 17, query), &query) < 0) return errno == ENOENT;
+        *start = query.high;
+    }
+    return true;
+}
+
+// The same from the text of all mappings, which takes milliseconds when a program has thousands.
+static void read_mappings(FILE *maps, uint64_t *start, uint64_t end, bool writable) {
+    char rights[5];
+    for (uint64_t low, high; *start < end && fscanf(maps, "%lx-%lx %4s%*[^\n]", &low, &high, rights) == 3;) {
+        if (high <= *start) continue;
+        if (low > *start || rights[0] != 'r' || (writable && rights[1] != 'w')) break;
+        *start = high;
+    }
+}
+
 bool pages_are_mapped(pid_t pid, uint64_t start, uint64_t length, bool writable) {
     uint64_t end = start + length;
-    char rights[5];
     FILE *maps = open_in_proc(pid, "maps");
     if (!maps) return false;
-    for (uint64_t low, high; start < end && fscanf(maps, "%lx-%lx %4s%*[^\n]", &low, &high, rights) == 3;) {
-        if (high <= start) continue;
-        if (low > start || rights[0] != 'r' || (writable && rights[1] != 'w')) break;
-        start = high;
-    }
+    if (!query_mappings(maps, &start, end, writable)) read_mappings(maps, &start, end, writable);
     fclose(maps);
     return start >= end;
 }
