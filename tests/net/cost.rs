@@ -183,24 +183,24 @@ fn memory_kib() -> [u64; 2] {
 
 #[test]
 fn one_thread_serves_1000_connections() {
-    const COUNT: usize = 1000;
+    let count = crate::support::crowd(1000);
     for device in devices() {
         let options = options().peer_timeout(None).linger(Duration::ZERO);
         let (listener, poller) = (listen(&device, &options), Poller::new(true));
         let before = memory_kib();
         let serve = || {
-            poller.add(&listener, COUNT);
+            poller.add(&listener, count);
             let (mut servers, mut answered) = (Vec::<Connection>::new(), 0);
             loop {
                 for key in poller.wait() {
-                    while let Some(server) = (key == COUNT).then(|| now(listener.try_accept())).flatten() {
+                    while let Some(server) = (key == count).then(|| now(listener.try_accept())).flatten() {
                         poller.add(&server, servers.len());
                         servers.push(server);
                     }
                     while let Some(Some(message)) = servers.get(key).and_then(|server| now(server.try_recv())) {
                         servers[key].try_send(&message).unwrap();
                         answered += 1;
-                        if answered == COUNT {
+                        if answered == count {
                             // The clients may be leaving already.
                             return servers;
                         }
@@ -212,7 +212,7 @@ fn one_thread_serves_1000_connections() {
             // The clients are small, to spare the test's time.
             let small = options.clone().window(4096);
             let connect = |_| Connection::connect_with(listener.local_addr(), &small).unwrap();
-            let clients: Vec<_> = (0..COUNT).map(connect).collect();
+            let clients: Vec<_> = (0..count).map(connect).collect();
             for (n, client) in clients.iter().enumerate() {
                 client.set_recv_timeout(PATIENCE);
                 client.send(&n.to_be_bytes()).unwrap();
@@ -220,7 +220,7 @@ fn one_thread_serves_1000_connections() {
             clients.iter().enumerate().for_each(|(n, client)| expect(client, &n.to_be_bytes()));
         };
         let ((), _servers) = both(visit, serve);
-        let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / COUNT as u64);
+        let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / count as u64);
         println!("{}: {each:?} KiB resident and registered for each", device.name);
         assert!(each[0].max(each[1]) <= 256, "{each:?}");
     }

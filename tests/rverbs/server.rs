@@ -129,7 +129,7 @@ fn a_thousand_clients_leak_nothing() {
         (holdings(&mut server), status_kib_of(server.process.id(), "RssAnon"))
     };
     let (before, memory_before) = visit(0..100);
-    let (after, memory_after) = visit(100..1100);
+    let (after, memory_after) = visit(100..100 + support::crowd(1000));
     assert_eq!(after, before);
     // The allocator keeps some memory for each thread that has run beside another.
     assert!(memory_after < memory_before + 2048, "{memory_before} KiB grew to {memory_after}");

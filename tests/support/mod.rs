@@ -112,6 +112,12 @@ pub fn on_model() -> bool {
     env::var_os("RDMA_VERBS_MODEL").is_some()
 }
 
+/// How many peers a test of `full` peers has. The emulated guest needs minutes for a thousand, so it gets a tenth,
+/// unless `RDMA_VERBS_FULL_SIZE` is set, as it is in `scripts/soak`.
+pub fn crowd(full: usize) -> usize {
+    if in_lab() && env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
+}
+
 /// A number from the environment.
 pub fn setting(name: &str) -> Option<u64> {
     env::var(name).ok().map(|text| text.parse().unwrap_or_else(|_| panic!("{name} must be a whole number")))
