@@ -6,32 +6,54 @@
 
 #![forbid(unsafe_code)]
 
+#[path = "engine/arena.rs"]
 mod arena;
+#[path = "protocol/buffered.rs"]
 mod aside;
+#[path = "engine/blocking.rs"]
 mod blocking;
+#[path = "engine/close.rs"]
 pub(crate) mod close;
 mod connection;
 mod engine;
+#[path = "protocol/flow.rs"]
 mod flow;
+#[path = "engine/handshake.rs"]
 pub(crate) mod handshake;
+#[path = "protocol/receiver.rs"]
 mod inbox;
+#[path = "protocol/invitations.rs"]
 mod invitations;
+#[path = "engine/linger.rs"]
 mod linger;
+#[path = "engine/socket.rs"]
 pub(crate) mod link;
 mod listener;
+#[path = "protocol/message.rs"]
 mod message;
 mod options;
+#[path = "protocol/targets.rs"]
 mod places;
+#[path = "protocol/payload.rs"]
 mod plain;
+#[path = "engine/numbered.rs"]
 mod queue;
+#[path = "engine/messages.rs"]
 pub(crate) mod receive;
+#[path = "engine/one_sided.rs"]
 pub(crate) mod remote;
+#[path = "protocol/sender.rs"]
 pub(crate) mod send;
+#[path = "protocol/zero_copy.rs"]
 pub(crate) mod send_from;
+#[path = "engine/descriptors.rs"]
 pub(crate) mod signals;
+#[path = "protocol/sizes.rs"]
 mod sizes;
 mod stream;
+#[path = "engine/waiters.rs"]
 pub(crate) mod waiters;
+#[path = "protocol/wire.rs"]
 mod wire;
 
 pub use connection::Connection;

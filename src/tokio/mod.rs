@@ -34,6 +34,7 @@ mod cq;
 mod driver;
 mod events;
 mod listener;
+#[path = "mailbox.rs"]
 mod sorted;
 mod stream;
 mod timer;

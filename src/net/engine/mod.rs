@@ -1,8 +1,11 @@
 //! One connection's queues and state, and how completions, events and time move them on. Nothing here waits for
 //! the peer.
 
+#[path = "failure.rs"]
 mod fault;
+#[path = "liveness.rs"]
 mod life;
+#[path = "device_qp.rs"]
 mod resources;
 
 use std::net::{Ipv4Addr, SocketAddr};
