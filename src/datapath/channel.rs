@@ -53,7 +53,6 @@ impl Context {
     }
 
     /// A channel that has only the kernel's descriptor, and calls `waker` for the events that the crate makes.
-    #[allow(dead_code)]
     pub(crate) fn create_channel_with(&self, waker: Waker) -> Result<CompletionChannel> {
         CompletionChannel::new(self.create_channel_handle()?, Some(waker))
     }

@@ -7,24 +7,21 @@ use std::ops::{Range, RangeBounds};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use super::close::{Close, Flush, Shutdown};
-use super::handshake::{Dial, Open, REDIALS, needs_redial, unknown_name};
-use super::link::{Link, Side};
-use super::message::Message;
+use super::engine::{
+    Atomic, Close, Dial, Flush, Open, OwnedSocket, Read, ReadInto, Recv, RecvInto, Send, SendFrom, Shutdown, Side,
+    TrySend, Write, WriteFrom, prepare_recv,
+};
 use super::options::ConnectionOptions;
-use super::receive::{Recv, RecvInto, prepare_recv};
-use super::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use super::send::{Send, SendVectored};
-use super::send_from::SendFrom;
-use super::stream::Stream;
-use crate::cm::CmId;
+use super::protocol::Message;
+use crate::cm::{CmId, Redials, first_that_works};
 use crate::error::Result;
 use crate::memory::{Pd, RemoteSlice, Shared};
 use crate::request::Attachable;
+use crate::util::within;
 #[cfg(doc)]
-use crate::{Access, ErrorKind::*, Features, Frozen, Listener};
+use crate::{device::Features, error::ErrorKind::*, memory::Access, memory::Frozen};
 
-/// A reliable connection for messages and one-sided operations, the same on InfiniBand, RoCE and iWARP.
+/// A reliable connection for messages and one-sided operations. It works the same on InfiniBand, RoCE and iWARP.
 ///
 /// ```no_run
 /// # fn main() -> rdma_verbs::Result<()> {
@@ -34,70 +31,78 @@ use crate::{Access, ErrorKind::*, Features, Frozen, Listener};
 /// # Ok(()) }
 /// ```
 ///
-/// Every call takes `&self`, so threads can share it. No thread serves it: the connection moves on inside calls.
+/// Every method takes `&self`, so threads can share a connection. It has no background thread: it makes progress
+/// inside your calls.
 ///
-/// **Dropping** it is like [`close`](Self::close), for at most [`ConnectionOptions::linger`]. If the peer's machine does
-/// not answer within 200 ms, the drop returns and a thread of the crate's does the waiting. Until that ends, the peer
-/// keeps its access to the regions. To be sure of the moment, call `close` or [`abort`](Self::abort).
+/// # Failure
+/// Any call can report that the connection has failed, and later calls repeat the error. You can still receive the
+/// messages that arrived before the failure.
 ///
-/// **Failure.** Any call can report that the connection has failed, and later ones repeat it: [`Disconnected`] if the
-/// peer's process ended, [`Unreachable`] if its machine or the link is dead, [`Protocol`](crate::ErrorKind::Protocol)
-/// if it broke the rules. Messages that had arrived can still be received first.
+/// | Kind | Cause |
+/// |---|---|
+/// | [`Disconnected`] | The peer's process ended, or it aborted the connection. |
+/// | [`Unreachable`] | The peer's machine or the link is dead. |
+/// | [`Protocol`](crate::ErrorKind::Protocol) | The peer broke the protocol. |
 ///
-/// **Event loops.** After a `try_` call has given [`WouldBlock`], the descriptor becomes *readable* when that call is
-/// worth making again, for sending as for receiving.
-pub struct Connection(pub(super) Link);
+/// # Dropping
+/// Dropping a connection [closes](Self::close) it, for at most [`ConnectionOptions::linger`]. If the peer's machine does
+/// not answer within 200 ms, the drop returns and a background thread waits instead. The peer keeps its access to your
+/// regions until that thread is done. To end that access at a known moment, call `close` or [`abort`](Self::abort).
+///
+/// # Event loops
+/// Register the descriptor from [`AsFd`] for *reading*. After a `try_` method has failed with [`WouldBlock`], the
+/// descriptor becomes readable when that method is worth calling again, whether it sends or receives.
+pub struct Connection(pub(super) OwnedSocket);
 
 impl Connection {
-    /// Connects to a [`Listener`], trying each address of a name in turn.
+    /// Connects to a [`Listener`](crate::Listener). If a name has several addresses, each is tried in turn.
     ///
     /// # Errors
-    /// The first address's: [`NoDevice`] if no RDMA device has a route to it; [`ConnectionRefused`] if nobody listens;
-    /// [`Protocol`](crate::ErrorKind::Protocol) or [`Rejected`] if something else does; [`TimedOut`];
-    /// [`LockedMemory`]; [`Exhausted`]. [`InvalidInput`] for an unknown name.
+    /// If no address works, the error is that of the first:
+    /// - [`NoDevice`] if no RDMA device has a route to it.
+    /// - [`ConnectionRefused`] if nothing listens on it.
+    /// - [`Protocol`](crate::ErrorKind::Protocol) or [`Rejected`] if something other than a `Listener` does.
+    /// - [`TimedOut`], [`LockedMemory`] or [`Exhausted`] if time, locked memory or descriptors run out.
+    /// - [`InvalidInput`] for an unknown name.
     pub fn connect(address: impl ToSocketAddrs) -> Result<Self> {
         Self::connect_with(address, &ConnectionOptions::new())
     }
 
-    /// Like [`connect`](Self::connect), with settings.
+    /// Like [`connect`](Self::connect), with options.
     ///
     /// # Errors
-    /// As there; [`InvalidInput`] for a setting that is out of range.
+    /// Those of `connect`, and [`InvalidInput`] for an option that is out of range.
     pub fn connect_with(address: impl ToSocketAddrs, options: &ConnectionOptions) -> Result<Self> {
-        let (options, mut first_error) = (options.checked()?, None);
-        for address in address.to_socket_addrs().map_err(|cause| unknown_name(Some(cause)))? {
-            let mut dialled = Self::dial(address, &options);
-            for _ in 0..REDIALS {
-                if needs_redial(&dialled) {
-                    dialled = Self::dial(address, &options);
+        options.check()?;
+        first_that_works(address, |address| {
+            let mut redials = Redials::default();
+            loop {
+                let dialled = Self::dial(address, options);
+                if !redials.again(&dialled) {
+                    return dialled;
                 }
             }
-            match dialled {
-                Ok(connection) => return Ok(connection),
-                Err(error) => first_error = first_error.or(Some(error)),
-            }
-        }
-        Err(first_error.unwrap_or_else(|| unknown_name(None)))
+        })
     }
 
     fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Self> {
         let (start, timeout) = (Instant::now(), options.connect_timeout);
         let dial = Dial::new(CmId::resolved(address, timeout)?, options, start)?;
-        let link = dial.start_within(timeout.saturating_sub(start.elapsed()))?;
-        link.run(Open)?;
-        link.opened();
-        Ok(Self(link))
+        let socket = dial.start(Some(timeout.saturating_sub(start.elapsed())))?;
+        socket.run(Open)?;
+        socket.opened();
+        Ok(Self(socket))
     }
 
-    /// Sends `message`, and returns once the device has all of it. After an error the peer gets none of it.
+    /// Sends `message`, and returns once all of it has been posted. After an error the peer receives none of it.
     ///
-    /// It waits while the peer is behind with reading. Meanwhile it puts the peer's messages aside, until they add up to
-    /// this side's [`max_message`](ConnectionOptions::max_message). So both sides can send that much, in messages of any
-    /// sizes, before either receives.
+    /// The call waits while the peer is behind with reading. Meanwhile it buffers the peer's messages, up to this side's
+    /// [`max_message`](ConnectionOptions::max_message) bytes. So both sides can send that much, in messages of any size,
+    /// before either receives.
     ///
     /// # Errors
-    /// [`MessageTooLarge`] past the peer's limit, and [`TimedOut`], after both of which the connection still works;
-    /// [`Disconnected`] once the peer has closed or this side has shut down.
+    /// - [`MessageTooLarge`] if `message` is over the peer's limit, or [`TimedOut`]. The connection still works.
+    /// - [`Disconnected`] once the peer has closed or this side has shut down.
     #[inline]
     pub fn send(&self, message: &[u8]) -> Result<()> {
         self.0.run(Send::new(message))
@@ -108,36 +113,40 @@ impl Connection {
     /// # Errors
     /// As [`send`](Self::send).
     pub fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
-        self.0.run(SendVectored::new(parts))
+        self.0.run(Send::vectored(parts))
     }
 
-    /// Like [`send`](Self::send), without waiting. If only the start of a long message fits, the rest is copied and
-    /// goes out during later calls: call [`try_flush`](Self::try_flush) until it succeeds.
+    /// Like [`send`](Self::send), without waiting.
+    ///
+    /// If only the start of a long message fits, the rest is copied and goes out during later calls. Call
+    /// [`try_flush`](Self::try_flush) until it succeeds.
     ///
     /// # Errors
-    /// As there; [`WouldBlock`] if nothing of it was taken.
+    /// Those of `send`, and [`WouldBlock`] if none of the message was taken.
     pub fn try_send(&self, message: &[u8]) -> Result<()> {
-        self.0.attempt(Send::hasty(message))
+        self.0.try_run(TrySend(Send::new(message)))
     }
 
-    /// Like [`send`](Self::send), for a range of a [`Frozen`] or [`Shared`] region of this connection's
-    /// [`pd`](Self::pd). This side copies nothing. Once the call has succeeded, a shared region can be written again;
-    /// a frozen one may still be on its way, so [`flush`](Self::flush) before you thaw it.
+    /// Sends a range of a registered region as one message, without copying it.
     ///
-    /// Above 16 KiB it waits until the peer receives or has [prepared](Self::prepare_recv), and goes straight to where a
-    /// [`recv_into`](Self::recv_into) wants it.
+    /// The region is a [`Frozen`] or a [`Shared`] in this connection's [`pd`](Self::pd). When the call has succeeded, you
+    /// can write to a shared region again. The device may still be reading a frozen one, so [`flush`](Self::flush) before
+    /// you thaw it.
+    ///
+    /// A message above 16 KiB is written straight to the range of the peer's [`recv_into`](Self::recv_into). So the call
+    /// waits until the peer receives, unless the peer has [prepared](Self::prepare_recv) a range.
     ///
     /// # Errors
-    /// As there; [`OutOfBounds`]; [`InvalidInput`] for a region of another domain.
+    /// Those of [`send`](Self::send), [`OutOfBounds`], and [`InvalidInput`] for a region of another domain.
     pub fn send_from(&self, region: &impl Attachable, range: impl RangeBounds<usize>) -> Result<()> {
-        self.0.run(self.0.prepare(|engine| SendFrom::new(engine, region, range))?)
+        self.0.run(self.0.with(|engine| SendFrom::new(engine, region, range))?)
     }
 
-    /// Waits for the next message. `None` means that the peer has shut down or closed, and that every message of its
-    /// has been received.
+    /// Waits for the next message. Returns `None` once the peer has shut down or closed, and all its messages have been
+    /// received.
     ///
     /// # Errors
-    /// [`TimedOut`], which loses nothing. A peer that dies is an error, never `None`.
+    /// [`TimedOut`], which loses no message. A peer that dies gives an error, never `None`.
     #[inline]
     pub fn recv(&self) -> Result<Option<Message>> {
         self.0.run(Recv)
@@ -146,33 +155,35 @@ impl Connection {
     /// Like [`recv`](Self::recv), without waiting.
     ///
     /// # Errors
-    /// As there; [`WouldBlock`].
+    /// Those of `recv`, and [`WouldBlock`].
     pub fn try_recv(&self) -> Result<Option<Message>> {
-        self.0.attempt(Recv)
+        self.0.try_run(Recv)
     }
 
-    /// Like [`recv`](Self::recv), into the start of `range`; returns the length. A long message from
-    /// [`send_from`](Self::send_from) lands there with no copy, and any other is copied.
+    /// Receives the next message into the start of `range`, and returns its length.
     ///
-    /// This lends the peer the *whole* region: it learns the key, and can write there until the region is dropped.
-    /// After a timeout a message may still be landing, so leave the range alone until a later call has received it.
+    /// The peer writes a long message from [`send_from`](Self::send_from) straight into the range. Any other message is
+    /// copied. After a timeout a message may still be arriving, so leave the range alone until a later call has received it.
+    ///
+    /// The peer learns the region's rkey, so it can write to the *whole* region until you drop the region.
     ///
     /// # Errors
-    /// As there; [`MessageTooLarge`] once a message that is longer than the range has arrived whole, which then stays
-    /// on the heap for a later call; [`OutOfBounds`]; [`InvalidInput`] unless the region is of this connection's
-    /// [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or if the range overlaps one that is
-    /// [prepared](Self::prepare_recv) for another message.
+    /// - Those of [`recv`](Self::recv), and [`OutOfBounds`].
+    /// - [`MessageTooLarge`] once a message that is longer than the range has arrived. It stays for a later call.
+    /// - [`InvalidInput`] unless the region is in this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or if
+    ///   the range overlaps one that is [prepared](Self::prepare_recv) for another message.
     pub fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
-        self.0.run(self.0.prepare(|engine| RecvInto::new(engine, region, range))?)
+        self.0.run(self.0.with(|engine| RecvInto::new(engine, region, range))?)
     }
 
-    /// Says ahead of time where a message is to be received, so that [`send_from`](Self::send_from) need not wait for
-    /// this side. The first call is for the next message, and each further call for the one after.
+    /// Tells the peer ahead of time where to write a message, which saves [`send_from`](Self::send_from) a round trip.
     ///
-    /// Receive each with [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then. Up to
-    /// four messages are on their way at once. After four in a row that were short or plain, the next long one waits for
-    /// this side to receive. It lends the peer the whole region, as `recv_into` does, and the connection keeps the region
-    /// until that message is received or the connection is dropped.
+    /// The first call is for the next message, and each further call is for the message after that. Receive each message with
+    /// [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then.
+    ///
+    /// Up to four prepared messages can be in flight. If four in a row were short or came from [`send`](Self::send), the next
+    /// long one waits until this side receives. As with `recv_into`, the peer can write to the whole region. The connection
+    /// keeps the region alive until the message is received or the connection is dropped.
     ///
     /// ```no_run
     /// # fn demo(connection: &rdma_verbs::Connection) -> rdma_verbs::Result<()> {
@@ -188,30 +199,30 @@ impl Connection {
     /// ```
     ///
     /// # Errors
-    /// [`QueueFull`] with 64 prepared; [`OutOfBounds`]; [`InvalidInput`] as for `recv_into`.
+    /// [`QueueFull`] if 64 ranges are prepared already; [`OutOfBounds`] and [`InvalidInput`] as for `recv_into`.
     pub fn prepare_recv(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
-        self.0.act(|engine| prepare_recv(engine, region, range))
+        self.0.with(|engine| prepare_recv(engine, region, range))
     }
 
-    /// Copies `data` to the start of `to`, and returns once it has arrived. The peer's program is not involved.
+    /// Copies `data` to the start of `to` with RDMA WRITEs, and returns once it has arrived. The peer's code is not involved.
     ///
     /// # Errors
-    /// [`OutOfBounds`] if `to` is shorter; [`TimedOut`], after which any part may yet be carried out, until a
-    /// [`flush`](Self::flush). If the peer's device refuses, the connection fails: with [`RemoteAccess`], or on iWARP
-    /// with [`Disconnected`].
+    /// - [`OutOfBounds`] if `to` is shorter than `data`.
+    /// - [`TimedOut`]. Any part of the operation may still be carried out, until a [`flush`](Self::flush).
+    /// - [`RemoteAccess`], or [`Disconnected`] on iWARP, if the peer's device refuses. That fails the connection.
     pub fn write(&self, data: &[u8], to: RemoteSlice) -> Result<()> {
         self.0.run(Write::new(data, to)?)
     }
 
-    /// Like [`write`](Self::write), from a range of a [`Frozen`] or [`Shared`] region, with no copy.
+    /// Like [`write`](Self::write), from a range of a [`Frozen`] or [`Shared`] region, without a copy.
     ///
     /// # Errors
-    /// As there; [`InvalidInput`] for a region that is not of this connection's [`pd`](Self::pd).
+    /// Those of `write`, and [`InvalidInput`] for a region that is not in this connection's [`pd`](Self::pd).
     pub fn write_from(&self, region: &impl Attachable, range: impl RangeBounds<usize>, to: RemoteSlice) -> Result<()> {
-        self.0.run(self.0.prepare(|engine| WriteFrom::new(engine, region, range, to))?)
+        self.0.run(self.0.with(|engine| WriteFrom::new(engine, region, range, to))?)
     }
 
-    /// Fills `into` from the start of `from`. The peer's program is not involved.
+    /// Fills `into` from the start of `from` with RDMA READs. The peer's code is not involved.
     ///
     /// # Errors
     /// As [`write`](Self::write).
@@ -219,35 +230,37 @@ impl Connection {
         self.0.run(Read::new(into, from)?)
     }
 
-    /// Like [`read`](Self::read), into a range of a region, with no copy.
+    /// Like [`read`](Self::read), into a range of a region, without a copy.
     ///
     /// # Errors
-    /// As there; [`InvalidInput`] unless the region is of this connection's [`pd`](Self::pd) and has
+    /// Those of `read`, and [`InvalidInput`] unless the region is in this connection's [`pd`](Self::pd) and has
     /// [`Access::REMOTE_WRITE`], which iWARP needs.
     pub fn read_into(&self, region: &Shared, range: impl RangeBounds<usize>, from: RemoteSlice) -> Result<()> {
-        self.read_scattered(region, &[super::within(range, region.len())?], from)
+        self.read_scattered(region, &[within(range, region.len(), "region")?], from)
     }
 
-    /// Like [`read_into`](Self::read_into), filling any number of ranges in order. It takes as many READs as the
-    /// device's limit on segments calls for.
+    /// Like [`read_into`](Self::read_into), but fills any number of ranges in order. It posts as few READs as the device's
+    /// limit on segments allows.
     ///
     /// # Errors
-    /// As there.
+    /// As `read_into`.
     pub fn read_scattered(&self, region: &Shared, ranges: &[Range<usize>], from: RemoteSlice) -> Result<()> {
-        self.0.run(self.0.prepare(|engine| ReadInto::new(engine, region, ranges, from))?)
+        self.0.run(self.0.with(|engine| ReadInto::new(engine, region, ranges, from))?)
     }
 
-    /// Adds `amount` to the aligned 64-bit word at the start of `at`, wrapping around, and returns what it held.
+    /// Atomically adds `amount` to the 64-bit word at the start of `at`, wrapping around. Returns the word's old value.
     ///
     /// # Errors
-    /// As [`write`](Self::write); [`Unsupported`] without [`Features::ATOMICS`]; [`InvalidInput`] if it is not aligned.
-    /// Without [`Features::TRUE_READ_STATUS`], [`RequestFailed`](crate::ErrorKind::RequestFailed) if the network lost
-    /// the result: the word may have changed, and the connection still works.
+    /// - Those of [`write`](Self::write).
+    /// - [`Unsupported`] without [`Features::ATOMICS`], and [`InvalidInput`] if the word is not aligned.
+    /// - Without [`Features::TRUE_READ_STATUS`], [`RequestFailed`](crate::ErrorKind::RequestFailed) if the network lost the
+    ///   result. The word may have changed, and the connection still works.
     pub fn fetch_add(&self, at: RemoteSlice, amount: u64) -> Result<u64> {
         self.0.run(Atomic::new(at, None, amount))
     }
 
-    /// Replaces the aligned 64-bit word at the start of `at` with `new` if it is `expected`, and returns what it held.
+    /// Atomically replaces the 64-bit word at the start of `at` with `new` if it equals `expected`. Returns the word's old
+    /// value.
     ///
     /// # Errors
     /// As [`fetch_add`](Self::fetch_add).
@@ -255,14 +268,14 @@ impl Connection {
         self.0.run(Atomic::new(at, Some(expected), new))
     }
 
-    /// Waits until every message sent so far is in the peer's memory, whether or not its program has received it.
+    /// Waits until every message sent so far is in the peer's memory. The peer's code need not have received them.
     ///
-    /// It also waits for what is left of earlier sends and one-sided operations, those that timed out too. The device has
-    /// then finished with their regions, which can be used again or thawed.
+    /// It also waits for earlier sends and one-sided operations that are still in flight, including those that timed out. The
+    /// device has then finished with their regions, so you can reuse or thaw them.
     ///
     /// # Errors
-    /// [`TimedOut`]; [`Disconnected`] if the peer closed before everything had arrived. If the connection has ended or
-    /// failed, the device has finished with the regions all the same, unless the error is [`DeviceFailed`].
+    /// [`TimedOut`], or [`Disconnected`] if the peer closed before everything had arrived. If the connection has ended or
+    /// failed, the device has still finished with the regions, unless the error is [`DeviceFailed`].
     pub fn flush(&self) -> Result<()> {
         self.0.run(Flush::default())
     }
@@ -270,35 +283,39 @@ impl Connection {
     /// Like [`flush`](Self::flush), without waiting.
     ///
     /// # Errors
-    /// As there; [`WouldBlock`].
+    /// Those of `flush`, and [`WouldBlock`].
     pub fn try_flush(&self) -> Result<()> {
-        self.0.attempt(Flush::hasty())
+        self.0.try_run(Flush::nonblocking())
     }
 
-    /// Ends sending: after the messages so far, the peer receives `None`. Receiving and one-sided operations go on.
+    /// Ends sending. The peer receives the messages sent so far, and then `None`. You can still receive, and make one-sided
+    /// operations.
     ///
     /// # Errors
-    /// [`TimedOut`]; [`Disconnected`] if the peer closed before everything had arrived.
+    /// [`TimedOut`], or [`Disconnected`] if the peer closed before everything had arrived.
     pub fn shutdown(&self) -> Result<()> {
         self.0.run(Shutdown)
     }
 
-    /// Ends the connection once everything sent is in the peer's memory. The peer can receive it all afterwards, and
-    /// then gets `None`. On this side, calls that wait in other threads fail with [`Disconnected`], as do later ones.
-    /// The device's access to the regions has ended when it returns, as after [`abort`](Self::abort).
+    /// Waits until everything sent is in the peer's memory, and ends the connection.
+    ///
+    /// The peer can still receive those messages, and then gets `None`. On this side, calls that are waiting in other threads
+    /// fail with [`Disconnected`], and so do later calls. When `close` returns, the device has stopped using your regions, as
+    /// after [`abort`](Self::abort).
     ///
     /// # Errors
-    /// As [`flush`](Self::flush). The connection and that access end all the same.
+    /// As [`flush`](Self::flush). The connection and the device's access end even then.
     pub fn close(&self) -> Result<()> {
-        self.0.hang_up(self.0.run(Close::default()))
+        self.0.finish_close(self.0.run(Close::default()))
     }
 
-    /// Ends the connection at once, without waiting for the peer. When it returns, the device has stopped: neither the
-    /// peer's one-sided operations nor this side's unfinished ones touch any region again.
+    /// Ends the connection at once, without waiting for the peer.
     ///
-    /// What is still on its way may be lost. The peer gets [`Disconnected`] after the messages that have arrived, and
-    /// `None` only if an earlier `shutdown` or `close` has reached it. On this side, calls that wait in other threads
-    /// fail with `Disconnected`, as do later ones.
+    /// When `abort` returns, the device has stopped: neither the peer's one-sided operations nor your unfinished ones touch
+    /// any region again. Calls that are waiting in other threads fail with [`Disconnected`], and so do later calls.
+    ///
+    /// Messages in flight may be lost. The peer receives those that have arrived, and then gets `Disconnected`. It gets `None`
+    /// only if an earlier `shutdown` or `close` has reached it.
     ///
     /// # Errors
     /// [`DeviceFailed`] if the device has not stopped within 2 s.
@@ -306,22 +323,17 @@ impl Connection {
         self.0.abort()
     }
 
-    /// Limits how long a call that receives may wait; by default there is no limit.
+    /// Limits how long a receiving call may wait. By default there is no limit.
     pub fn set_recv_timeout(&self, timeout: impl Into<Option<Duration>>) {
         self.0.set_timeout(Side::Recv, timeout.into());
     }
 
-    /// Limits how long any other call may wait; by default there is no limit.
+    /// Limits how long any other call may wait. By default there is no limit.
     pub fn set_send_timeout(&self, timeout: impl Into<Option<Duration>>) {
         self.0.set_timeout(Side::Send, timeout.into());
     }
 
-    /// Goes on with bytes rather than messages.
-    pub fn into_stream(self) -> Stream {
-        Stream(self)
-    }
-
-    /// The domain to make this connection's regions in. The peer can reach those that have remote rights.
+    /// The protection domain in which to register this connection's regions. The peer can reach those that have remote rights.
     pub fn pd(&self) -> &Pd {
         &self.0.pd
     }
@@ -339,7 +351,7 @@ impl Connection {
 
 impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.0.descriptors.as_fd()
     }
 }
 

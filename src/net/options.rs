@@ -1,21 +1,23 @@
-//! A connection's settings.
+//! A connection's options.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use super::wire::WINDOWS;
-use super::{failure, lock};
+use super::protocol::wire::WINDOWS;
 use crate::device::{Context, Features};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::memory::Pd;
+use crate::util::lock;
 
+/// With this window, a connection that has used every kind of call stays within 256 KiB.
+const WINDOW: usize = 64 << 10;
 const MIN_PEER_TIMEOUT: Duration = Duration::from_millis(100);
 /// Longer than a wake-up takes, or two sides that have slept once would go on waking each other.
 const SPIN: Duration = Duration::from_micros(200);
-/// A soft device takes longer than that over one piece of a window, and a thread yields to it while it spins.
+/// A software device takes longer than that over one piece of a window, and a thread yields to it while it spins.
 const SOFT_SPIN: Duration = Duration::from_millis(1);
 
-/// Settings for [`Connection::connect_with`](crate::Connection::connect_with) and
+/// Options for [`Connection::connect_with`](crate::Connection::connect_with) and
 /// [`Listener::bind_with`](crate::Listener::bind_with). The two sides need not agree on any.
 ///
 /// ```
@@ -26,7 +28,8 @@ const SOFT_SPIN: Duration = Duration::from_millis(1);
 #[must_use]
 pub struct ConnectionOptions {
     pub(crate) max_message: usize,
-    pub(crate) window: usize,
+    /// `None` starts at the default, and may grow.
+    pub(crate) window: Option<usize>,
     spin: Option<Duration>,
     pub(crate) connect_timeout: Duration,
     pub(crate) peer_timeout: Option<Duration>,
@@ -39,8 +42,7 @@ impl Default for ConnectionOptions {
     fn default() -> Self {
         Self {
             max_message: 64 << 20,
-            // With this, a connection that has used everything stays within 256 KiB.
-            window: 64 << 10,
+            window: None,
             spin: None,
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
@@ -56,70 +58,83 @@ impl ConnectionOptions {
         Self::default()
     }
 
-    /// The longest message that the peer may send; 64 MiB by default. A [`send`](crate::Connection::send) that waits
-    /// puts the peer's messages aside until they add up to this.
+    /// Sets the longest message that the peer may send. The default is 64 MiB.
+    ///
+    /// This also limits how many bytes of the peer's messages a waiting [`send`](crate::Connection::send) buffers.
     pub fn max_message(mut self, bytes: usize) -> Self {
         self.max_message = bytes;
         self
     }
 
-    /// How many bytes the peer can always be ahead of this side's reading, in up to 20 messages or writes; from 4 KiB to
-    /// 1 GiB, and 64 KiB by default. That holds if the peer's window is no smaller, and for at most 767 MiB.
+    /// Fixes how many bytes the peer can always be ahead of this side's reading, in up to 20 messages or writes.
     ///
-    /// A larger window, on both sides, speeds up large plain slices. About twice as much memory is registered for it.
+    /// By default that is 64 KiB, and on a hardware device the window grows while the peer sends faster than it allows.
+    /// Setting a window on either side turns growing off in both directions.
+    ///
+    /// The range is 4 KiB to 1 GiB, and about twice as much memory is registered. The guarantee holds if the peer's window is no
+    /// smaller, and for at most 767 MiB. A larger window on both sides speeds up long messages from unregistered memory.
     pub fn window(mut self, bytes: usize) -> Self {
-        self.window = bytes;
+        self.window = Some(bytes);
         self
     }
 
-    /// How long a blocking call polls the device before it sleeps; by default 200 µs, and 1 ms on a soft device.
-    /// `Duration::MAX` never sleeps.
+    /// Sets how long a blocking call polls the device before it sleeps. `Duration::MAX` never sleeps.
+    ///
+    /// The default is 200 µs, or 1 ms on a software device (rxe and siw).
     pub fn spin(mut self, spin: Duration) -> Self {
         self.spin = Some(spin);
         self
     }
 
-    /// How long the handshake with one address may take, on either side; 10 s by default.
+    /// Sets how long the handshake with one address may take, on either side. The default is 10 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Self {
         self.connect_timeout = timeout;
         self
     }
 
-    /// The time within which a waiting call reports a dead machine or link; 10 s by default, and at least 100 ms.
+    /// Sets the time within which a waiting call reports a dead machine or link. The default is 10 s, and the least 100 ms.
     ///
-    /// A silent peer's device is probed twice in that time, so a peer that is merely busy or slow passes. With `None`
-    /// nothing is probed and an idle connection never wakes. A process that ends is reported at once in any case.
+    /// The connection probes a silent peer's device twice in that time, so a peer that is only busy or slow passes. With
+    /// `None` it probes nothing, and an idle connection never wakes. A peer whose process ends is reported at once either way.
     pub fn peer_timeout(mut self, timeout: impl Into<Option<Duration>>) -> Self {
         self.peer_timeout = timeout.into();
         self
     }
 
-    /// How long a dropped connection may take to deliver what was sent; 5 s by default. It usually takes a round trip.
-    /// A drop leaves the wait for a silent machine to a thread, which the process waits for as it exits.
+    /// Sets how long a dropped connection may take to deliver what was sent. The default is 5 s.
+    ///
+    /// Delivery usually takes one round trip. If the peer's machine is silent, the drop leaves the wait to a background thread,
+    /// and the process waits for that thread when it exits.
     pub fn linger(mut self, linger: Duration) -> Self {
         self.linger = linger;
         self
     }
 
-    /// Puts all connections that are made with this value, or its clones, in one protection domain for each device. A
-    /// region that is registered once then serves them all. By default each connection has a domain of its own.
+    /// Puts all connections that are made with these options, or their clones, in one protection domain for each device.
     ///
-    /// Keys can be guessed, so whatever one of these peers may do to a region, all may. For that reason such a
-    /// connection opens no window, and takes large plain messages in SENDs, which is slower. The peer can then be
-    /// ahead by 20 messages of up to 1,008 bytes, or by one of up to a [`window`](Self::window) and 24 MiB.
+    /// You then register a region once for all of them. By default each connection has a domain of its own.
+    ///
+    /// An rkey can be guessed, so every one of these peers can do whatever one of them may do to a region. For that reason such
+    /// a connection has no window that peers can write to, and receives long unregistered messages in SENDs, which is slower.
+    /// The peer can then be ahead by 20 messages of up to 1,008 bytes, or by one message of up to a [`window`](Self::window)
+    /// and at most 24 MiB.
     pub fn shared_pd(mut self) -> Self {
         self.domains.get_or_insert_default();
         self
     }
 
-    pub(crate) fn checked(&self) -> Result<Self> {
-        if !WINDOWS.contains(&self.window) {
-            return Err(failure!(InvalidInput, "a connection's window cannot be {}: use {WINDOWS:?}", self.window));
+    pub(crate) fn window_size(&self) -> usize {
+        self.window.unwrap_or(WINDOW)
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(window) = self.window.filter(|window| !WINDOWS.contains(window)) {
+            return Err(error!(InvalidInput, "a connection's window cannot be {window}: use {WINDOWS:?}"));
         }
         if let Some(timeout) = self.peer_timeout.filter(|&timeout| timeout < MIN_PEER_TIMEOUT) {
-            return Err(failure!(InvalidInput, "peer_timeout cannot be {timeout:?}: use {MIN_PEER_TIMEOUT:?} or more"));
+            return Err(error!(InvalidInput, "peer_timeout cannot be {timeout:?}: use {MIN_PEER_TIMEOUT:?} or more"));
         }
-        Ok(self.clone())
+        Ok(())
     }
 
     /// The domain for a new connection on `context`.

@@ -8,12 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::connection::Connection;
-use super::receive::RecvBytes;
-use super::send::SendBytes;
+use super::engine::{RecvBytes, SendBytes};
 use crate::error::Result;
 
-/// A reliable stream of bytes, to use as a `TcpStream` is; from [`connect`](Self::connect) or
-/// [`Connection::into_stream`]. Failure, dropping and event loops are as for a [`Connection`].
+/// A reliable stream of bytes, which you use like a `TcpStream`.
+///
+/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. Failure, dropping and event loops work as they
+/// do for a [`Connection`].
 ///
 /// ```no_run
 /// use std::io::{Read, Write};
@@ -26,13 +27,20 @@ use crate::error::Result;
 /// # Ok(()) }
 /// ```
 ///
-/// What a write takes is on its way at once, so `flush` does nothing. A read gives 0 only after the peer has shut down
-/// or closed. `&Stream` reads and writes too, so threads can share it.
+/// Each write is posted at once, so `flush` does nothing. A read returns 0 only after the peer has shut down or closed.
+/// `&Stream` implements `Read` and `Write` too, so threads can share a stream.
 #[derive(Debug)]
-pub struct Stream(pub(super) Connection);
+pub struct Stream(Connection);
+
+impl Connection {
+    /// Turns the connection into a stream of bytes.
+    pub fn into_stream(self) -> Stream {
+        Stream(self)
+    }
+}
 
 impl Stream {
-    /// Connects to a [`Listener`](crate::Listener). For settings, start from [`Connection::connect_with`].
+    /// Connects to a [`Listener`](crate::Listener). For options, start from [`Connection::connect_with`].
     ///
     /// # Errors
     /// As [`Connection::connect`].
@@ -45,7 +53,7 @@ impl Stream {
     /// # Errors
     /// `WouldBlock`, or the connection's failure.
     pub fn try_read(&self, into: &mut [u8]) -> io::Result<usize> {
-        Ok(self.0.0.attempt(RecvBytes(&mut [IoSliceMut::new(into)]))?)
+        Ok(self.0.0.try_run(RecvBytes(&mut [IoSliceMut::new(into)]))?)
     }
 
     /// Writes without waiting.
@@ -53,10 +61,10 @@ impl Stream {
     /// # Errors
     /// `WouldBlock`, or the connection's failure.
     pub fn try_write(&self, data: &[u8]) -> io::Result<usize> {
-        Ok(self.0.0.attempt(SendBytes(data))?)
+        Ok(self.0.0.try_run(SendBytes(data))?)
     }
 
-    /// Ends writing: after the bytes so far, the peer reads the end of the stream. Reading goes on.
+    /// Ends writing. The peer reads the bytes written so far, and then the end of the stream. You can still read.
     ///
     /// # Errors
     /// As [`Connection::shutdown`].
@@ -64,7 +72,7 @@ impl Stream {
         self.0.shutdown()
     }
 
-    /// Ends the stream once everything written is in the peer's memory.
+    /// Waits until everything written is in the peer's memory, and ends the stream.
     ///
     /// # Errors
     /// As [`Connection::close`].
@@ -80,18 +88,18 @@ impl Stream {
         self.0.abort()
     }
 
-    /// Separates reading from writing, for different owners. The connection closes when both halves are gone.
+    /// Splits the stream into halves that can have different owners. The connection closes when both are dropped.
     pub fn split(self) -> (ReadHalf, WriteHalf) {
         let stream = Arc::new(self);
         (ReadHalf(stream.clone()), WriteHalf(stream))
     }
 
-    /// Limits how long a read may wait before it fails with `TimedOut`; by default there is no limit.
+    /// Limits how long a read may wait before it fails with `TimedOut`. By default there is no limit.
     pub fn set_read_timeout(&self, timeout: impl Into<Option<Duration>>) {
         self.0.set_recv_timeout(timeout);
     }
 
-    /// Limits how long a write, shutdown or close may wait; by default there is no limit.
+    /// Limits how long a write, shutdown or close may wait. By default there is no limit.
     pub fn set_write_timeout(&self, timeout: impl Into<Option<Duration>>) {
         self.0.set_send_timeout(timeout);
     }
@@ -121,8 +129,8 @@ impl AsFd for Stream {
 #[derive(Debug)]
 pub struct ReadHalf(Arc<Stream>);
 
-/// The writing half of a [`Stream`], to which it derefs. Dropping it shuts writing down; in a panic, it fails
-/// the connection.
+/// The writing half of a [`Stream`], to which it derefs. Dropping it shuts writing down. Dropping it during a panic
+/// fails the connection instead, so that the peer does not take a part of the data for the whole.
 #[derive(Debug)]
 pub struct WriteHalf(Arc<Stream>);
 
@@ -144,7 +152,7 @@ impl Deref for WriteHalf {
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        self.0.0.0.writer_gone();
+        self.0.0.0.writer_dropped();
     }
 }
 
@@ -173,7 +181,7 @@ macro_rules! impl_write {
             }
 
             fn write_vectored(&mut self, data: &[IoSlice<'_>]) -> io::Result<usize> {
-                Ok(self.stream().0.0.run(SendBytes(data))?)
+                Ok(self.stream().0.0.run(SendBytes::vectored(data))?)
             }
 
             fn flush(&mut self) -> io::Result<()> {

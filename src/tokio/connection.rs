@@ -11,34 +11,32 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::driver::{Driver, Owner};
 use super::events::EventChannel;
-use super::stream::Stream;
 use super::timer::timeout;
-use crate::cm::{CmEventKind, CmId, PortSpace};
+use crate::cm::{CmEventKind, CmId, PortSpace, Redials, unknown_name};
 use crate::error::Result;
 use crate::memory::{Pd, RemoteSlice, Shared};
-use crate::net::close::{Close, Flush, Shutdown};
-use crate::net::handshake::{Dial, Open, REDIALS, needs_redial, no_answer, unknown_name};
-use crate::net::receive::{Recv, RecvInto, prepare_recv};
-use crate::net::remote::{Atomic, Read, ReadInto, Write, WriteFrom};
-use crate::net::send::{Send, SendVectored};
-use crate::net::send_from::SendFrom;
-use crate::net::{ConnectionOptions, Message, within};
+use crate::net::engine::{
+    Atomic, Close, Dial, Flush, Open, Read, ReadInto, Recv, RecvInto, Send, SendFrom, Shutdown, Write, WriteFrom,
+    no_answer, prepare_recv,
+};
+use crate::net::{ConnectionOptions, Message};
 use crate::request::Attachable;
+use crate::util::within;
 
-/// A [`Connection`](crate::Connection) whose calls are awaited. Each means what it does there, with the same errors.
+/// The async form of [`Connection`](crate::Connection). Each method has the meaning and the errors of the blocking one.
 ///
-/// Any number of futures can be in flight, in one task or, through an `Arc`, in many. If one is dropped:
+/// Any number of futures can be in flight, in one task or, through an `Arc`, in many. You can cancel any by dropping it:
 ///
-/// | Future | What has happened |
+/// | Dropped future | Effect |
 /// |---|---|
-/// | `send`, `send_from` | nothing: the peer gets none of the message |
-/// | `recv` | nothing: the message goes to the next call |
-/// | `recv_into` | likewise, but leave the range alone until then |
-/// | one-sided operations | any part may be carried out yet, until a `flush`; the regions stay alive for that |
-/// | `close` | sending has ended, and the peer keeps its access until a `close` or `abort` returns |
+/// | `send`, `send_from` | The peer receives none of the message. |
+/// | `recv` | The message goes to the next call. |
+/// | `recv_into` | The message goes to the next call. Leave the range alone until then. |
+/// | one-sided operations | Any part may still be carried out, until a `flush`. The connection keeps the regions alive. |
+/// | `close` | Sending has ended. The peer keeps its access until a `close` or `abort` returns. |
 ///
-/// Dropping the connection closes it in a task of its own, for at most [`ConnectionOptions::linger`]. Until that task
-/// has finished, the peer's one-sided operations still reach the regions. [`abort`](Self::abort) ends them at once.
+/// Dropping the connection spawns a task that closes it, for at most [`ConnectionOptions::linger`]. The peer's one-sided
+/// operations reach your regions until that task has finished. [`abort`](Self::abort) ends them at once.
 pub struct Connection(Owner);
 
 /// Resolves `address` without blocking.
@@ -58,13 +56,13 @@ async fn resolve(address: SocketAddr, timeout: Duration) -> Result<CmId> {
 async fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Driver> {
     let start = Instant::now();
     let dial = Dial::new(resolve(address, options.connect_timeout).await?, options, start)?;
-    let link = match dial.blocks() {
-        true => tokio::task::spawn_blocking(|| dial.start()).await.map_err(std::io::Error::from)??,
-        false => dial.start()?,
+    let socket = match dial.blocks() {
+        true => tokio::task::spawn_blocking(|| dial.start(None)).await.map_err(std::io::Error::from)??,
+        false => dial.start(None)?,
     };
-    let driver = Driver::new(link)?;
+    let driver = Driver::new(socket)?;
     driver.run(Open).await?;
-    driver.link.opened();
+    driver.socket.opened();
     Ok(driver)
 }
 
@@ -84,19 +82,20 @@ impl Connection {
         Self::connect_with(address, &ConnectionOptions::new()).await
     }
 
-    /// Connects with settings; see [`connect_with`](crate::Connection::connect_with).
+    /// Connects with options; see [`connect_with`](crate::Connection::connect_with).
     pub async fn connect_with(address: impl ToSocketAddrs, options: &ConnectionOptions) -> Result<Self> {
-        let (options, mut first_error) = (options.checked()?, None);
+        options.check()?;
+        let mut first_error = None;
         let addresses: Vec<_> = lookup_host(address).await.map_err(|cause| unknown_name(Some(cause)))?.collect();
         for address in addresses {
             let attempts = async {
-                let mut dialled = dial(address, &options).await;
-                for _ in 0..REDIALS {
-                    if needs_redial(&dialled) {
-                        dialled = dial(address, &options).await;
+                let mut redials = Redials::default();
+                loop {
+                    let dialled = dial(address, options).await;
+                    if !redials.again(&dialled) {
+                        break dialled;
                     }
                 }
-                dialled
             };
             match timeout(options.connect_timeout, attempts).await?.unwrap_or_else(|| Err(no_answer(address))) {
                 Ok(driver) => return Ok(Self::new(driver)),
@@ -113,12 +112,12 @@ impl Connection {
 
     /// Sends several slices as one message; see [`send_vectored`](crate::Connection::send_vectored).
     pub async fn send_vectored(&self, parts: &[IoSlice<'_>]) -> Result<()> {
-        self.driver().run(SendVectored::new(parts)).await
+        self.driver().run(Send::vectored(parts)).await
     }
 
     /// Sends a range of a region with no copy; see [`send_from`](crate::Connection::send_from).
     pub async fn send_from(&self, region: &impl Attachable, range: impl RangeBounds<usize>) -> Result<()> {
-        self.driver().run(self.driver().link.prepare(|engine| SendFrom::new(engine, region, range))?).await
+        self.driver().run(self.driver().socket.with(|engine| SendFrom::new(engine, region, range))?).await
     }
 
     /// The next message, or `None` after the last; see [`recv`](crate::Connection::recv).
@@ -126,14 +125,14 @@ impl Connection {
         self.driver().run(Recv).await
     }
 
-    /// Receives into a region, and lends the peer all of it; see [`recv_into`](crate::Connection::recv_into).
+    /// Receives into a region, all of which the peer can then write to; see [`recv_into`](crate::Connection::recv_into).
     pub async fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
-        self.driver().run(self.driver().link.prepare(|engine| RecvInto::new(engine, region, range))?).await
+        self.driver().run(self.driver().socket.with(|engine| RecvInto::new(engine, region, range))?).await
     }
 
-    /// Says ahead of time where a message is to be received; see [`prepare_recv`](crate::Connection::prepare_recv).
+    /// Tells the peer ahead of time where to write a message; see [`prepare_recv`](crate::Connection::prepare_recv).
     pub fn prepare_recv(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
-        self.driver().link.act(|engine| prepare_recv(engine, region, range))
+        self.driver().socket.with(|engine| prepare_recv(engine, region, range))
     }
 
     /// Copies `data` into the peer's memory; see [`write`](crate::Connection::write).
@@ -148,7 +147,7 @@ impl Connection {
         range: impl RangeBounds<usize>,
         to: RemoteSlice,
     ) -> Result<()> {
-        self.driver().run(self.driver().link.prepare(|engine| WriteFrom::new(engine, region, range, to))?).await
+        self.driver().run(self.driver().socket.with(|engine| WriteFrom::new(engine, region, range, to))?).await
     }
 
     /// Fills `into` from the peer's memory; see [`read`](crate::Connection::read).
@@ -158,20 +157,20 @@ impl Connection {
 
     /// READs into a range of a region; see [`read_into`](crate::Connection::read_into).
     pub async fn read_into(&self, region: &Shared, range: impl RangeBounds<usize>, from: RemoteSlice) -> Result<()> {
-        self.read_scattered(region, &[within(range, region.len())?], from).await
+        self.read_scattered(region, &[within(range, region.len(), "region")?], from).await
     }
 
     /// READs into several ranges of a region; see [`read_scattered`](crate::Connection::read_scattered).
     pub async fn read_scattered(&self, region: &Shared, ranges: &[Range<usize>], from: RemoteSlice) -> Result<()> {
-        self.driver().run(self.driver().link.prepare(|engine| ReadInto::new(engine, region, ranges, from))?).await
+        self.driver().run(self.driver().socket.with(|engine| ReadInto::new(engine, region, ranges, from))?).await
     }
 
-    /// Adds to a word of the peer's, and returns what it held; see [`fetch_add`](crate::Connection::fetch_add).
+    /// Adds to a word in the peer's memory, and returns its old value; see [`fetch_add`](crate::Connection::fetch_add).
     pub async fn fetch_add(&self, at: RemoteSlice, amount: u64) -> Result<u64> {
         self.driver().run(Atomic::new(at, None, amount)).await
     }
 
-    /// Replaces a word of the peer's if it is `expected`; see [`compare_swap`](crate::Connection::compare_swap).
+    /// Replaces a remote word if it is `expected`; see [`compare_swap`](crate::Connection::compare_swap).
     pub async fn compare_swap(&self, at: RemoteSlice, expected: u64, new: u64) -> Result<u64> {
         self.driver().run(Atomic::new(at, Some(expected), new)).await
     }
@@ -188,38 +187,33 @@ impl Connection {
 
     /// Delivers what was sent and ends the connection; see [`close`](crate::Connection::close).
     pub async fn close(&self) -> Result<()> {
-        self.driver().link.hang_up(self.driver().run(Close::default()).await)
+        self.driver().socket.finish_close(self.driver().run(Close::default()).await)
     }
 
     /// Ends the connection, and the device's access to its regions, before it returns; see
     /// [`abort`](crate::Connection::abort). It waits only for this side's device, so it is not async.
     pub fn abort(&self) -> Result<()> {
-        self.driver().link.abort()
+        self.driver().socket.abort()
     }
 
-    /// Goes on with bytes rather than messages.
-    pub fn into_stream(self) -> Stream {
-        Stream::new(self)
-    }
-
-    /// The domain to make this connection's regions in.
+    /// The protection domain in which to register this connection's regions.
     pub fn pd(&self) -> &Pd {
-        &self.driver().link.pd
+        &self.driver().socket.pd
     }
 
     /// This side's address.
     pub fn local_addr(&self) -> SocketAddr {
-        self.driver().link.local
+        self.driver().socket.local
     }
 
     /// The peer's address.
     pub fn peer_addr(&self) -> SocketAddr {
-        self.driver().link.peer
+        self.driver().socket.peer
     }
 }
 
 impl fmt::Debug for Connection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.driver().link.describe("Connection", f)
+        self.driver().socket.describe("Connection", f)
     }
 }

@@ -10,14 +10,16 @@ use std::time::Duration;
 use tokio::io::unix::AsyncFd;
 use tokio::task::coop::{poll_proceed, unconstrained};
 
-use super::sorted::{Place, Sorted};
+use super::mailbox::{Claim, Mailbox};
 use super::watched::{poll_edge, register};
 use crate::completion::{Completion, Fields};
-use crate::error::Result;
-use crate::net::{failure, lock};
+use crate::cq;
+use crate::error::{Result, error};
+use crate::util::lock;
 
-/// A [completion queue](crate::Cq) that any number of tasks can await. Make its queue pairs first, or later through
-/// [`with`](Self::with).
+/// A [completion queue](crate::Cq) that any number of tasks can await.
+///
+/// Build its queue pairs before you wrap the queue, or later inside [`with`](Self::with).
 ///
 /// ```no_run
 /// # use rdma_verbs::{Buf, Qp, Result};
@@ -29,8 +31,8 @@ use crate::net::{failure, lock};
 /// # Ok(()) }
 /// ```
 ///
-/// A completion wakes one future, however many wait. One that nobody awaits is kept, with its buffers, until somebody
-/// does.
+/// A completion wakes one future, however many are waiting. A completion that no future is waiting for is kept, with its
+/// buffers, until a future takes it.
 pub struct Cq<F: Fields = ()> {
     state: Arc<Dispatcher<F>>,
     /// The same, for the runtime.
@@ -44,8 +46,8 @@ struct Dispatcher<F: Fields>(Mutex<Option<State<F>>>);
 struct State<F: Fields> {
     /// Dropped before the queue, whose descriptor it is.
     fd: AsyncFd<RawFd>,
-    cq: crate::Cq<F>,
-    sorted: Sorted<F>,
+    cq: cq::Cq<F>,
+    mailbox: Mailbox<F>,
 }
 
 impl<F: Fields> State<F> {
@@ -54,7 +56,7 @@ impl<F: Fields> State<F> {
         let drained = self.drain(dispatcher);
         if drained.is_err() {
             // Each meets the error for itself.
-            self.sorted.wake_all();
+            self.mailbox.wake_all();
         }
         drained
     }
@@ -64,7 +66,7 @@ impl<F: Fields> State<F> {
             // A task's budget must not apply, as running out of it may call the dispatcher, whose lock is held.
             let edge = unconstrained(std::future::poll_fn(|cx| poll_edge(&self.fd, cx)));
             let mut is_quiet = pin!(edge).poll(&mut Context::from_waker(dispatcher))?.is_pending();
-            while self.cq.wait(Duration::ZERO)?.map(|done| self.sorted.add(done)).count() > 0 {
+            while self.cq.wait(Duration::ZERO)?.map(|done| self.mailbox.add(done)).count() > 0 {
                 is_quiet = false;
             }
             if is_quiet {
@@ -79,7 +81,7 @@ impl<F: Fields> Dispatcher<F> {
     fn update<R>(&self, change: impl FnOnce(&mut State<F>) -> R) -> Option<R> {
         let mut guard = lock(&self.0);
         let state = guard.as_mut()?;
-        let (result, due) = (change(state), state.sorted.take_due());
+        let (result, due) = (change(state), state.mailbox.take_due());
         drop(guard);
         due.wake();
         Some(result)
@@ -88,12 +90,12 @@ impl<F: Fields> Dispatcher<F> {
 
 impl<F: Fields> Wake for Dispatcher<F> {
     fn wake(self: Arc<Self>) {
-        self.update(|state| state.sorted.is_awaited().then(|| state.collect(&self.clone().into())));
+        self.update(|state| state.mailbox.is_awaited().then(|| state.collect(&self.clone().into())));
     }
 }
 
-/// What one future holds in the queue: its claim on a token, and its place among those that wait.
-struct Waiter<'a, F: Fields>(&'a Cq<F>, Place);
+/// What one future holds in the queue: its claim on a token, and its turn among those that wait.
+struct Waiter<'a, F: Fields>(&'a Cq<F>, Claim);
 
 impl<F: Fields> Waiter<'_, F> {
     async fn wait(mut self) -> Result<Completion<F>> {
@@ -101,15 +103,15 @@ impl<F: Fields> Waiter<'_, F> {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Result<Completion<F>>> {
-        let (Self(cq, place), budget) = (self, ready!(poll_proceed(cx)));
+        let (Self(cq, claim), budget) = (self, ready!(poll_proceed(cx)));
         let (_former, found) = cq.update(|state| {
-            let former = state.sorted.stop_waiting(place);
-            let found = state.sorted.take(place).map(Ok).or_else(|| {
+            let former = state.mailbox.stop_waiting(claim);
+            let found = state.mailbox.take(claim).map(Ok).or_else(|| {
                 let collected = state.collect(&cq.waker);
-                state.sorted.take(place).map(Ok).or(collected.err().map(Err))
+                state.mailbox.take(claim).map(Ok).or(collected.err().map(Err))
             });
             if found.is_none() {
-                state.sorted.wait(place, cx.waker());
+                state.mailbox.wait(claim, cx.waker());
             }
             (former, found)
         });
@@ -119,7 +121,7 @@ impl<F: Fields> Waiter<'_, F> {
 
 impl<F: Fields> Drop for Waiter<'_, F> {
     fn drop(&mut self) {
-        self.0.update(|state| state.sorted.leave(&self.1));
+        self.0.update(|state| state.mailbox.leave(&self.1));
     }
 }
 
@@ -129,38 +131,39 @@ impl<F: Fields> Cq<F> {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) outside a runtime, or unless the queue has a channel of its
     /// own, as it does by default.
-    pub fn new(mut cq: crate::Cq<F>) -> Result<Self> {
-        let mut sorted = Sorted::new();
-        cq.wait(Duration::ZERO)?.for_each(|done| sorted.add(done));
-        let fd = cq.fd().ok_or_else(|| failure!(InvalidInput, "cannot await a completion queue without a channel"))?;
-        let state = Arc::new(Dispatcher(Mutex::new(Some(State { fd: register(fd)?, cq, sorted }))));
+    pub fn new(mut cq: cq::Cq<F>) -> Result<Self> {
+        let mut mailbox = Mailbox::new();
+        cq.wait(Duration::ZERO)?.for_each(|done| mailbox.add(done));
+        let fd = cq.fd().ok_or_else(|| error!(InvalidInput, "cannot await a completion queue without a channel"))?;
+        let state = Arc::new(Dispatcher(Mutex::new(Some(State { fd: register(fd)?, cq, mailbox }))));
         Ok(Self { waker: state.clone().into(), state })
     }
 
-    /// The oldest completion of a request that was posted with `token`. From this call on, and not only once it is
-    /// awaited, [`next`](Self::next) passes over it.
+    /// Waits for the oldest completion of a work request that was posted with `token`.
+    ///
+    /// [`next`](Self::next) skips that completion from this call on, even before you await the future.
     ///
     /// # Errors
-    /// As [`Cq::poll`](crate::Cq::poll). A failed *request* is a completion.
+    /// As [`Cq::poll`](crate::Cq::poll). A work request that failed gives a completion, not an error.
     pub fn completion(&self, token: u64) -> impl Future<Output = Result<Completion<F>>> {
         self.enter(Some(token)).wait()
     }
 
-    /// The oldest completion that no [`completion`](Self::completion) is waiting for.
+    /// Waits for the oldest completion that no [`completion`](Self::completion) is waiting for.
     ///
     /// # Errors
-    /// As there.
+    /// As `completion`.
     pub async fn next(&self) -> Result<Completion<F>> {
         self.enter(None).wait().await
     }
 
-    /// Lends out the queue, to build a queue pair on it. Do not await or use `self` in there.
-    pub fn with<R>(&self, call: impl FnOnce(&crate::Cq<F>) -> R) -> R {
+    /// Passes the queue to `call`, so that you can build a queue pair on it. `call` must not use `self`.
+    pub fn with<R>(&self, call: impl FnOnce(&cq::Cq<F>) -> R) -> R {
         self.update(|state| call(&state.cq))
     }
 
     fn enter(&self, token: Option<u64>) -> Waiter<'_, F> {
-        Waiter(self, self.update(|state| state.sorted.enter(token)))
+        Waiter(self, self.update(|state| state.mailbox.enter(token)))
     }
 
     fn update<R>(&self, change: impl FnOnce(&mut State<F>) -> R) -> R {

@@ -5,38 +5,38 @@ use std::task::{Context, Poll, ready};
 
 use super::watched::Watched;
 use crate::error::Result;
-use crate::net::close::Flush;
-use crate::net::link::{Link, Operation};
-use crate::net::waiters::Ticket;
+use crate::net::engine::{Flush, Operation, OwnedSocket, Socket, Ticket};
 
 /// A connection that is registered with the runtime.
 pub struct Driver {
     watched: Watched,
-    pub link: Link,
+    pub socket: OwnedSocket,
 }
 
-/// Abandons an operation whose future is dropped, and lets go of its task.
+/// Cancels an operation whose future is dropped, and lets go of its task.
 struct Running<'a, O: Operation> {
-    link: &'a Link,
+    socket: &'a Socket,
     operation: O,
     ticket: Ticket,
-    done: bool,
+    is_done: bool,
 }
 
 impl<O: Operation> Drop for Running<'_, O> {
+    #[inline]
     fn drop(&mut self) {
-        self.link.waiters.remove(&mut self.ticket);
-        if !self.done {
-            self.link.abandon(&mut self.operation);
+        if !self.is_done {
+            self.socket.waiters.remove(&mut self.ticket);
+            self.socket.cancel(&mut self.operation);
         }
     }
 }
 
 impl Driver {
-    pub fn new(link: Link) -> Result<Self> {
-        Ok(Self { watched: Watched::new(&link, link.waiters.clone())?, link })
+    pub fn new(socket: OwnedSocket) -> Result<Self> {
+        Ok(Self { watched: Watched::new(socket.descriptors.each(), socket.waiters.clone())?, socket })
     }
 
+    #[inline(always)]
     pub fn poll<O: Operation>(
         &self,
         cx: &mut Context<'_>,
@@ -44,24 +44,45 @@ impl Driver {
         operation: &mut O,
     ) -> Poll<Result<O::Output>> {
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
+        // Most operations finish in their first step, which needs neither the runtime nor a waker.
+        let is_quiet = !ticket.is_issued() && !self.watched.may_be_ready();
+        let outcome = match if is_quiet { self.socket.step(operation) } else { None } {
+            Some(outcome) => outcome,
+            None => ready!(self.poll_and_wait(cx, ticket, operation)),
+        };
+        budget.made_progress();
+        Poll::Ready(outcome)
+    }
+
+    #[inline(never)]
+    fn poll_and_wait<O: Operation>(
+        &self,
+        cx: &mut Context<'_>,
+        ticket: &mut Ticket,
+        operation: &mut O,
+    ) -> Poll<Result<O::Output>> {
         // Looking before the step, too, spares the task from waking itself.
         let mut edge = self.watched.poll_edge();
         loop {
-            let raised = edge?.is_ready().then(|| self.link.raised()).transpose()?;
-            if let Some(outcome) = self.link.step(operation, raised, Some((ticket, cx.waker()))) {
-                budget.made_progress();
+            let readable = edge?.is_ready().then(|| self.socket.descriptors.readable()).transpose()?;
+            if let Some(outcome) = self.socket.step_and_arm(operation, readable, Some((ticket, cx.waker()))) {
+                self.socket.waiters.remove(ticket);
                 return Poll::Ready(outcome);
             }
             edge = Poll::Ready(ready!(self.watched.poll_edge()));
         }
     }
 
-    pub async fn run<O: Operation>(&self, operation: O) -> Result<O::Output> {
-        let mut running = Running { link: &self.link, operation, ticket: Ticket::default(), done: false };
-        let outcome = std::future::poll_fn(|cx| self.poll(cx, &mut running.ticket, &mut running.operation)).await;
-        // An operation that failed in a step has been abandoned, and only a dying runtime fails outside of one.
-        running.done = true;
-        outcome
+    #[inline(always)]
+    pub fn run<O: Operation>(&self, operation: O) -> impl Future<Output = Result<O::Output>> {
+        let mut running = Running { socket: &self.socket, operation, ticket: Ticket::default(), is_done: false };
+        std::future::poll_fn(move |cx| {
+            let running = &mut running;
+            let polled = self.poll(cx, &mut running.ticket, &mut running.operation);
+            // An operation that failed in a step has been cancelled, and only a dying runtime fails outside of one.
+            running.is_done = polled.is_ready();
+            polled
+        })
     }
 }
 
@@ -70,16 +91,16 @@ pub struct Owner(pub Arc<Driver>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // Without a runtime, or if that drops the task as it shuts down, the link's own drop does this and blocks.
-        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.0.link.needs_closing()) else {
+        // Without a runtime, or if the runtime drops the task as it shuts down, the socket's own drop does this and blocks.
+        let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.0.socket.needs_closing()) else {
             return;
         };
         let driver = self.0.clone();
-        driver.link.start_lingering();
+        driver.socket.start_lingering();
         runtime.spawn(async move {
             // Nobody is left to hear of an error.
             let _ = driver.run(Flush::default()).await;
-            driver.link.closed();
+            driver.socket.closed();
         });
     }
 }

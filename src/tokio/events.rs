@@ -1,6 +1,7 @@
 //! Awaiting connection events and device events.
 
 use std::ops::Deref;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,16 +20,16 @@ macro_rules! awaitable {
         }
 
         impl $name {
-            /// Registers it with the current runtime, where it can be only once at a time.
+            /// Registers `inner` with the current runtime. A runtime takes each descriptor only once at a time.
             ///
             /// # Errors
             /// [`InvalidInput`](crate::ErrorKind::InvalidInput) outside a runtime; another kind if it is registered
             /// already.
             pub fn new(inner: crate::$name) -> Result<Self> {
-                Ok(Self { watched: Watched::new(&inner, Arc::default())?, inner })
+                Ok(Self { watched: Watched::new([inner.as_fd()], Arc::default())?, inner })
             }
 
-            /// The next event. Each goes to one future, and one that is dropped has taken none.
+            /// Waits for the next event. Each event goes to one future, and dropping a future loses no event.
             ///
             /// # Errors
             #[doc = concat!("As [`", stringify!($name), "::wait`](crate::", stringify!($name), "::wait).")]
@@ -48,12 +49,14 @@ macro_rules! awaitable {
 }
 
 awaitable! {
-    /// An [`EventChannel`](crate::EventChannel) whose events can be awaited. Use the `start_` methods of the
-    /// identifiers on it; on iWARP, call [`start_connect`](crate::CmId::start_connect) in `spawn_blocking`.
+    /// An [`EventChannel`](crate::EventChannel) whose events you can await.
+    ///
+    /// Use the `start_` methods of the identifiers on the channel. On iWARP
+    /// [`start_connect`](crate::CmId::start_connect) blocks, so call it in `spawn_blocking`.
     EventChannel gives CmEvent
 }
 
 awaitable! {
-    /// A device's [events](crate::Context::events), to await.
+    /// A device's [asynchronous events](crate::Context::events), which you can await.
     DeviceEvents gives DeviceEvent
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use tokio::net::{ToSocketAddrs, lookup_host};
@@ -9,12 +10,13 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 use super::connection::Connection;
 use super::driver::Driver;
 use super::watched::Watched;
+use crate::cm::unknown_name;
 use crate::error::{Error, Result};
 use crate::memory::Pd;
 use crate::net::ConnectionOptions;
-use crate::net::handshake::{Acceptor, unknown_name};
+use crate::net::engine::Acceptor;
 
-/// Accepts [`Connection`]s, as the [blocking one](crate::Listener) does.
+/// The async form of [`Listener`](crate::Listener), which accepts [`Connection`]s.
 pub struct Listener {
     watched: Watched,
     acceptor: Acceptor,
@@ -29,17 +31,17 @@ impl Listener {
         Self::bind_with(address, &ConnectionOptions::new()).await
     }
 
-    /// Like [`bind`](Self::bind), with the settings of the connections that it accepts.
+    /// Like [`bind`](Self::bind), with options for the connections that it accepts.
     ///
     /// # Errors
     /// As [`Listener::bind_with`](crate::Listener::bind_with).
     pub async fn bind_with(address: impl ToSocketAddrs, options: &ConnectionOptions) -> Result<Self> {
         let addresses: Vec<_> = lookup_host(address).await.map_err(|cause| unknown_name(Some(cause)))?.collect();
         let acceptor = Acceptor::new(&addresses, options)?;
-        Ok(Self { watched: Watched::new(&acceptor, Arc::default())?, acceptor })
+        Ok(Self { watched: Watched::new([acceptor.as_fd()], Arc::default())?, acceptor })
     }
 
-    /// The next connection. Dropping the future loses none.
+    /// Waits for the next connection. Dropping the future loses no connection.
     ///
     /// # Errors
     /// As [`Listener::accept`](crate::Listener::accept).
@@ -57,7 +59,7 @@ impl Listener {
         self.acceptor.local
     }
 
-    /// The domain that its connections will share.
+    /// The protection domain that its connections will share.
     ///
     /// # Errors
     /// As [`Listener::pd`](crate::Listener::pd).

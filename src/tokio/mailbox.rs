@@ -7,9 +7,9 @@ use crate::completion::{Completion, Fields};
 
 /// One future: the token that it claims, or none if it takes what is unclaimed, and its number.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place(Option<u64>, u64);
+pub struct Claim(Option<u64>, u64);
 
-pub struct Sorted<F> {
+pub struct Mailbox<F> {
     /// Numbers the completions and the futures, in the order in which they come.
     count: u64,
     /// By token, and then by number.
@@ -18,7 +18,7 @@ pub struct Sorted<F> {
     unclaimed: BTreeSet<(u64, u64)>,
     /// How many futures there are for each token.
     claims: HashMap<u64, usize>,
-    waiting: BTreeMap<Place, Waker>,
+    waiting: BTreeMap<Claim, Waker>,
     due: Due,
 }
 
@@ -38,7 +38,7 @@ impl Due {
     }
 }
 
-impl<F: Fields> Sorted<F> {
+impl<F: Fields> Mailbox<F> {
     pub fn new() -> Self {
         let (kept, unclaimed, claims, waiting, due) = Default::default();
         Self { count: 0, kept, unclaimed, claims, waiting, due }
@@ -57,9 +57,9 @@ impl<F: Fields> Sorted<F> {
 
     /// Wakes the future that has waited longest for `token`, if there is something for it.
     fn wake_one(&mut self, token: Option<u64>) {
-        let first = self.waiting.range(Place(token, 0)..=Place(token, u64::MAX)).next().map(|(&place, _)| place);
-        if let Some(place) = first.filter(|_| self.oldest(token).is_some()) {
-            self.due.extend(self.waiting.remove(&place));
+        let first = self.waiting.range(Claim(token, 0)..=Claim(token, u64::MAX)).next().map(|(&claim, _)| claim);
+        if let Some(claim) = first.filter(|_| self.oldest(token).is_some()) {
+            self.due.extend(self.waiting.remove(&claim));
         }
     }
 
@@ -86,18 +86,18 @@ impl<F: Fields> Sorted<F> {
     }
 
     /// Adds a future, which must [`leave`](Self::leave).
-    pub fn enter(&mut self, token: Option<u64>) -> Place {
+    pub fn enter(&mut self, token: Option<u64>) -> Claim {
         if let Some(token) = token {
             *self.claims.entry(token).or_default() += 1;
             if let Some(oldest) = self.oldest(Some(token)) {
                 self.unclaimed.remove(&oldest);
             }
         }
-        Place(token, self.number())
+        Claim(token, self.number())
     }
 
-    pub fn take(&mut self, place: &Place) -> Option<Completion<F>> {
-        let (number, token) = self.oldest(place.0)?;
+    pub fn take(&mut self, claim: &Claim) -> Option<Completion<F>> {
+        let (number, token) = self.oldest(claim.0)?;
         let done = self.kept.remove(&(token, number));
         if self.unclaimed.remove(&(number, token)) {
             self.unclaimed.extend(self.oldest(Some(token)));
@@ -106,18 +106,18 @@ impl<F: Fields> Sorted<F> {
     }
 
     /// The future must not be waiting already.
-    pub fn wait(&mut self, place: &Place, waker: &Waker) {
-        self.waiting.insert(*place, waker.clone());
+    pub fn wait(&mut self, claim: &Claim, waker: &Waker) {
+        self.waiting.insert(*claim, waker.clone());
     }
 
-    pub fn stop_waiting(&mut self, place: &Place) -> Option<Waker> {
-        self.waiting.remove(place)
+    pub fn stop_waiting(&mut self, claim: &Claim) -> Option<Waker> {
+        self.waiting.remove(claim)
     }
 
     /// Removes a future, and returns its waker. If it was woken for a completion that is still there, another is.
-    pub fn leave(&mut self, place: &Place) -> Option<Waker> {
-        let (waker, mut wanted) = (self.stop_waiting(place), place.0);
-        if let Some(token) = place.0 {
+    pub fn leave(&mut self, claim: &Claim) -> Option<Waker> {
+        let (waker, mut wanted) = (self.stop_waiting(claim), claim.0);
+        if let Some(token) = claim.0 {
             let others = self.claims.remove(&token).map(|count| count - 1).filter(|&others| others > 0);
             self.claims.extend(others.map(|others| (token, others)));
             if others.is_none() {

@@ -1,11 +1,15 @@
-//! Connections and verbs for the tokio runtime; needs the feature `tokio`.
+//! Async connections and verbs for the tokio runtime. This module needs the feature `tokio`.
 //!
-//! Every future is `Send`, any number can be in flight on one object, and one that is dropped loses no message and no
-//! completion. So a timeout is `tokio::time::timeout`. Nothing runs in the background: a connection moves on while one
-//! of its futures is awaited.
+//! [`Listener`], [`Connection`] and [`Stream`] are the async forms of the types in [`net`](crate::net), and can talk to
+//! the blocking ones. For the verbs layer, [`Cq`] awaits completions, [`EventChannel`] the events of rdma_cm, and
+//! [`DeviceEvents`] those of a device.
 //!
-//! The runtime needs its I/O driver: without it, making any of these types panics, as making tokio's own sockets does.
-//! The time driver is not used.
+//! Every future is `Send`, and any number can be in flight on one object. Dropping a future loses no message and no
+//! completion, so use `tokio::time::timeout` for timeouts. Nothing runs in the background: a connection makes progress
+//! while you await one of its futures.
+//!
+//! The runtime needs its I/O driver. Without it, making any of these types panics, as it does for tokio's own sockets.
+//! The time driver is not needed.
 //!
 //! ```no_run
 //! # use rdma_verbs::ErrorKind;
@@ -34,8 +38,7 @@ mod cq;
 mod driver;
 mod events;
 mod listener;
-#[path = "mailbox.rs"]
-mod sorted;
+mod mailbox;
 mod stream;
 mod timer;
 mod watched;

@@ -12,16 +12,15 @@ use tokio::net::ToSocketAddrs;
 use super::connection::Connection;
 use super::driver::Driver;
 use crate::error::Result;
-use crate::net::close::Shutdown;
-use crate::net::receive::RecvBytes;
-use crate::net::send::SendBytes;
-use crate::net::waiters::Ticket;
+use crate::net::engine::{RecvBytes, SendBytes, Shutdown, Ticket};
 
-/// The most that one read zeroes of a buffer that is not initialised, as only safe code is used to fill it.
+/// Safe code must zero an uninitialised buffer before it fills it. One read zeroes at most this much.
 const ZEROED: usize = 64 << 10;
 
-/// A [`Stream`](crate::Stream) with `AsyncRead` and `AsyncWrite`; from [`connect`](Self::connect) or
-/// [`Connection::into_stream`]. `poll_shutdown` ends writing, and reading goes on.
+/// The async form of [`Stream`](crate::Stream), with `AsyncRead` and `AsyncWrite`.
+///
+/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. `poll_shutdown` ends writing, and you can still
+/// read afterwards.
 #[derive(Debug)]
 pub struct Stream {
     connection: Connection,
@@ -29,20 +28,23 @@ pub struct Stream {
     writer: Ticket,
 }
 
-impl Stream {
-    pub(super) fn new(connection: Connection) -> Self {
-        Self { connection, reader: Ticket::default(), writer: Ticket::default() }
+impl Connection {
+    /// Turns the connection into a stream of bytes.
+    pub fn into_stream(self) -> Stream {
+        Stream { connection: self, reader: Ticket::default(), writer: Ticket::default() }
     }
+}
 
-    /// Connects to a listener. For settings, start from [`Connection::connect_with`].
+impl Stream {
+    /// Connects to a listener. For options, start from [`Connection::connect_with`].
     ///
     /// # Errors
     /// As [`Connection::connect`](crate::Connection::connect).
     pub async fn connect(address: impl ToSocketAddrs) -> Result<Self> {
-        Connection::connect(address).await.map(Self::new)
+        Connection::connect(address).await.map(Connection::into_stream)
     }
 
-    /// Ends the stream once everything written is in the peer's memory.
+    /// Waits until everything written is in the peer's memory, and ends the stream.
     ///
     /// # Errors
     /// As [`Connection::close`](crate::Connection::close).
@@ -58,7 +60,7 @@ impl Stream {
         self.connection.abort()
     }
 
-    /// Separates reading from writing, for different tasks. The connection closes when both halves are gone.
+    /// Splits the stream into halves for different tasks. The connection closes when both are dropped.
     pub fn split(self) -> (ReadHalf, WriteHalf) {
         let (connection, reader, writer) = (Arc::new(self.connection), self.reader, self.writer);
         (ReadHalf { connection: connection.clone(), reader }, WriteHalf { connection, writer })
@@ -84,11 +86,11 @@ pub struct ReadHalf {
 
 impl Drop for ReadHalf {
     fn drop(&mut self) {
-        self.connection.driver().link.waiters.remove(&mut self.reader);
+        self.connection.driver().socket.waiters.remove(&mut self.reader);
     }
 }
 
-/// The writing half of a [`Stream`]. Dropping it shuts writing down; in a panic, it fails the connection.
+/// The writing half of a [`Stream`]. Dropping it shuts writing down, or during a panic fails the connection.
 #[derive(Debug)]
 pub struct WriteHalf {
     connection: Arc<Connection>,
@@ -97,9 +99,9 @@ pub struct WriteHalf {
 
 impl Drop for WriteHalf {
     fn drop(&mut self) {
-        let link = &self.connection.driver().link;
-        link.waiters.remove(&mut self.writer);
-        link.writer_gone();
+        let socket = &self.connection.driver().socket;
+        socket.waiters.remove(&mut self.writer);
+        socket.writer_dropped();
     }
 }
 
@@ -141,7 +143,7 @@ macro_rules! impl_write {
                 data: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
                 let this = self.get_mut();
-                this.connection.driver().poll(cx, &mut this.writer, &mut SendBytes(data)).map_err(io::Error::from)
+                this.connection.driver().poll(cx, &mut this.writer, &mut SendBytes::vectored(data)).map_err(io::Error::from)
             }
 
             fn is_write_vectored(&self) -> bool {

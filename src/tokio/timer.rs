@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::watched::{poll_edge, register};
 use crate::error::Result;
-use crate::net::signals::Timer;
+use crate::util::fd::Timer;
 
 /// What `future` gives, or `None` if `limit` passes first.
 pub async fn timeout<T>(limit: Duration, future: impl Future<Output = T>) -> Result<Option<T>> {

@@ -1,156 +1,234 @@
-//! The descriptors that a connection sleeps on.
+//! The three descriptors that a connection sleeps on: its completion channel, its rdma_cm channel and a timerfd.
+//!
+//! The timerfd does the work of an eventfd too: setting it to expire at once wakes whoever watches it. Further descriptors
+//! are made only on demand: an epoll set for an event loop, and an eventfd for a thread that cannot have the timerfd.
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, Mutex, OnceLock};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
 
-use rustix::buffer::spare_capacity;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd, poll};
-use rustix::io::Errno;
-use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
+use rustix::event::{PollFd, PollFlags};
 
-use super::system;
 use crate::cm::EventChannel;
 use crate::cq::CompletionChannel;
+use crate::device::Context;
 use crate::error::Result;
+use crate::util::fd::{Epoll, EventFd, Timer, sleep};
+use crate::util::{lock, trace};
 
-/// A descriptor that is readable from when it is rung until it is silenced.
-#[derive(Debug)]
-pub struct Bell(OwnedFd);
+/// How often a waiter looks for itself if no descriptor will wake it.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
-impl Bell {
-    pub fn new() -> Result<Self> {
-        let made = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
-        made.map(Self).map_err(|errno| system(errno, "create an eventfd"))
-    }
-
-    pub fn ring(&self) {
-        // Fails only when the counter is full, and then it is readable already.
-        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
-    }
-
-    pub fn silence(&self) {
-        // Fails only when it is silent already.
-        let _ = rustix::io::read(&self.0, &mut [0; 8]);
-    }
-}
-
-impl AsFd for Bell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// A descriptor that is readable from when its time has passed until it is asked or set again.
-#[derive(Debug)]
-pub struct Timer(OwnedFd);
-
-impl Timer {
-    pub fn new() -> Result<Self> {
-        let made = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
-        made.map(Self).map_err(|errno| system(errno, "create a timer"))
-    }
-
-    /// Sets it to expire once, or never.
-    pub fn set(&self, after: Option<Duration>) {
-        let never = Timespec::default();
-        let after = after.and_then(|after| Timespec::try_from(after.max(Duration::from_nanos(1))).ok());
-        let setting = Itimerspec { it_interval: never, it_value: after.unwrap_or(never) };
-        // Fails only for a time that is out of range, which never comes.
-        let _ = timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &setting);
-    }
-
-    /// True once for each expiry.
-    pub fn has_expired(&self) -> bool {
-        rustix::io::read(&self.0, &mut [0; 8]).is_ok()
-    }
-}
-
-impl AsFd for Timer {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// One descriptor that is readable while any of several is.
-#[derive(Debug)]
-pub struct Set(OwnedFd);
-
-impl Set {
-    pub fn new() -> Result<Self> {
-        epoll::create(epoll::CreateFlags::CLOEXEC).map(Self).map_err(|errno| system(errno, "create an epoll set"))
-    }
-
-    pub fn add(&self, fd: impl AsFd, key: u64) -> Result<()> {
-        let added = epoll::add(&self.0, fd, epoll::EventData::new_u64(key), epoll::EventFlags::IN);
-        added.map_err(|errno| system(errno, "add a descriptor to an epoll set"))
-    }
-
-    /// The keys of some that are readable now. Repeated calls get round to all.
-    pub fn readable(&self) -> Result<Vec<u64>> {
-        let mut events = Vec::with_capacity(64);
-        match epoll::wait(&self.0, spare_capacity(&mut events), Some(&Timespec::default())) {
-            Ok(_) | Err(Errno::INTR) => Ok(events.iter().map(|event| { event.data }.u64()).collect()),
-            Err(errno) => Err(system(errno, "look at an epoll set")),
-        }
-    }
-
-    pub fn remove(&self, fd: impl AsFd) {
-        // Fails only if it is not in the set.
-        let _ = epoll::delete(&self.0, fd);
-    }
-}
-
-impl AsFd for Set {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-/// Sleeps until one of `fds` is readable, the time has passed or a signal has come.
-pub fn sleep(fds: &mut [PollFd<'_>], timeout: Option<Duration>) -> Result<()> {
-    match poll(fds, timeout.and_then(|timeout| Timespec::try_from(timeout).ok()).as_ref()) {
-        Ok(_) | Err(Errno::INTR) => Ok(()),
-        Err(errno) => Err(system(errno, "wait for a connection")),
-    }
-}
-
-/// Which of the [`Signals`] are readable.
+/// Which of the two channels are readable.
 #[derive(Clone, Copy, Debug)]
-pub struct Raised {
+pub struct Readable {
     pub completions: bool,
     pub events: bool,
-    pub timer: bool,
+    /// Whether the caller is the thread that sleeps on the timerfd.
+    has_timer: bool,
 }
 
-/// Everything that can move a connection on.
-#[derive(Debug)]
-pub struct Signals {
-    pub completions: CompletionChannel,
-    events: EventChannel,
-    pub timer: Timer,
-    /// For the program's event loop, when one call has found what another is waiting for.
-    pub bell: Bell,
-    /// All four.
-    pub all: Set,
+impl Readable {
+    pub fn seen_by(self, sleeper: &Sleeper) -> Self {
+        Self { has_timer: matches!(sleeper, Sleeper::Timer), ..self }
+    }
 }
 
-impl Signals {
-    pub fn new(completions: CompletionChannel, events: EventChannel) -> Result<Self> {
-        let (timer, bell, all) = (Timer::new()?, Bell::new()?, Set::new()?);
-        [completions.as_fd(), events.as_fd(), timer.as_fd(), bell.as_fd()].iter().try_for_each(|fd| all.add(fd, 0))?;
-        Ok(Self { completions, events, timer, bell, all })
+/// The reasons for the timerfd to be readable, and who watches it.
+#[derive(Default)]
+struct TimerState {
+    deadline: Option<Instant>,
+    /// Whether it has been used as a waker since the engine last looked.
+    is_woken: bool,
+    /// Whether an event loop should make a call again.
+    is_signalled: bool,
+    has_event_loop: bool,
+    /// Whether that loop has to make do without an epoll set, and so is woken at intervals.
+    is_periodic: bool,
+    has_thread: bool,
+    /// The eventfds of other threads, each with whether a thread is sleeping on it.
+    event_fds: Vec<(Arc<ThreadWaker>, bool)>,
+}
+
+/// The timerfd. As a waker it serves one sleeping thread, and the completion channel's own events.
+struct SharedTimer {
+    fd: Timer,
+    state: Mutex<TimerState>,
+}
+
+impl SharedTimer {
+    fn update<T>(&self, change: impl FnOnce(&mut TimerState) -> T) -> T {
+        let mut state = lock(&self.state);
+        let result = change(&mut state);
+        self.program(&state);
+        result
     }
 
-    /// Sleeps as [`sleep`] does, on the device, the timer and `also`.
-    pub fn wait(&self, also: Option<&Bell>, timeout: Option<Duration>) -> Result<Raised> {
-        let fds =
-            [self.completions.as_fd(), self.events.as_fd(), self.timer.as_fd(), also.unwrap_or(&self.bell).as_fd()];
-        let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
-        sleep(&mut fds[..3 + usize::from(also.is_some())], timeout)?;
-        let [completions, events, timer, rung] = fds.map(|fd| !fd.revents().is_empty());
-        if let Some(bell) = also.filter(|_| rung) {
-            bell.silence();
+    fn program(&self, state: &TimerState) {
+        let now = (state.is_woken || state.is_signalled && state.has_event_loop).then_some(Duration::ZERO);
+        self.fd.set([now, state.time_left(), state.is_periodic.then_some(POLL_INTERVAL)].into_iter().flatten().min());
+    }
+}
+
+impl TimerState {
+    fn time_left(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+}
+
+impl Wake for SharedTimer {
+    fn wake(self: Arc<Self>) {
+        self.update(|state| {
+            state.is_woken = true;
+            state.event_fds.iter().filter(|&&(_, is_used)| is_used).for_each(|(fd, _)| fd.0.set());
+        });
+    }
+}
+
+pub struct ThreadWaker(EventFd);
+
+impl Wake for ThreadWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.set();
+    }
+}
+
+/// How one sleeping thread is woken when another thread has changed the engine.
+pub enum Sleeper {
+    Timer,
+    EventFd(usize, Arc<ThreadWaker>),
+    /// No descriptor was left, so it wakes at intervals.
+    Periodic,
+}
+
+pub struct Descriptors {
+    pub completions: CompletionChannel,
+    events: EventChannel,
+    timer: Arc<SharedTimer>,
+    /// All three in one, once an event loop has asked for that. `None` if it could not be made.
+    all: OnceLock<Option<Epoll>>,
+}
+
+impl Descriptors {
+    pub fn new(context: &Context, events: EventChannel) -> Result<Self> {
+        let timer = Arc::new(SharedTimer { fd: Timer::new()?, state: Mutex::default() });
+        Ok(Self {
+            completions: context.create_channel_with(timer.clone().into())?,
+            events,
+            timer,
+            all: OnceLock::new(),
+        })
+    }
+
+    pub fn each(&self) -> [BorrowedFd<'_>; 3] {
+        [self.completions.as_fd(), self.events.as_fd(), self.timer.fd.as_fd()]
+    }
+
+    /// Adds all three to `set`, or none.
+    pub fn add_to(&self, set: &Epoll, key: u64) -> Result<()> {
+        self.each().iter().try_for_each(|fd| set.add(fd, key)).inspect_err(|_| self.remove_from(set))
+    }
+
+    pub fn remove_from(&self, set: &Epoll) {
+        self.each().iter().for_each(|fd| set.remove(fd));
+    }
+
+    /// Has the timer expire once, or with `None` never.
+    pub fn set_timer(&self, after: Option<Duration>) {
+        self.timer.update(|state| state.deadline = after.and_then(|after| Instant::now().checked_add(after)));
+    }
+
+    /// Makes the descriptor of an event loop readable, with a new edge, or ends that.
+    pub fn signal(&self, is_signalled: bool) {
+        let mut state = lock(&self.timer.state);
+        state.is_signalled = is_signalled;
+        if state.has_event_loop {
+            self.timer.program(&state);
         }
-        Ok(Raised { completions, events, timer })
+    }
+
+    /// Returns whether the timer has expired, and whether it has been used as a waker.
+    pub fn take_timer(&self, readable: Readable) -> (bool, bool) {
+        let mut state = lock(&self.timer.state);
+        let (has_expired, was_woken) = (state.time_left() == Some(Duration::ZERO), state.is_woken);
+        if has_expired || was_woken || state.is_periodic {
+            state.deadline.take_if(|_| has_expired);
+            // Another thread that is asleep on the timerfd must still find it readable.
+            state.is_woken &= state.has_thread && !readable.has_timer;
+            self.timer.program(&state);
+        }
+        (has_expired, was_woken)
+    }
+
+    /// The channels that are readable now.
+    pub fn readable(&self) -> Result<Readable> {
+        self.poll(None, Some(Duration::ZERO)).map(|(readable, _)| readable)
+    }
+
+    fn poll(&self, third: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> Result<(Readable, bool)> {
+        let [completions, events, timer] = self.each();
+        let mut fds =
+            [completions, events, third.unwrap_or(timer)].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        sleep(&mut fds[..2 + usize::from(third.is_some())], timeout)?;
+        let [completions, events, third] = fds.map(|fd| !fd.revents().is_empty());
+        Ok((Readable { completions, events, has_timer: false }, third))
+    }
+
+    /// Gives the calling thread a way to be woken, until [`remove_sleeper`](Self::remove_sleeper).
+    pub fn add_sleeper(&self) -> (Sleeper, Waker) {
+        let state = &mut *lock(&self.timer.state);
+        if !state.has_event_loop && !std::mem::replace(&mut state.has_thread, true) {
+            return (Sleeper::Timer, self.timer.clone().into());
+        }
+        let index = state.event_fds.iter().position(|&(_, is_used)| !is_used).unwrap_or_else(|| {
+            let index = state.event_fds.len();
+            state.event_fds.extend(EventFd::new().map(|fd| (Arc::new(ThreadWaker(fd)), false)));
+            index
+        });
+        let Some((fd, is_used)) = state.event_fds.get_mut(index) else {
+            return (Sleeper::Periodic, Waker::noop().clone());
+        };
+        *is_used = true;
+        (Sleeper::EventFd(index, fd.clone()), fd.clone().into())
+    }
+
+    pub fn remove_sleeper(&self, sleeper: Sleeper) {
+        let mut state = lock(&self.timer.state);
+        match sleeper {
+            Sleeper::Timer => state.has_thread = false,
+            Sleeper::EventFd(index, _) => state.event_fds[index].1 = false,
+            Sleeper::Periodic => {}
+        }
+    }
+
+    /// Sleeps until a channel is readable, the timer is due, `sleeper` is woken, `timeout` has passed or a signal comes.
+    pub fn wait(&self, sleeper: &Sleeper, timeout: Option<Duration>) -> Result<Readable> {
+        let (fd, limit) = match sleeper {
+            Sleeper::Timer => (Some(self.timer.fd.as_fd()), None),
+            Sleeper::EventFd(_, fd) => (Some(fd.0.as_fd()), lock(&self.timer.state).time_left()),
+            Sleeper::Periodic => (None, Some(POLL_INTERVAL)),
+        };
+        let (readable, is_woken) = self.poll(fd, timeout.into_iter().chain(limit).min())?;
+        if let (Sleeper::EventFd(_, fd), true) = (sleeper, is_woken) {
+            fd.0.clear();
+        }
+        Ok(readable)
+    }
+}
+
+/// One descriptor for an event loop. This cannot fail, so without a free descriptor the loop gets the timerfd alone, which
+/// then expires at intervals.
+impl AsFd for Descriptors {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        let all = self.all.get_or_init(|| {
+            let all = Epoll::new().and_then(|set| self.add_to(&set, 0).map(|()| set));
+            if let Err(_error) = &all {
+                trace!(warn, error = %_error, "an event loop will be woken at intervals");
+            }
+            self.timer.update(|state| (state.has_event_loop, state.is_periodic) = (true, all.is_err()));
+            all.ok()
+        });
+        all.as_ref().map_or(self.timer.fd.as_fd(), Epoll::as_fd)
     }
 }

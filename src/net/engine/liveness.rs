@@ -1,138 +1,94 @@
-//! The events and ticks that open a connection, and that find out whether its peer is still there.
+//! The timeouts of a connection: of its handshake, of a silent peer, and of its closing after a drop.
 
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::Engine;
-use crate::cm::CmEventKind;
-use crate::error::{Error, Result};
-use crate::net::failure;
-use crate::net::flow::Phase;
+use crate::error::{Result, error};
 use crate::net::options::ConnectionOptions;
-use crate::net::wire::{Frame, Hello, Refusal};
 
-/// The timer ticks four times in the peer timeout. The second since a sign of life sends a probe, and the
-/// fourth is the verdict.
+/// The timer ticks four times in the peer timeout. The second tick since a sign of life sends a probe, and the fourth
+/// fails the connection.
 const TICKS: u32 = 4;
-/// How long a client on iWARP waits before it first probes again; see [`Engine::nudge`].
-const FIRST_NUDGE: Duration = Duration::from_millis(10);
+/// How long a client on iWARP waits before it repeats its first probe.
+pub const FIRST_RETRY: Duration = Duration::from_millis(10);
 
-impl Engine {
-    #[inline]
-    pub(super) fn heard(&mut self) {
-        self.silence = 0;
-        if self.nudging.take().is_some() {
-            self.start_ticking();
-        }
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// rdma_cm has yet to establish the connection.
+    Connecting,
+    /// A server is waiting for `Ready`.
+    Established,
+    /// A client on iWARP is waiting for any sign of life, and waits this long after its next probe. siw accepts a request
+    /// before it starts to read the socket, and overlooks what arrives in between until more does.
+    Probing(Duration),
+    /// The handshake is over, whatever has happened since.
+    Open,
+}
+
+pub struct Liveness {
+    pub stage: Stage,
+    /// Ticks since the last sign of life.
+    pub silent_ticks: u32,
+    /// When the handshake began.
+    began: Instant,
+    /// When the user dropped the connection.
+    pub dropped: Option<Instant>,
+}
+
+impl Liveness {
+    pub fn new(began: Instant) -> Self {
+        Self { stage: Stage::Connecting, silent_ticks: 0, began, dropped: None }
     }
 
-    pub(super) fn read_events(&mut self) {
-        loop {
-            let outcome = match self.id.channel().wait(Duration::ZERO).map(|event| event.map(|event| event.kind)) {
-                Ok(None) => return,
-                Ok(Some(CmEventKind::Established(answer))) => self.establish(&answer.private_data),
-                Ok(Some(CmEventKind::Disconnected)) => {
-                    self.peer_left |= self.failure.is_none();
-                    // The peer's last frames were there before the event, and say whether this is an orderly end.
-                    self.drain();
-                    self.ended();
-                    Ok(())
-                }
-                Ok(Some(CmEventKind::Failed(error))) | Err(error) => {
-                    Err(Refusal::explain(error.private_data()).map_or(error, |cause| self.cannot_connect(&cause)))
-                }
-                Ok(Some(_)) => Ok(()),
-            };
-            self.changed = true;
-            if let Err(error) = outcome {
-                self.drain();
-                self.fail(error);
-            }
-        }
-    }
-
-    fn establish(&mut self, answer: &[u8]) -> Result<()> {
-        if self.flow.peer == Hello::default() {
-            self.flow.meet(Hello::parse(answer).map_err(|cause| self.cannot_connect(&cause))?);
-            // On iWARP the accepting side may not send until this has come.
-            self.send_control(Frame::Ready)?;
-            if self.is_iwarp() {
-                self.nudge(FIRST_NUDGE)?;
-            }
-        }
-        self.established = true;
-        self.start_ticking();
-        Ok(())
-    }
-
-    /// siw answers a request before it starts to read the socket, and what comes in between lies there until more
-    /// does. So a client probes, at growing intervals, until it has heard something.
-    fn nudge(&mut self, wait: Duration) -> Result<()> {
-        self.nudging = Some(wait.saturating_mul(2));
-        self.signals.timer.set(Some(wait.min(self.options.connect_timeout.saturating_sub(self.began.elapsed()))));
-        self.probe()
-    }
-
-    fn probe(&mut self) -> Result<()> {
-        if self.queue.has_control_room(1) { self.queue.confirm(&self.flow.peer) } else { Ok(()) }
-    }
-
-    fn cannot_connect(&self, cause: &Error) -> Error {
-        cause.context(format_args!("cannot connect to {}", self.peer))
-    }
-
-    pub(super) fn start_ticking(&mut self) {
-        if self.has_opened() && self.failure.is_none() {
-            let tick = self.options.peer_timeout.map(|timeout| timeout / TICKS);
-            self.signals.timer.set(tick.into_iter().chain(self.linger_left()).min());
-        }
-    }
-
-    /// The program has dropped the connection, which fails unless it is done with within the linger time. The peer is
-    /// told of the end only if it `is_orderly`.
-    pub(in crate::net) fn start_lingering(&mut self, is_orderly: bool) {
-        if self.dropped.is_none() {
-            self.dropped = Some(Instant::now());
-            self.start_ticking();
-            if is_orderly {
-                // The last frame counts those that have arrived.
-                self.pump_all();
-                self.end(Phase::Closed);
-            }
-        }
+    pub fn connect_time_left(&self, options: &ConnectionOptions) -> Duration {
+        options.connect_timeout.saturating_sub(self.began.elapsed())
     }
 
     /// `None` until the connection is dropped.
-    pub(in crate::net) fn linger_left(&self) -> Option<Duration> {
-        self.dropped.map(|dropped| self.options.linger.saturating_sub(dropped.elapsed()))
+    pub fn linger_left(&self, options: &ConnectionOptions) -> Option<Duration> {
+        self.dropped.map(|dropped| options.linger.saturating_sub(dropped.elapsed()))
     }
 
-    /// Ticks are counted, and each sets the timer anew, so time in which nobody served the connection does not count
-    /// against the peer.
-    pub(super) fn tick(&mut self) -> Result<()> {
-        let (peer, ConnectionOptions { connect_timeout, peer_timeout, .. }) = (self.peer, &self.options);
-        if !self.has_opened() {
-            return match self.nudging.filter(|_| self.began.elapsed() < *connect_timeout) {
-                Some(wait) => self.nudge(wait),
-                None => Err(failure!(
+    /// The time until the next tick, if there is to be one.
+    pub fn next_tick(&self, options: &ConnectionOptions) -> Option<Duration> {
+        match self.stage {
+            Stage::Connecting | Stage::Established => Some(self.connect_time_left(options)),
+            Stage::Probing(wait) => Some(wait.min(self.connect_time_left(options))),
+            Stage::Open => {
+                options.peer_timeout.map(|timeout| timeout / TICKS).into_iter().chain(self.linger_left(options)).min()
+            }
+        }
+    }
+
+    /// Fails if a time has run out, and otherwise returns whether to probe the peer. It counts ticks and not time, so a
+    /// period in which no call served the connection does not count against the peer.
+    pub fn tick(&mut self, options: &ConnectionOptions, peer: SocketAddr) -> Result<bool> {
+        match self.stage {
+            Stage::Open => self.silent_ticks += 1,
+            Stage::Probing(wait) if !self.connect_time_left(options).is_zero() => {
+                self.stage = Stage::Probing(wait.saturating_mul(2));
+                return Ok(true);
+            }
+            _ => {
+                return Err(error!(
                     TimedOut,
-                    "{peer} did not finish the handshake within {connect_timeout:?} (see ConnectionOptions::connect_timeout)"
-                )),
-            };
+                    "{peer} did not finish the handshake within {:?} (see ConnectionOptions::connect_timeout)",
+                    options.connect_timeout
+                ));
+            }
         }
-        if self.linger_left() == Some(Duration::ZERO) {
-            return Err(failure!(TimedOut, "cannot deliver everything to {peer} within the linger time"));
+        if self.linger_left(options) == Some(Duration::ZERO) {
+            return Err(error!(TimedOut, "cannot deliver everything to {peer} within the linger time"));
         }
-        self.silence += 1;
-        if self.silence >= TICKS {
-            return Err(failure!(
+        if self.silent_ticks >= TICKS {
+            return Err(error!(
                 Unreachable,
                 "{peer} has stopped answering: its machine or the link is down (see ConnectionOptions::peer_timeout, \
                  which is {:?})",
-                peer_timeout.unwrap_or_default()
+                options.peer_timeout.unwrap_or_default()
             ));
         }
-        self.start_ticking();
-        // A queue that is full at the first chance has another.
-        if self.silence >= 2 { self.probe() } else { Ok(()) }
+        // The third tick probes too, in case the send queue was full at the second.
+        Ok(self.silent_ticks >= 2)
     }
 }

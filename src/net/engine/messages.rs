@@ -1,16 +1,162 @@
-//! The calls that receive.
+//! The operations that send and receive messages and bytes. The protocol does the work, and these add the engine's errors.
 
-use std::io::IoSliceMut;
+use std::io::{IoSlice, IoSliceMut};
 use std::ops::RangeBounds;
 
-use super::engine::Engine;
-use super::link::{Operation, Side};
-use super::message::Message;
-use super::places::Place;
-use crate::error::Result;
-use crate::memory::Shared;
+use super::operation::{Operation, Side};
+use super::reactor::Engine;
+use super::source::Registered;
+use crate::error::{Error, Result, error};
+use crate::memory::{Access, Shared};
+use crate::net::protocol::{Message, Outgoing, Payload, Protocol, Slices, Target, ZeroCopy, sizes};
+use crate::request::Attachable;
+use crate::util::within;
 
-/// Takes the next message. All of its progress is the engine's, so nothing is lost if it is dropped.
+/// Fails unless a message of `len` bytes may be sent.
+#[inline(always)]
+fn may_send(engine: &Engine, len: usize) -> Result<()> {
+    engine.check()?;
+    let Protocol { session, sender, .. } = &engine.protocol;
+    if !sender.has_ended() && len as u64 <= session.flow.peer.max_message { Ok(()) } else { Err(refuse(engine, len)) }
+}
+
+#[cold]
+fn refuse(engine: &Engine, len: usize) -> Error {
+    let (peer, limit) = (engine.peer, engine.protocol.session.flow.peer.max_message);
+    if engine.protocol.sender.has_ended() {
+        return error!(Disconnected, "cannot send to {peer}: this side has shut down sending");
+    }
+    error!(
+        MessageTooLarge,
+        "cannot send a message of {len} bytes: {peer} takes at most {limit} (split it, or raise \
+         ConnectionOptions::max_message there)"
+    )
+}
+
+/// Sends unregistered bytes as one message. The message is sent if, and only if, the operation succeeds.
+pub struct Send<P>(Outgoing<P>);
+
+impl<'a> Send<&'a [u8]> {
+    #[inline(always)]
+    pub fn new(data: &'a [u8]) -> Self {
+        Self(Outgoing::new(data))
+    }
+}
+
+impl<'a, 'b> Send<Slices<'a, 'b>> {
+    pub fn vectored(slices: &'a [IoSlice<'b>]) -> Self {
+        Self(Outgoing::new(Slices::new(slices)))
+    }
+}
+
+impl<P: Payload> Operation for Send<P> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    #[inline(always)]
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        may_send(engine, self.0.total())?;
+        Ok(engine.protocol.send(&mut self.0)?.then_some(()))
+    }
+
+    fn cancel(&mut self, engine: &mut Engine) {
+        engine.protocol.sender.cancel(&mut engine.protocol.session, &mut self.0);
+    }
+}
+
+/// Like [`Send`], but once the message has begun it copies the rest rather than wait.
+pub struct TrySend<'a>(pub Send<&'a [u8]>);
+
+impl Operation for TrySend<'_> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+
+    #[inline(always)]
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        may_send(engine, self.0.0.total())?;
+        Ok(engine.protocol.try_send(&mut self.0.0)?.then_some(()))
+    }
+
+    fn cancel(&mut self, engine: &mut Engine) {
+        self.0.cancel(engine);
+    }
+}
+
+/// Like [`Send`], for a range of a region, without a copy.
+pub struct SendFrom<R: Attachable>(ZeroCopy<Registered<R>>);
+
+impl<R: Attachable> SendFrom<R> {
+    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
+        let source = Registered::new(&engine.protocol.session.qp, region, range)?;
+        let len = source.len();
+        Ok(Self(ZeroCopy::new(source, len)))
+    }
+}
+
+impl<R: Attachable> Operation for SendFrom<R> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "send to";
+    const STEPS: u32 = 1;
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        may_send(engine, self.0.source.len())?;
+        Ok(engine.protocol.send_from(&mut self.0)?.then(|| self.cancel(engine)))
+    }
+
+    fn cancel(&mut self, engine: &mut Engine) {
+        self.0.finish(&mut engine.protocol.sender, &mut engine.protocol.session);
+        self.0.source.release(engine.qp());
+    }
+}
+
+/// Sends as many bytes of a stream as can go at once.
+pub struct SendBytes<P>(pub P);
+
+impl<'a, 'b> SendBytes<Slices<'a, 'b>> {
+    pub fn vectored(slices: &'a [IoSlice<'b>]) -> Self {
+        Self(Slices::new(slices))
+    }
+}
+
+impl<P: Payload + Copy> Operation for SendBytes<P> {
+    type Output = usize;
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "write to";
+
+    #[inline(always)]
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
+        may_send(engine, self.0.left().min(1))?;
+        if self.0.left() == 0 {
+            return Ok(Some(0));
+        }
+        let sent = engine.protocol.write(self.0, || sizes::ring(engine.options.window_size()))?;
+        Ok((sent > 0).then_some(sent))
+    }
+}
+
+/// For a receiving step that has found nothing: `Some` at the end of the data, and `None` to wait.
+#[inline(always)]
+fn at_end(engine: &mut Engine) -> Result<Option<()>> {
+    let has_finished = engine.peer_has_finished()?;
+    let Protocol { session, receiver, .. } = &mut engine.protocol;
+    if has_finished {
+        receiver.drop_partial()
+    } else {
+        receiver.caught_up(session)
+    }
+    Ok(has_finished.then_some(()))
+}
+
+/// A reader that has frames need not poll, as long as the send queue has room for the credit that reading makes due.
+#[inline(always)]
+fn has_frames(engine: &Engine) -> bool {
+    engine.protocol.receiver.has_frames() && engine.protocol.session.qp.queue.has_room()
+}
+
+/// Takes the next message.
 pub struct Recv;
 
 impl Operation for Recv {
@@ -20,21 +166,50 @@ impl Operation for Recv {
 
     #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>> {
-        engine.next_message()
+        let Protocol { session, receiver, .. } = &mut engine.protocol;
+        if let Some(message) = receiver.recv_short(session) {
+            return Ok(Some(Some(message)));
+        }
+        match receiver.recv(session)? {
+            None => Ok(at_end(engine)?.map(|()| None)),
+            message => Ok(Some(message)),
+        }
+    }
+
+    #[inline(always)]
+    fn has_input(engine: &Engine) -> bool {
+        has_frames(engine)
     }
 }
 
-/// Takes the next message into a region of the program's.
+fn target(engine: &Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<Target<Shared>> {
+    let pd = engine.protocol.session.qp.queue.qp.pd();
+    if region.pd().as_raw() != pd.as_raw() || !region.access().contains(Access::REMOTE_WRITE) {
+        return Err(error!(
+            InvalidInput,
+            "cannot receive into this region: make it with connection.pd().alloc_shared(len, Access::REMOTE_WRITE)"
+        ));
+    }
+    Ok(Target { region: region.clone(), range: within(range, region.len(), "region")? })
+}
+
+/// Names the target for a message that is to come.
+pub fn prepare_recv(engine: &mut Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
+    let target = target(engine, region, range)?;
+    engine.protocol.receiver.prepare(&mut engine.protocol.session, target)
+}
+
+/// Takes the next message into one of the user's regions.
 pub struct RecvInto {
-    place: Place,
-    /// Whether it counts among the inbox's takers.
-    waiting: bool,
+    target: Target<Shared>,
+    /// Whether the receiver counts it among its waiting targets.
+    is_waiting: bool,
 }
 
 impl RecvInto {
     pub fn new(engine: &Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<Self> {
-        let place = Place::new(engine, region, range)?;
-        engine.inbox.prepared.check_apart(&place, 1).map(|()| Self { place, waiting: false })
+        let target = target(engine, region, range)?;
+        engine.protocol.receiver.prepared.check_apart(&target, 1).map(|()| Self { target, is_waiting: false })
     }
 }
 
@@ -45,29 +220,27 @@ impl Operation for RecvInto {
     const STEPS: u32 = 1;
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>> {
-        let taken = engine.next_message_into(&self.place)?;
+        let taken = match engine.protocol.receiver.recv_into(&mut engine.protocol.session, &self.target)? {
+            None => at_end(engine)?.map(|()| None),
+            len => Some(len),
+        };
         if taken.is_some() {
-            self.abandon(engine);
-            engine.invite();
-        } else if !std::mem::replace(&mut self.waiting, true) {
-            engine.inbox.takers += 1;
+            self.cancel(engine);
+        } else if !std::mem::replace(&mut self.is_waiting, true) {
+            engine.protocol.receiver.waiting_targets += 1;
         }
         Ok(taken)
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        if std::mem::take(&mut self.waiting) {
-            (engine.inbox.takers, engine.changed) = (engine.inbox.takers - 1, true);
+    fn cancel(&mut self, engine: &mut Engine) {
+        if std::mem::take(&mut self.is_waiting) {
+            engine.protocol.receiver.waiting_targets -= 1;
+            engine.protocol.session.changed = true;
         }
     }
 }
 
-/// Names the place for a message that is to come.
-pub fn prepare_recv(engine: &mut Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
-    engine.prepare_place(Place::new(engine, region, range)?)
-}
-
-/// Takes the bytes that are there; none at the end of the stream.
+/// Takes the bytes of a stream that have arrived; none at its end.
 pub struct RecvBytes<'a, 'b>(pub &'a mut [IoSliceMut<'b>]);
 
 impl Operation for RecvBytes<'_, '_> {
@@ -79,11 +252,12 @@ impl Operation for RecvBytes<'_, '_> {
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
         let mut total = 0;
         for into in self.0.iter_mut() {
+            let read = engine.protocol.receiver.read(&mut engine.protocol.session, into);
             // Once bytes have been taken, an error must wait for the next call.
-            let len = engine.read_bytes(into).or_else(|error| if total > 0 { Ok(0) } else { Err(error) })?;
+            let len = read.or_else(|error| if total > 0 { Ok(0) } else { Err(error) })?;
             total += len;
             if len < into.len() {
-                return if total > 0 { Ok(Some(total)) } else { engine.nothing(0) };
+                return if total > 0 { Ok(Some(total)) } else { Ok(at_end(engine)?.map(|()| 0)) };
             }
         }
         Ok(Some(total))

@@ -1,47 +1,55 @@
-//! A send queue whose requests are numbered, so that one count says how far it has come.
+//! A queue pair whose send requests are numbered, so that one count says how far the device has come.
 
-use super::wire::{BEACON_LEN, Hello};
 use crate::device::Features;
 use crate::error::Result;
 use crate::memory::{RemoteSlice, Shared};
+use crate::net::protocol::wire::PROBE_LEN;
 use crate::qp::Qp;
 use crate::request::{Attached, Carries, Gather, Reliable, Request, Scatter, op};
 
-/// Marks, in a token, a request whose completion shows that the peer is there.
+/// Marks, in a token, a request whose completion shows that the peer is alive.
 const SIGN_OF_LIFE: u64 = 1 << 63;
 /// The smallest MTU.
 const ONE_PACKET: usize = 256;
+/// The part of the send queue that is left to control frames and probes.
+const RESERVED: u64 = 4;
 
 #[inline]
 fn token(number: u64, sign_of_life: bool) -> u64 {
     number | if sign_of_life { SIGN_OF_LIFE } else { 0 }
 }
 
-pub struct Queue {
+pub struct NumberedQp {
     pub qp: Qp,
-    /// The peer's confirming READs fetch its last bytes, and this side's land there. They mean nothing.
-    beacon: Attached<Shared>,
+    /// At most 64, the bits of `early`.
+    depth: u64,
+    /// The peer's probes READ the last bytes of this region, and this side's probes land there. They mean nothing.
+    probe_region: Attached<Shared>,
+    /// What this side's probes READ, once the peer's hello has come.
+    pub peer_probe: Option<RemoteSlice>,
     posted: u64,
     /// Every request before this one has succeeded.
-    retired: u64,
+    completed: u64,
     /// A bit for each later one that has: on siw a WRITE can overtake a READ.
     early: u64,
-    /// How many have come back as failed.
     failed: u64,
-    /// How many were the connection's own business, such as credit and probes, which nobody has to wait for.
-    chores: u64,
-    /// What operations that have returned have left in flight, and until how many requests have retired.
-    parked: Vec<(u64, Box<dyn Send>)>,
+    /// How many requests a flush need not wait for, such as credit and probes.
+    overhead: u64,
+    /// How many of the other requests the last flush covers, and how many requests must complete for it.
+    flushed: (u64, u64),
+    /// The regions of calls that have returned, each kept until that many requests have completed.
+    retained: Vec<(u64, Box<dyn Send>)>,
 }
 
-impl Queue {
-    /// rxe rounds one more than this up to a power of two.
-    pub const DEPTH: u32 = 31;
-    /// Left to the frames and probes that the engine sends by itself.
-    const RESERVED: u64 = 4;
+impl NumberedQp {
+    pub fn new(qp: Qp, depth: u32, probe_region: Attached<Shared>) -> Self {
+        let (posted, completed, early, failed, overhead, flushed, retained) = Default::default();
+        let (depth, peer_probe) = (depth.min(u64::BITS).into(), None);
+        Self { qp, depth, probe_region, peer_probe, posted, completed, early, failed, overhead, flushed, retained }
+    }
 
-    pub fn new(qp: Qp, beacon: Attached<Shared>) -> Self {
-        Self { qp, beacon, posted: 0, retired: 0, early: 0, failed: 0, chores: 0, parked: Vec::new() }
+    pub fn has(&self, features: Features) -> bool {
+        self.qp.pd().context().capabilities().has(features)
     }
 
     /// How many requests have been posted.
@@ -50,39 +58,34 @@ impl Queue {
         self.posted
     }
 
-    /// How many of them were for the program.
-    pub fn work(&self) -> u64 {
-        self.posted - self.chores
-    }
-
-    /// Takes the last request out of that count.
-    pub fn note_chore(&mut self) {
-        self.chores += 1;
+    /// Marks the last request as one that a flush need not wait for.
+    pub fn mark_overhead(&mut self) {
+        self.overhead += 1;
     }
 
     /// Whether every request has come back, with success or not.
     pub fn is_idle(&self) -> bool {
-        self.retired + u64::from(self.early.count_ones()) + self.failed >= self.posted
+        self.completed + u64::from(self.early.count_ones()) + self.failed >= self.posted
     }
 
     /// Whether the first `count` requests have succeeded.
     #[inline]
-    pub fn has_retired(&self, count: u64) -> bool {
-        self.retired >= count
+    pub fn has_completed(&self, count: u64) -> bool {
+        self.completed >= count
     }
 
     #[inline]
-    pub fn has_control_room(&self, requests: u64) -> bool {
-        self.posted - self.retired + requests <= Self::DEPTH.into()
+    pub fn has_control_room(&self) -> bool {
+        self.posted - self.completed < self.depth
     }
 
     /// Whether an operation may post two more requests.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.has_control_room(2 + Self::RESERVED)
+        self.posted - self.completed + 2 + RESERVED <= self.depth
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn post<O, S: Gather>(&mut self, request: Request<O, S>, sign_of_life: bool) -> Result<()>
     where
         Reliable: Carries<O>,
@@ -107,63 +110,76 @@ impl Queue {
         Ok(())
     }
 
-    /// Posts a READ of `len` bytes, which are there once everything posted so far has retired.
-    pub fn read(&mut self, into: impl Scatter, len: usize, from: RemoteSlice, peer: &Hello) -> Result<()> {
+    /// Posts a READ of `len` bytes, which have arrived once everything posted so far has completed.
+    pub fn read(&mut self, into: impl Scatter, len: usize, from: RemoteSlice) -> Result<()> {
         self.post(Request::read(into, from), true)?;
-        let is_trusted = len <= ONE_PACKET || self.qp.pd().context().capabilities().has(Features::TRUE_READ_STATUS);
-        if is_trusted { Ok(()) } else { self.confirm(peer) }
+        if len <= ONE_PACKET || self.has(Features::TRUE_READ_STATUS) { Ok(()) } else { self.probe() }
     }
 
-    /// Posts a READ of the `peer`'s beacon. Its device answers once everything before has arrived, whatever its program
-    /// is doing.
+    /// Posts a READ of the peer's probe target. The peer's device answers once everything before it has arrived, whatever
+    /// the peer's process is doing.
     ///
-    /// A READ of no bytes would need no beacon, but a siw that is busy sending answers one with the segment of its
+    /// A READ of no bytes would need no target, but a siw that is busy sending answers one with the segment of its
     /// last request, which ends the connection (Linux 6.12; `many_tasks_on_many_threads_share_a_connection`).
-    pub fn confirm(&mut self, peer: &Hello) -> Result<()> {
-        let from = peer.beacon.expect("the handshake is over");
-        self.qp.post(
-            Request::read(self.beacon.span(self.beacon.len() - BEACON_LEN..)?, from).token(token(self.posted, true)),
-        )?;
-        self.posted += 1;
-        self.note_chore();
+    pub fn probe(&mut self) -> Result<()> {
+        let from = self.peer_probe.expect("the handshake is over");
+        let into = self.probe_region.span(self.probe_region.len() - PROBE_LEN..)?;
+        self.qp.post(Request::read(into, from).token(token(self.posted, true)))?;
+        (self.posted, self.overhead) = (self.posted + 1, self.overhead + 1);
         Ok(())
     }
 
-    /// Notes the success of `requests` requests, of which the last had `token`, and says whether it is a sign of life.
+    /// How many requests must complete to show that everything posted so far has reached the peer's device. That may take
+    /// a new probe, so it is `None` unless the caller `may_post` and there is room.
+    pub fn flush(&mut self, may_post: bool) -> Result<Option<u64>> {
+        let work = self.posted - self.overhead;
+        if self.flushed.0 < work {
+            if !(may_post && self.has_control_room()) {
+                return Ok(None);
+            }
+            self.probe()?;
+            self.flushed = (work, self.posted);
+        }
+        Ok(Some(self.flushed.1))
+    }
+
+    /// Notes the success of `requests` requests, of which the last had `token`, and returns whether it is a sign of life.
     #[inline]
     pub fn complete(&mut self, token: u64, requests: u32) -> bool {
         let first = (token & !SIGN_OF_LIFE) + 1 - u64::from(requests);
-        self.early |= ((1 << requests) - 1) << (first - self.retired);
+        self.early |= (u64::MAX >> (u64::BITS - requests)) << (first - self.completed);
         let run = self.early.trailing_ones();
-        (self.retired, self.early) = (self.retired + u64::from(run), self.early >> run);
-        if !self.parked.is_empty() {
-            self.unpark();
+        (self.completed, self.early) = (self.completed + u64::from(run), self.early.unbounded_shr(run));
+        if self.retains_regions() {
+            self.release();
         }
         token & SIGN_OF_LIFE != 0
-    }
-
-    fn unpark(&mut self) {
-        let is_idle = self.is_idle();
-        self.parked.retain(|&(until, _)| !is_idle && until > self.retired);
     }
 
     /// Notes that `requests` requests have failed or were flushed.
     #[cold]
     pub fn complete_failed(&mut self, requests: u32) {
         self.failed += u64::from(requests);
-        self.unpark();
+        self.release();
     }
 
-    /// Keeps an attachment until `until` requests have retired or all have come back, and no longer: a peer keeps its
-    /// access to a region for as long as that lives.
-    pub fn park(&mut self, attachment: impl Send + 'static, until: u64) {
-        if !self.has_retired(until) && !self.is_idle() {
-            self.parked.push((until, Box::new(attachment)));
+    /// Keeps a region attached until `until` requests have completed or all have come back, and no longer: the peer keeps
+    /// its access to a region for as long as the region lives.
+    pub fn retain(&mut self, region: impl Send + 'static, until: u64) {
+        if !self.has_completed(until) && !self.is_idle() {
+            self.retained.push((until, Box::new(region)));
         }
     }
 
-    /// Whether the device may still be using a region for an operation that has returned.
-    pub fn has_parked(&self) -> bool {
-        !self.parked.is_empty()
+    #[inline(never)]
+    fn release(&mut self) {
+        let is_idle = self.is_idle();
+        self.retained.retain(|&(until, _)| !is_idle && until > self.completed);
+    }
+
+    /// Whether the device may still be using a region for a call that has returned.
+    #[inline]
+    pub fn retains_regions(&self) -> bool {
+        !self.retained.is_empty()
     }
 }

@@ -1,127 +1,66 @@
 //! One-sided operations: READ, WRITE and atomics.
 
-use std::any::Any;
 use std::hash::{BuildHasher, RandomState};
 use std::ops::{Range, RangeBounds};
 
 use super::arena::{Arena, HELD};
-use super::engine::{Engine, SEGMENTS};
-use super::link::{Operation, Side};
-use super::{failure, ready, within};
+use super::device_qp::{DeviceQp, SEGMENTS};
+use super::operation::{Operation, Side, ready};
+use super::reactor::Engine;
+use super::source::{MAX_REQUEST, Registered};
 use crate::device::Features;
-use crate::error::Result;
-use crate::memory::{Access, DeviceRegion, Frozen, NullRegion, RemoteSlice, Shared};
-use crate::request::{Attachable, Attached, Request, Span};
-
-/// The most bytes in one request, so that a long transfer gives signs of life and lets others in.
-pub(super) const LONGEST: usize = 1 << 20;
-/// A WRITE completes on iWARP when TCP has taken it. That says something of the peer only if it cannot go on for long.
-const TELLING: usize = 16 << 10;
-
-/// A range of a region of the program's, attached for one operation.
-pub(super) struct Registered<R: Attachable> {
-    attached: Option<Attached<R>>,
-    pub range: Range<usize>,
-    /// The device is done with it once this many requests have retired.
-    pub until: u64,
-}
-
-fn size(region: &dyn Any) -> usize {
-    (region.downcast_ref().map(Shared::len))
-        .or_else(|| region.downcast_ref().map(|frozen: &Frozen| frozen.len()))
-        .or_else(|| region.downcast_ref().map(DeviceRegion::len))
-        .or_else(|| region.downcast_ref().map(NullRegion::len))
-        .unwrap_or(0)
-}
-
-impl<R: Attachable> Registered<R> {
-    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
-        let attached = engine.queue.qp.attach(region).map_err(|_| {
-            failure!(InvalidInput, "the region is not in this connection's domain: make it with connection.pd()")
-        })?;
-        Ok(Self { range: within(range, size(region))?, attached: Some(attached), until: 0 })
-    }
-
-    pub fn span(&self, range: Range<usize>) -> Result<Span<'_, R>> {
-        self.attached.as_ref().expect("a parked region is not used again").span(range)
-    }
-
-    /// Posts a WRITE of the start of `range`, and returns its length.
-    pub fn write(&mut self, engine: &mut Engine, range: Range<usize>, to: RemoteSlice) -> Result<usize> {
-        let len = range.len().min(LONGEST);
-        engine.queue.post(Request::write(self.span(range.start..range.start + len)?, to), len >= TELLING)?;
-        self.until = engine.queue.posted();
-        Ok(len)
-    }
-
-    /// Posts a WRITE of `range`, which is no longer than [`LONGEST`], and with it the inline `frame`.
-    pub fn write_and_send(
-        &mut self,
-        engine: &mut Engine,
-        range: Range<usize>,
-        to: RemoteSlice,
-        frame: &[u8],
-    ) -> Result<()> {
-        let is_telling = range.len() >= TELLING;
-        engine.queue.write_and_send(self.span(range)?, to, frame, is_telling)?;
-        self.until = engine.queue.posted();
-        Ok(())
-    }
-
-    pub fn park(&mut self, engine: &mut Engine) {
-        engine.queue.park(self.attached.take(), self.until);
-    }
-}
+use crate::error::{Result, error};
+use crate::memory::{Access, RemoteSlice, Shared};
+use crate::net::protocol::Source;
+use crate::request::{Attachable, Request};
+use crate::util::within;
 
 /// The first `len` bytes of `remote`.
 fn fit(action: &str, len: usize, remote: RemoteSlice) -> Result<RemoteSlice> {
     let size = remote.len();
-    let refuse = |_| failure!(OutOfBounds, "cannot {action} {len} bytes: the remote slice has only {size}");
+    let refuse = |_| error!(OutOfBounds, "cannot {action} {len} bytes: the remote slice has only {size}");
     remote.slice(..len).map_err(refuse)
 }
 
-impl Engine {
-    /// Whether `until` requests have succeeded. A peer that has closed still answers what was posted before.
-    fn outcome(&self, until: u64) -> Result<Option<()>> {
-        match &self.failure {
-            _ if self.queue.has_retired(until) => Ok(Some(())),
-            Some(_) => self.check().map(|()| None),
-            None => Ok(None),
-        }
+/// Whether `until` requests have succeeded. A peer that has closed still answers what was posted before.
+fn outcome(engine: &mut Engine, until: u64) -> Result<Option<()>> {
+    if engine.queue().has_completed(until) {
+        return Ok(Some(()));
     }
-
-    /// Whether a request can be posted now.
-    fn may_post(&self) -> Result<Option<()>> {
-        self.check().map(|()| self.queue.has_room().then_some(()))
-    }
+    if engine.has_failed() { engine.check().map(|()| None) } else { Ok(None) }
 }
 
-/// Waits for WRITEs to land. iWARP reports one when it has left, so there a READ must follow.
-#[derive(Default)]
-struct Landing(Option<u64>);
+/// Whether a request can be posted now.
+fn may_post(engine: &mut Engine) -> Result<Option<()>> {
+    engine.check().map(|()| engine.queue().has_room().then_some(()))
+}
 
-impl Landing {
+/// Waits for WRITEs to arrive. iWARP completes a WRITE when it has left, so on iWARP a probe must follow.
+#[derive(Default)]
+struct Arrival(Option<u64>);
+
+impl Arrival {
     fn step(&mut self, engine: &mut Engine, mut until: u64) -> Result<Option<()>> {
         if self.0.is_none() && engine.is_iwarp() {
-            ready!(engine.may_post()?);
-            engine.queue.confirm(&engine.flow.peer)?;
-            until = engine.queue.posted();
+            ready!(may_post(engine)?);
+            engine.queue().probe()?;
+            until = engine.queue().posted();
         }
-        engine.outcome(*self.0.get_or_insert(until))
+        outcome(engine, *self.0.get_or_insert(until))
     }
 }
 
-/// WRITEs a plain slice.
+/// WRITEs an unregistered slice.
 pub struct Write<'a> {
     data: &'a [u8],
     to: RemoteSlice,
     until: u64,
-    landing: Landing,
+    arrival: Arrival,
 }
 
 impl<'a> Write<'a> {
     pub fn new(data: &'a [u8], to: RemoteSlice) -> Result<Self> {
-        Ok(Self { data, to: fit("WRITE", data.len(), to)?, until: 0, landing: Landing::default() })
+        Ok(Self { data, to: fit("WRITE", data.len(), to)?, until: 0, arrival: Arrival::default() })
     }
 }
 
@@ -132,9 +71,9 @@ impl Operation for Write<'_> {
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         while !self.data.is_empty() {
-            ready!(engine.may_post()?);
-            let (queue, staging) = (&mut engine.queue, &mut engine.outbox.staging);
-            let (piece, rest) = self.data.split_at(staging.piece(queue, self.data.len()).min(LONGEST));
+            ready!(may_post(engine)?);
+            let DeviceQp { queue, staging, .. } = engine.qp();
+            let (piece, rest) = self.data.split_at(staging.piece(queue, self.data.len()).min(MAX_REQUEST));
             if piece.len() <= queue.qp.max_inline() {
                 queue.post(Request::write(piece, self.to), false)?;
             } else {
@@ -144,21 +83,23 @@ impl Operation for Write<'_> {
             }
             (self.data, self.to, self.until) = (rest, self.to.slice(piece.len()..)?, queue.posted());
         }
-        self.landing.step(engine, self.until)
+        self.arrival.step(engine, self.until)
     }
 }
 
 /// WRITEs a range of a region.
 pub struct WriteFrom<R: Attachable> {
     source: Registered<R>,
+    /// How many bytes have been posted.
+    posted: usize,
     to: RemoteSlice,
-    landing: Landing,
+    arrival: Arrival,
 }
 
 impl<R: Attachable> WriteFrom<R> {
     pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>, to: RemoteSlice) -> Result<Self> {
-        let source = Registered::new(engine, region, range)?;
-        Ok(Self { to: fit("WRITE", source.range.len(), to)?, source, landing: Landing::default() })
+        let source = Registered::new(&engine.protocol.session.qp, region, range)?;
+        Ok(Self { to: fit("WRITE", source.len(), to)?, source, posted: 0, arrival: Arrival::default() })
     }
 }
 
@@ -168,33 +109,34 @@ impl<R: Attachable> Operation for WriteFrom<R> {
     const ACTION: &'static str = "WRITE to";
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        while !self.source.range.is_empty() {
-            ready!(engine.may_post()?);
-            let len = self.source.write(engine, self.source.range.clone(), self.to)?;
-            (self.source.range.start, self.to) = (self.source.range.start + len, self.to.slice(len..)?);
+        while self.posted < self.source.len() {
+            ready!(may_post(engine)?);
+            let range = self.posted..self.source.len().min(self.posted + MAX_REQUEST);
+            self.source.write(engine.qp(), range.clone(), self.to.slice(self.posted..)?, None)?;
+            self.posted = range.end;
         }
-        self.landing.step(engine, self.source.until)
+        self.arrival.step(engine, self.source.until)
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        self.source.park(engine);
+    fn cancel(&mut self, engine: &mut Engine) {
+        self.source.release(engine.qp());
     }
 }
 
 /// A request whose result lands in a held block of an arena.
 #[derive(Clone, Copy)]
-struct Flight {
+struct Pending {
     start: usize,
     len: usize,
     until: u64,
 }
 
-/// READs into a plain slice, through an arena, two pieces at a time.
+/// READs into an unregistered slice, through an arena, two pieces at a time.
 pub struct Read<'a> {
-    /// What is yet to be filled, and what is yet to be asked for.
+    /// The bytes still to fill, and the bytes still to request.
     into: &'a mut [u8],
     from: RemoteSlice,
-    flights: [Option<Flight>; 2],
+    pending: [Option<Pending>; 2],
     /// A long READ has an arena of its own, if the limit on locked memory allows: registering one takes less time than
     /// many round trips.
     own: Option<Arena>,
@@ -203,7 +145,7 @@ pub struct Read<'a> {
 
 impl<'a> Read<'a> {
     pub fn new(into: &'a mut [u8], from: RemoteSlice) -> Result<Self> {
-        Ok(Self { from: fit("READ", into.len(), from)?, into, flights: [None; 2], own: None, has_begun: false })
+        Ok(Self { from: fit("READ", into.len(), from)?, into, pending: [None; 2], own: None, has_begun: false })
     }
 }
 
@@ -214,45 +156,50 @@ impl Operation for Read<'_> {
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         while !self.into.is_empty() {
-            if let Some(Flight { start, len, until }) = self.flights[0]
-                && engine.outcome(until)?.is_some()
+            if let Some(Pending { start, len, until }) = self.pending[0]
+                && outcome(engine, until)?.is_some()
             {
-                let arena = self.own.as_mut().unwrap_or(&mut engine.landing);
+                let arena = self.own.as_mut().unwrap_or(&mut engine.read_arena);
                 let (piece, rest) = std::mem::take(&mut self.into).split_at_mut(len);
                 arena.region().read_at(start, piece)?;
                 arena.release(start, 0);
-                (self.into, self.flights, engine.changed) = (rest, [self.flights[1], None], true);
+                (self.into, self.pending, engine.protocol.session.changed) = (rest, [self.pending[1], None], true);
                 continue;
             }
-            let free = ready!(self.flights.iter().position(Option::is_none).filter(|_| !self.from.is_empty()));
-            ready!(engine.may_post()?);
-            if !std::mem::replace(&mut self.has_begun, true) && self.into.len() > 16 * engine.landing.longest_piece() {
-                self.own = engine.landing.resized(&engine.queue.qp, self.into.len().min(LONGEST / 2)).ok();
+            let free = ready!(self.pending.iter().position(Option::is_none).filter(|_| !self.from.is_empty()));
+            ready!(may_post(engine)?);
+            if !std::mem::replace(&mut self.has_begun, true) && self.into.len() > 16 * engine.read_arena.longest_piece()
+            {
+                self.own = engine
+                    .read_arena
+                    .resized(&engine.protocol.session.qp.queue.qp, self.into.len().min(MAX_REQUEST / 2))
+                    .ok();
             }
-            let (queue, arena) = (&mut engine.queue, self.own.as_mut().unwrap_or(&mut engine.landing));
-            let len = arena.piece(queue, self.from.len()).min(LONGEST);
+            let (queue, arena) =
+                (&mut engine.protocol.session.qp.queue, self.own.as_mut().unwrap_or(&mut engine.read_arena));
+            let len = arena.piece(queue, self.from.len()).min(MAX_REQUEST);
             let start = ready!(arena.take(queue, len, HELD));
-            queue.read(arena.span(start, len)?, len, self.from, &engine.flow.peer)?;
-            self.flights[free] = Some(Flight { start, len, until: queue.posted() });
+            queue.read(arena.span(start, len)?, len, self.from)?;
+            self.pending[free] = Some(Pending { start, len, until: queue.posted() });
             self.from = self.from.slice(len..)?;
         }
         Ok(Some(()))
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        let flights = self.flights.into_iter().flatten();
+    fn cancel(&mut self, engine: &mut Engine) {
+        let pending = self.pending.into_iter().flatten();
         match self.own.take() {
-            Some(arena) => engine.queue.park(arena, flights.last().map_or(0, |flight| flight.until)),
-            None => flights.for_each(|flight| engine.landing.release(flight.start, flight.until)),
+            Some(arena) => engine.queue().retain(arena, pending.last().map_or(0, |request| request.until)),
+            None => pending.for_each(|request| engine.read_arena.release(request.start, request.until)),
         }
-        engine.changed = true;
+        engine.protocol.session.changed = true;
     }
 }
 
 /// READs consecutive remote bytes into ranges of a region, in as few requests as the device allows.
 pub struct ReadInto {
     sink: Registered<Shared>,
-    /// What is yet to be asked for, last first.
+    /// The ranges still to request, last first.
     ranges: Vec<Range<usize>>,
     from: RemoteSlice,
 }
@@ -261,14 +208,18 @@ impl ReadInto {
     pub fn new(engine: &Engine, region: &Shared, ranges: &[Range<usize>], from: RemoteSlice) -> Result<Self> {
         // Only iWARP needs this, but a program should not work on one transport and fail on another.
         if !region.access().contains(Access::REMOTE_WRITE) {
-            return Err(failure!(InvalidInput, "cannot READ into a region without Access::REMOTE_WRITE"));
+            return Err(error!(InvalidInput, "cannot READ into a region without Access::REMOTE_WRITE"));
         }
-        let ranges = ranges.iter().map(|range| within(range.clone(), region.len()));
+        let ranges = ranges.iter().map(|range| within(range.clone(), region.len(), "region"));
         let mut ranges = ranges.collect::<Result<Vec<_>>>()?;
         ranges.retain(|range| !range.is_empty());
         ranges.reverse();
         let len = ranges.iter().fold(0, |sum: usize, range| sum.saturating_add(range.len()));
-        Ok(Self { sink: Registered::new(engine, region, ..)?, ranges, from: fit("READ", len, from)? })
+        Ok(Self {
+            sink: Registered::new(&engine.protocol.session.qp, region, ..)?,
+            ranges,
+            from: fit("READ", len, from)?,
+        })
     }
 }
 
@@ -279,25 +230,25 @@ impl Operation for ReadInto {
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         while !self.ranges.is_empty() {
-            ready!(engine.may_post()?);
-            let limits = engine.queue.qp.pd().context().capabilities();
+            ready!(may_post(engine)?);
+            let limits = engine.context().capabilities();
             let segments = SEGMENTS.min(limits.max_sge_rd.min(limits.max_sge) as usize);
             let (mut spans, mut len) = ([self.sink.span(0..0)?; SEGMENTS], 0);
             for span in &mut spans[..segments] {
                 let Some(range) = self.ranges.last_mut() else { break };
-                let taken = range.len().min(LONGEST - len);
+                let taken = range.len().min(MAX_REQUEST - len);
                 *span = self.sink.span(range.start..range.start + taken)?;
                 (range.start, len) = (range.start + taken, len + taken);
                 self.ranges.pop_if(|range| range.start == range.end);
             }
-            engine.queue.read(spans, len, self.from, &engine.flow.peer)?;
-            (self.from, self.sink.until) = (self.from.slice(len..)?, engine.queue.posted());
+            engine.queue().read(spans, len, self.from)?;
+            (self.from, self.sink.until) = (self.from.slice(len..)?, engine.queue().posted());
         }
-        engine.outcome(self.sink.until)
+        outcome(engine, self.sink.until)
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        self.sink.park(engine);
+    fn cancel(&mut self, engine: &mut Engine) {
+        self.sink.release(engine.qp());
     }
 }
 
@@ -306,34 +257,34 @@ pub struct Atomic {
     at: RemoteSlice,
     expected: Option<u64>,
     operand: u64,
-    flight: Option<Flight>,
-    /// What the result's place was filled with, on a device that can report success and leave it so.
-    blank: Option<[u8; 8]>,
+    request: Option<Pending>,
+    /// The random bytes that the result overwrites, on a device that can report success without writing it.
+    canary: Option<[u8; 8]>,
 }
 
 impl Atomic {
     pub fn new(at: RemoteSlice, expected: Option<u64>, operand: u64) -> Self {
-        Self { at, expected, operand, flight: None, blank: None }
+        Self { at, expected, operand, request: None, canary: None }
     }
 
-    fn post(&mut self, engine: &mut Engine) -> Result<Option<Flight>> {
-        ready!(engine.may_post()?);
-        let (queue, arena, len) = (&mut engine.queue, &mut engine.landing, size_of::<u64>());
+    fn post(&mut self, engine: &mut Engine) -> Result<Option<Pending>> {
+        ready!(may_post(engine)?);
+        let (queue, arena, len) = (&mut engine.protocol.session.qp.queue, &mut engine.read_arena, size_of::<u64>());
         let context = queue.qp.pd().context();
         if !context.capabilities().has(Features::ATOMICS) {
-            return Err(failure!(Unsupported, "{} does not support atomics (see Features::ATOMICS)", context.name()));
+            return Err(error!(Unsupported, "{} does not support atomics (see Features::ATOMICS)", context.name()));
         }
         let is_trusted = context.capabilities().has(Features::TRUE_READ_STATUS);
         let start = ready!(arena.take(queue, len, HELD));
         if !is_trusted {
-            arena.region().write_at(start, self.blank.insert(RandomState::new().hash_one(start).to_ne_bytes()))?;
+            arena.region().write_at(start, self.canary.insert(RandomState::new().hash_one(start).to_ne_bytes()))?;
         }
-        let request = match self.expected {
+        let atomic = match self.expected {
             Some(expected) => Request::compare_swap(arena.span(start, len)?, self.at, expected, self.operand),
             None => Request::fetch_add(arena.span(start, len)?, self.at, self.operand),
         };
-        queue.post(request, true).inspect_err(|_| arena.release(start, 0))?;
-        Ok(Some(Flight { start, len, until: queue.posted() }))
+        queue.post(atomic, true).inspect_err(|_| arena.release(start, 0))?;
+        Ok(Some(Pending { start, len, until: queue.posted() }))
     }
 }
 
@@ -343,28 +294,28 @@ impl Operation for Atomic {
     const ACTION: &'static str = "apply an atomic at";
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<u64>> {
-        if self.flight.is_none() {
-            self.flight = self.post(engine)?;
+        if self.request.is_none() {
+            self.request = self.post(engine)?;
         }
-        let (flight, mut old) = (ready!(self.flight), [0; 8]);
-        ready!(engine.outcome(flight.until)?);
-        engine.landing.region().read_at(flight.start, &mut old)?;
-        self.abandon(engine);
-        if self.blank == Some(old) {
-            return Err(failure!(
+        let (request, mut old) = (ready!(self.request), [0; 8]);
+        ready!(outcome(engine, request.until)?);
+        engine.read_arena.region().read_at(request.start, &mut old)?;
+        self.cancel(engine);
+        if self.canary == Some(old) {
+            return Err(error!(
                 RequestFailed,
                 "{} ended an atomic without its result, as it can when packets are lost or repeated: the atomic may \
                  have been applied, and the connection still works",
-                engine.queue.qp.pd().context().name()
+                engine.context().name()
             ));
         }
         Ok(Some(u64::from_ne_bytes(old)))
     }
 
-    fn abandon(&mut self, engine: &mut Engine) {
-        if let Some(flight) = self.flight.take() {
-            engine.landing.release(flight.start, flight.until);
-            engine.changed = true;
+    fn cancel(&mut self, engine: &mut Engine) {
+        if let Some(request) = self.request.take() {
+            engine.read_arena.release(request.start, request.until);
+            engine.protocol.session.changed = true;
         }
     }
 }

@@ -3,24 +3,32 @@
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 
-use super::lock;
+use crate::util::lock;
 
-/// One waiter's place among the [`Waiters`], until it is woken or removed.
+/// One waiter's entry among the [`Waiters`], until it is woken or removed.
 #[derive(Debug, Default)]
 pub struct Ticket(Option<(u64, usize)>);
+
+impl Ticket {
+    #[cfg(feature = "tokio")]
+    #[inline]
+    pub fn is_issued(&self) -> bool {
+        self.0.is_some()
+    }
+}
 
 #[derive(Debug, Default)]
 struct Lists {
     /// Counts the times that all were woken, which voids their tickets.
     round: u64,
     waiting: Vec<Option<Waker>>,
-    /// The places that waiters have left in this round.
+    /// The indices that waiters have left in this round.
     vacant: Vec<usize>,
-    /// Empty; it takes the other's place while that is being woken, so that nothing is allocated.
+    /// Empty; it replaces `waiting` while that is being woken, so that nothing is allocated.
     spare: Vec<Option<Waker>>,
 }
 
-/// A set of wakers that is itself one. All are woken together, so none that is cancelled, or is no longer polled, takes
+/// A set of wakers, which is itself a waker. All are woken together, so none that is cancelled, or is no longer polled, takes
 /// the wake-up with it.
 ///
 /// Waking or dropping a waker may run any code, so neither is done under a lock.
@@ -43,7 +51,12 @@ impl Waiters {
 
     #[inline]
     pub fn remove(&self, ticket: &mut Ticket) {
-        let Some((issued, at)) = ticket.0.take() else { return };
+        if let Some((issued, at)) = ticket.0.take() {
+            self.vacate(issued, at);
+        }
+    }
+
+    fn vacate(&self, issued: u64, at: usize) {
         let mut lists = lock(&self.0);
         if issued == lists.round {
             lists.vacant.push(at);

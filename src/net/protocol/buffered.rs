@@ -1,32 +1,32 @@
-//! Whole messages that have left their slots, and wait for the program.
+//! Whole messages that have left their slots, and wait for a receiving call.
 
 use std::collections::VecDeque;
 
-use super::failure;
 use super::message::{Heap, Pool};
-use super::places::Place;
-use crate::error::Result;
+use super::queue_pair::Region;
+use super::targets::Target;
+use crate::error::{Result, error};
 
 /// A message, or the start of one, that has left its slots.
-pub(super) enum Body {
+pub enum Body<R> {
     Heap(Heap),
-    /// The peer writes it straight to where the program wanted it.
-    Direct(Place),
+    /// The peer writes it straight to a range of a registered region.
+    Written(Target<R>),
 }
 
-impl Body {
+impl<R: Region> Body<R> {
     pub fn len(&self) -> usize {
         match self {
             Self::Heap(heap) => heap.bytes.len(),
-            Self::Direct(place) => place.range.len(),
+            Self::Written(target) => target.range.len(),
         }
     }
 
-    /// Its bytes, which are first copied if they lie in a place.
+    /// Its bytes, which are first copied if they lie in a target.
     pub fn on_heap(&mut self, pool: &Pool) -> Result<&mut Heap> {
         match self {
             Self::Heap(heap) => Ok(heap),
-            Self::Direct(Place { region, range }) => {
+            Self::Written(Target { region, range }) => {
                 let mut heap = pool.take(range.len())?;
                 heap.bytes.resize(range.len(), 0);
                 region.read_at(range.start, &mut heap.bytes)?;
@@ -36,25 +36,28 @@ impl Body {
         }
     }
 
-    pub fn place(&self) -> Option<&Place> {
-        if let Self::Direct(place) = self { Some(place) } else { None }
+    pub fn target(&self) -> Option<&Target<R>> {
+        if let Self::Written(target) = self { Some(target) } else { None }
     }
 }
 
-/// A queue of messages. Short ones are packed, so that the memory that it takes follows from the bytes that it holds.
-#[derive(Default)]
-pub(super) struct Aside {
+/// A queue of messages. Short messages are packed, so that a limit on their bytes also limits the memory.
+pub struct Buffered<R> {
     /// The numbers of the oldest message and of the next to come.
     first: u64,
     end: u64,
     /// The messages that are not packed, each with its number.
-    bodies: VecDeque<(u64, Body)>,
+    bodies: VecDeque<(u64, Body<R>)>,
     /// The others: for each, its length in one byte and then its bytes.
     packed: VecDeque<u8>,
     bytes: usize,
 }
 
-impl Aside {
+impl<R: Region> Buffered<R> {
+    pub fn new() -> Self {
+        Self { first: 0, end: 0, bodies: VecDeque::new(), packed: VecDeque::new(), bytes: 0 }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.first == self.end
@@ -77,10 +80,14 @@ impl Aside {
         }
         // The oldest message is never packed, and a later one needs a second entry once it is the oldest.
         let has_room = room(&mut self.bodies, 2) && (self.is_empty() || room(&mut self.packed, 1 << u8::BITS));
-        if has_room { Ok(()) } else { Err(failure!(Exhausted, "cannot put more than {} bytes aside", self.bytes)) }
+        if has_room {
+            Ok(())
+        } else {
+            Err(error!(Exhausted, "cannot buffer more than {} bytes of messages", self.bytes))
+        }
     }
 
-    pub fn push(&mut self, body: Body) {
+    pub fn push(&mut self, body: Body<R>) {
         self.bytes += body.len().max(1);
         match (u8::try_from(body.len()), body) {
             (Ok(len), Body::Heap(heap)) if !self.is_empty() => {
@@ -94,7 +101,7 @@ impl Aside {
 
     /// The oldest message.
     #[inline]
-    pub fn front(&mut self, pool: &Pool) -> Result<Option<&mut Body>> {
+    pub fn front(&mut self, pool: &Pool) -> Result<Option<&mut Body<R>>> {
         if self.is_empty() {
             return Ok(None);
         }
@@ -109,7 +116,7 @@ impl Aside {
 
     /// Takes out the message that [`front`](Self::front) has given.
     #[inline]
-    pub fn pop(&mut self) -> Option<Body> {
+    pub fn pop(&mut self) -> Option<Body<R>> {
         let (_, body) = self.bodies.pop_front()?;
         (self.first, self.bytes) = (self.first + 1, self.bytes - body.len().max(1));
         if self.is_empty() {
@@ -119,8 +126,8 @@ impl Aside {
         Some(body)
     }
 
-    /// The places that messages lie in, each with how many messages come before its own.
-    pub fn places(&self) -> impl Iterator<Item = (usize, &Place)> {
-        self.bodies.iter().filter_map(|(number, body)| Some(((number - self.first) as usize, body.place()?)))
+    /// The targets that messages lie in, each with how many messages come before its own.
+    pub fn targets(&self) -> impl Iterator<Item = (usize, &Target<R>)> {
+        self.bodies.iter().filter_map(|(number, body)| Some(((number - self.first) as usize, body.target()?)))
     }
 }

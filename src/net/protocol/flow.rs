@@ -1,9 +1,8 @@
-//! The protocol's state: what this side may send, and whether the peer was allowed to send what it did.
+//! Flow control and the order of frames: what this side may send, and whether the peer was allowed to send what it did.
 
-use super::failure;
 use super::invitations::{INVITATIONS, Invitations};
-use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Hello, Part};
-use crate::error::Result;
+use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Head, Hello, Position};
+use crate::error::{Result, error};
 use crate::memory::RemoteSlice;
 
 /// Receives beyond the slots, for the frames that need no credit: seven `Credit`s, since each returns a batch, of which
@@ -11,7 +10,7 @@ use crate::memory::RemoteSlice;
 /// invitations. `Ready` has been read before any `Credit` is due.
 pub const SPARE_RECEIVES: u16 = 7 + 3 + INVITATIONS as u16;
 
-/// Slots and window bytes, counted from the start of the connection.
+/// Slots and window bytes.
 #[derive(Clone, Copy, Debug, Default)]
 struct Count {
     slots: u64,
@@ -19,48 +18,48 @@ struct Count {
 }
 
 impl Count {
+    #[inline(always)]
     fn since(self, earlier: Self) -> Self {
         Self { slots: self.slots - earlier.slots, window: self.window - earlier.window }
     }
-}
-
-/// What the two hellos settle for one direction.
-#[derive(Clone, Copy, Debug)]
-struct Terms {
-    slots: u64,
-    /// Either of these is enough for a `Credit` frame.
-    batch: Count,
-}
-
-impl Terms {
-    fn between(receiver: &Hello, sender: &Hello) -> Self {
-        let (slack, batches) = if receiver.slack > 0 && sender.slack > 0 { (receiver.slack, 4) } else { (0, 2) };
-        let window = receiver.window.map_or(u64::MAX, |window| window.len() as u64 / batches);
-        Self {
-            slots: (receiver.slots + slack).into(),
-            batch: Count { slots: receiver.slots.div_ceil(2).into(), window },
-        }
-    }
 
     #[inline(always)]
-    fn is_batch(&self, count: Count) -> bool {
-        count.slots >= self.batch.slots || count.window >= self.batch.window
+    fn reaches(self, batch: Self) -> bool {
+        self.slots >= batch.slots || self.window >= batch.window
     }
 }
 
-/// The message that the peer is sending.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Incoming {
-    None,
-    Offered(u64),
-    Granted,
-    Pieces { total: u64, left: u64 },
+/// The limit on data frames in one direction, and the least that makes a `Credit` frame due.
+fn negotiate(receiver: &Hello, sender: &Hello) -> (u64, Count) {
+    let (slack, batches) = if receiver.slack > 0 && sender.slack > 0 { (receiver.slack, 4) } else { (0, 2) };
+    let window = receiver.window.map_or(u64::MAX, |window| window.len() as u64 / batches);
+    ((receiver.slots + slack).into(), Count { slots: receiver.slots.div_ceil(2).into(), window })
 }
 
-/// How far the peer has come.
+fn padded(len: usize) -> u64 {
+    (len as u64).next_multiple_of(ALIGN as u64)
+}
+
+/// A window as a ring. Window bytes are counted from the start of the connection, and this ring began at `base`.
+#[derive(Clone, Copy, Debug, Default)]
+struct Ring {
+    len: u64,
+    base: u64,
+}
+
+impl Ring {
+    /// The offset of the next piece, and how many bytes are free.
+    fn space(self, used: u64, returned: u64) -> (u64, u64) {
+        ((used - self.base).checked_rem(self.len).unwrap_or(0), self.len - (used - returned.max(self.base)))
+    }
+}
+
+/// How far one side has come towards the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
-    /// It has yet to say `Ready`.
+    /// The peer has broken a rule, so no later frame counts, and neither does an earlier end of the data.
+    Violated,
+    /// The client has yet to send `Ready`.
     Silent,
     Open,
     ShutDown,
@@ -70,75 +69,103 @@ pub enum Phase {
 /// How the next piece of a message travels.
 #[derive(Clone, Copy, Debug)]
 pub enum Route {
+    /// In a SEND, with this length.
     Slot(usize),
     Window(RemoteSlice),
 }
 
-/// Both directions of one connection.
-#[derive(Debug)]
-pub struct Flow {
-    pub ours: Hello,
-    pub peer: Hello,
-    pub phase: Phase,
-    sending: Terms,
-    receiving: Terms,
-    /// Of the peer's: what this side has used, and what has come back.
+/// The message that the peer is sending.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Incoming {
+    #[default]
+    None,
+    Offered(u64),
+    /// The answer to its offer had a target.
+    Writing,
+    Pieces {
+        total: u64,
+        left: u64,
+    },
+}
+
+/// The direction from this side to the peer.
+#[derive(Debug, Default)]
+struct Outbound {
+    max_slots: u64,
+    /// The smallest batch that the peer can have.
+    batch: Count,
+    window: Option<RemoteSlice>,
+    ring: Ring,
+    /// What this side has used, and what the peer has given back.
     used: Count,
     returned: Count,
-    /// Of this side's: what the peer has used, what is free again, and what it has been told so.
-    taken: Count,
-    freed: Count,
-    told: Count,
-    incoming: Incoming,
-    owes_answer: bool,
     /// The length of this side's offer, while it is unanswered.
     offered: Option<u64>,
     answer: Option<RemoteSlice>,
-    /// For this side's messages, and for the peer's.
-    outbound: Invitations,
-    inbound: Invitations,
+    invitations: Invitations,
     /// How many data frames the peer had when it closed.
     had_at_close: u64,
+    /// The flags for the next piece, and whether any have been set yet.
+    demand: u8,
+    has_asked: bool,
+    /// The window of a `Grant` that this side has yet to acknowledge.
+    grant: Option<Option<RemoteSlice>>,
 }
 
-fn padded(len: usize) -> u64 {
-    (len as u64).next_multiple_of(ALIGN as u64)
+/// The direction from the peer to this side.
+#[derive(Debug, Default)]
+struct Inbound {
+    max_slots: u64,
+    batch: Count,
+    ring: Ring,
+    /// What the peer has used, what is free again, and how much of that the peer has been told of.
+    used: Count,
+    freed: Count,
+    told: Count,
+    message: Incoming,
+    owes_answer: bool,
+    invitations: Invitations,
+    /// The flags of the peer's pieces since they were last taken.
+    demand: u8,
+    /// The window of a `Grant` that the peer has yet to acknowledge.
+    grant: Option<Option<RemoteSlice>>,
 }
 
-impl Flow {
-    /// Nothing can be sent before [`meet`](Self::meet).
-    pub fn new(ours: Hello, phase: Phase) -> Self {
-        let (zero, peer) = (Count::default(), Hello::default());
-        Self {
-            ours,
-            peer,
-            phase,
-            sending: Terms::between(&peer, &ours),
-            receiving: Terms::between(&ours, &peer),
-            used: zero,
-            returned: zero,
-            taken: zero,
-            freed: zero,
-            told: zero,
-            incoming: Incoming::None,
-            owes_answer: false,
-            offered: None,
-            answer: None,
-            outbound: Invitations::default(),
-            inbound: Invitations::default(),
-            had_at_close: 0,
-        }
+/// The counts and rules of both directions.
+#[derive(Debug)]
+pub struct FlowControl {
+    pub ours: Hello,
+    pub peer: Hello,
+    /// The peer's phase.
+    pub phase: Phase,
+    tx: Outbound,
+    rx: Inbound,
+}
+
+impl FlowControl {
+    /// The server knows the `peer`'s hello from the start. A client calls [`set_peer`](Self::set_peer) before it sends.
+    pub fn new(ours: Hello, peer: Option<Hello>) -> Self {
+        let phase = if peer.is_some() { Phase::Silent } else { Phase::Open };
+        let mut flow = Self { ours, peer: Hello::default(), phase, tx: Outbound::default(), rx: Inbound::default() };
+        flow.rx.ring.len = ours.window_len() as u64;
+        flow.set_peer(peer.unwrap_or_default());
+        flow
     }
 
-    /// Takes in the peer's hello.
-    pub fn meet(&mut self, peer: Hello) {
-        (self.sending, self.receiving) = (Terms::between(&peer, &self.ours), Terms::between(&self.ours, &peer));
-        self.peer = peer;
+    pub fn set_peer(&mut self, peer: Hello) {
+        (self.tx.max_slots, self.tx.batch) = negotiate(&peer, &self.ours);
+        (self.rx.max_slots, self.rx.batch) = negotiate(&self.ours, &peer);
+        (self.peer, self.tx.window, self.tx.ring.len) = (peer, peer.window, peer.window_len() as u64);
     }
 
-    #[inline]
+    /// Whether both sides speak the growth extension.
+    pub fn grows(&self) -> bool {
+        self.ours.grows && self.peer.grows
+    }
+
+    #[inline(always)]
     pub fn has_slot(&self) -> bool {
-        self.used.since(self.returned).slots < self.sending.slots
+        self.tx.used.since(self.tx.returned).slots < self.tx.max_slots
     }
 
     /// The way for up to `most` of the `left` bytes of a message, if the peer has room.
@@ -148,255 +175,341 @@ impl Flow {
             return None;
         }
         let (carried, wanted) = (self.peer.slot_size - HEADER_LEN, left.min(most));
-        let Some(window) = self.peer.window.filter(|_| left > carried) else {
+        let Some(window) = self.tx.window.filter(|_| left > carried) else {
             return Some(Route::Slot(wanted.min(carried)));
         };
-        // No more than half, since a reader that has caught up may keep anything less to itself.
-        let at = (self.used.window % window.len() as u64) as usize;
-        let len = wanted.min(window.len() / 2).min(window.len() - at);
-        let free = window.len() as u64 - self.used.since(self.returned).window;
+        let (at, free) = self.tx.ring.space(self.tx.used.window, self.tx.returned.window);
+        // No more than half, since a reader that has caught up returns no credit for less than that.
+        let (at, len) = (at as usize, wanted.min(window.len() / 2).min(window.len() - at as usize));
         window.slice(at..at + len).ok().filter(|_| padded(len) <= free).map(Route::Window)
     }
 
-    /// Accounts for a frame that is being sent, and returns the credit that goes with it.
+    /// Encodes `frame` with all the credit that is due. Call [`sent`](Self::sent) once it is posted.
     #[inline(always)]
-    pub fn send(&mut self, frame: &Frame) -> Credit {
-        self.account(frame);
-        self.told = self.freed;
-        Credit { slots: self.told.slots as u16, window: self.told.window as u32 }
+    pub fn encode(&self, frame: &Frame) -> Head {
+        let Count { slots, window } = self.rx.freed;
+        frame.encode(Credit { slots: slots as u16, window: window as u32, demand: self.tx.demand })
     }
 
-    /// Accounts for a frame that is being sent as an immediate, which has no room for credit.
+    /// The immediate that can stand for a `Placed` frame, unless the piece has to carry a demand.
+    pub fn immediate(&self, position: Position, len: usize) -> Option<u32> {
+        position.immediate(len).filter(|_| self.tx.demand == 0)
+    }
+
+    /// Accounts for a frame that has been posted. An immediate has no header, and so returns no credit.
     #[inline(always)]
-    pub fn account(&mut self, frame: &Frame) {
-        self.used.slots += u64::from(frame.uses_slot());
-        if let Frame::Carried(Part { last: true, .. }, _) | Frame::Placed(Part { last: true, .. }, _) = frame {
-            self.outbound.sent_in_pieces();
+    pub fn sent(&mut self, frame: &Frame, has_header: bool) {
+        let Self { tx, rx, .. } = self;
+        if has_header {
+            rx.told = rx.freed;
         }
+        tx.used.slots += u64::from(frame.uses_slot());
         match *frame {
-            Frame::Placed(_, len) => self.used.window += padded(len),
-            Frame::Written | Frame::Landed(_) => self.outbound.written(),
-            Frame::Invite(message, place) => self.inbound.open(message, place),
-            Frame::Offer(total) => self.offered = Some(total),
-            Frame::Answer(target) => {
-                self.owes_answer = false;
-                if let Incoming::Offered(total) = self.incoming {
-                    self.incoming = target.map_or(Incoming::Pieces { total, left: total }, |_| Incoming::Granted);
+            Frame::Carried(position, len) | Frame::Placed(position, len) => {
+                tx.demand = 0;
+                tx.used.window += if let Frame::Placed(..) = frame { padded(len) } else { 0 };
+                if position.last {
+                    tx.invitations.sent_in_pieces();
                 }
             }
-            _ => {}
+            Frame::Written | Frame::Landed(_) => tx.invitations.written(),
+            Frame::Invite(message, target) => rx.invitations.open(message, target),
+            Frame::Offer(total) => tx.offered = Some(total),
+            Frame::Answer(target) => {
+                rx.owes_answer = false;
+                if let Incoming::Offered(total) = rx.message {
+                    rx.message = target.map_or(Incoming::Pieces { total, left: total }, |_| Incoming::Writing);
+                }
+            }
+            Frame::Grant(slots, window) => {
+                // Batches rise with the limits, so that the `Credit`s in flight stay as few.
+                if slots > rx.max_slots {
+                    (rx.max_slots, rx.batch.slots) = (slots, slots.div_ceil(3));
+                }
+                rx.batch.window = rx.batch.window.max(window.map_or(0, |window| window.len() as u64 / 4));
+                rx.grant = Some(window);
+            }
+            Frame::Switch => {
+                if let Some(window) = tx.grant.take().flatten() {
+                    (tx.window, tx.ring) = (Some(window), Ring { len: window.len() as u64, base: tx.used.window });
+                }
+            }
+            Frame::Ready | Frame::Credit | Frame::Shutdown | Frame::Close(_) => {}
         }
     }
 
     /// The answer to this side's last offer; `None` until it has come.
     pub fn answer(&self) -> Option<Option<RemoteSlice>> {
-        self.offered.is_none().then_some(self.answer)
+        self.tx.offered.is_none().then_some(self.tx.answer)
     }
 
-    /// Where the peer has invited this side's next message, if one of `len` bytes fits there.
+    /// The target that the peer has invited this side's next message to, if `len` bytes fit.
     pub fn invitation(&self, len: usize) -> Option<RemoteSlice> {
-        self.outbound.place(len as u64)
+        self.tx.invitations.target(len as u64)
     }
 
-    /// Whether the peer's message with this number may be invited, which it may only until it begins to arrive. An
-    /// unanswered offer is no beginning.
+    /// Whether the peer's message with this number may be invited. That ends when it begins to arrive, and an
+    /// unanswered offer is not yet a beginning.
     pub fn may_invite(&self, message: u64) -> bool {
-        let first = self.inbound.next() + u64::from(!matches!(self.incoming, Incoming::None | Incoming::Offered(_)));
-        self.phase == Phase::Open && message >= first && self.inbound.allows(message)
+        let has_begun = !matches!(self.rx.message, Incoming::None | Incoming::Offered(_));
+        let first = self.rx.invitations.next() + u64::from(has_begun);
+        self.phase == Phase::Open && message >= first && self.rx.invitations.allows(message)
+    }
+
+    /// How many data frames this side has sent.
+    pub fn frames_sent(&self) -> u64 {
+        self.tx.used.slots
     }
 
     /// How many data frames have arrived.
-    pub fn arrived(&self) -> u64 {
-        self.taken.slots
+    pub fn frames_received(&self) -> u64 {
+        self.rx.used.slots
     }
 
     /// Whether the peer closed after everything from this side had reached it.
     pub fn peer_closed_with_everything(&self) -> bool {
-        self.phase == Phase::Closed && self.had_at_close == self.used.slots
+        self.phase == Phase::Closed && self.tx.had_at_close == self.tx.used.slots
     }
 
     /// The oldest data frame has been read, and its receive posted again.
     #[inline(always)]
-    pub fn free(&mut self, frame: &Frame) {
-        self.free_slot();
-        if let Frame::Placed(_, len) = *frame {
-            self.freed.window += padded(len);
-        }
-    }
-
-    /// As [`free`](Self::free), for a frame that has nothing in the window.
-    #[inline(always)]
     pub fn free_slot(&mut self) {
-        self.freed.slots += 1;
+        self.rx.freed.slots += 1;
     }
 
-    /// The first `len` bytes of the oldest piece in the window have been read. Frees what it can of them, and returns
-    /// how many that is; the rest of the piece counts as the piece from now on.
-    pub fn free_start(&mut self, len: usize) -> usize {
-        let freed = len / ALIGN * ALIGN;
-        self.freed.window += freed as u64;
-        freed
+    /// The oldest `len` bytes of the window have been read. Unless they end a piece, `len` is a multiple of [`ALIGN`].
+    pub fn free_window(&mut self, len: usize) {
+        self.rx.freed.window += padded(len);
     }
 
     /// Whether freeing one more slot would make no credit due.
     #[inline(always)]
     pub fn may_keep_slot(&self) -> bool {
-        self.freed.since(self.told).slots + 1 < self.receiving.batch.slots
-    }
-
-    /// Where in the window the oldest unread piece is.
-    pub fn read_offset(&self) -> usize {
-        self.freed.window.checked_rem(self.ours.window_len() as u64).unwrap_or(0) as usize
+        self.rx.freed.since(self.rx.told).slots + 1 < self.rx.batch.slots
     }
 
     #[inline(always)]
     pub fn owes_credit(&self) -> bool {
-        self.receiving.is_batch(self.freed.since(self.told))
+        self.rx.freed.since(self.rx.told).reaches(self.rx.batch)
     }
 
-    /// Checks a SEND from the peer against every rule, and accounts for it. After an error the state is of no use.
+    /// Has the next piece ask for more, with these flags.
+    pub fn ask(&mut self, demand: u8) {
+        (self.tx.demand, self.tx.has_asked) = (self.tx.demand | demand, true);
+    }
+
+    pub fn has_asked(&self) -> bool {
+        self.tx.has_asked
+    }
+
+    /// The window of a `Grant` that needs its `Switch`.
     #[inline(always)]
+    pub fn owes_switch(&self) -> Option<Option<RemoteSlice>> {
+        self.tx.grant
+    }
+
+    /// What the peer has asked for since the last call.
+    #[inline(always)]
+    pub fn take_demand(&mut self) -> u8 {
+        std::mem::take(&mut self.rx.demand)
+    }
+
+    /// The peer's limit on data frames, unless a `Grant` is unacknowledged.
+    pub fn settled_slots(&self) -> Option<u64> {
+        self.rx.grant.is_none().then_some(self.rx.max_slots)
+    }
+
+    /// Whether the peer has switched to the granted window, and all of the former one has been read. If so, the batch
+    /// follows the new window from now on.
+    pub fn finish_switch(&mut self) -> bool {
+        let is_drained = self.rx.grant.is_none() && self.rx.freed.window == self.rx.ring.base;
+        if is_drained {
+            self.rx.batch.window = self.rx.ring.len / 4;
+        }
+        is_drained
+    }
+
+    /// Checks a SEND from the peer against every rule, and accounts for it. After an error the counts are of no use.
     pub fn receive(&mut self, bytes: &[u8]) -> Result<Frame> {
-        match Frame::parse_whole(bytes) {
-            // The same rules, compiled for this one shape.
-            Some((frame, credit)) => self.admit(frame, credit),
-            None => self.receive_any(bytes),
-        }
+        let (frame, credit) = Frame::parse(bytes)?;
+        self.admit(frame, credit).map(|()| frame)
     }
 
-    #[inline(never)]
-    fn receive_any(&mut self, bytes: &[u8]) -> Result<Frame> {
-        Frame::parse(bytes).and_then(|(frame, credit)| self.admit(frame, credit))
-    }
-
-    /// Likewise for a WRITE with an immediate.
+    /// Does the same for a WRITE with an immediate.
     pub fn receive_immediate(&mut self, immediate: u32) -> Result<Frame> {
-        let total = if let Incoming::Pieces { total, .. } = self.incoming { total } else { 0 };
-        let (part, len) = Part::from_immediate(immediate, total);
-        if part.immediate(len).is_none() {
-            return Err(failure!(Protocol, "it began a message without telling its length"));
+        let total = if let Incoming::Pieces { total, .. } = self.rx.message { total } else { 0 };
+        let (position, len) = Position::from_immediate(immediate, total);
+        if position.immediate(len).is_none() {
+            return Err(error!(Protocol, "it began a message without telling its length"));
         }
-        let unchanged = Credit { slots: self.returned.slots as u16, window: self.returned.window as u32 };
-        self.admit(Frame::Placed(part, len), unchanged)
+        let (frame, Count { slots, window }) = (Frame::Placed(position, len), self.tx.returned);
+        self.admit(frame, Credit { slots: slots as u16, window: window as u32, demand: 0 }).map(|()| frame)
+    }
+
+    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule.
+    /// Otherwise it changes nothing.
+    #[inline(always)]
+    pub fn receive_whole(&mut self, bytes: &[u8]) -> Option<Frame> {
+        let (frame @ Frame::Carried(_, len), credit) = Frame::parse_whole(bytes)? else { return None };
+        let returned = self.new_credit(credit).ok()?;
+        if self.phase != Phase::Open || !self.peer_has_slot() || len as u64 > self.ours.max_message {
+            return None;
+        }
+        self.add_credit(returned);
+        self.rx.used.slots += 1;
+        self.rx.message = Incoming::None;
+        self.rx.invitations.sent_in_pieces();
+        Some(frame)
     }
 
     #[inline(always)]
-    fn admit(&mut self, frame: Frame, credit: Credit) -> Result<Frame> {
+    fn peer_has_slot(&self) -> bool {
+        self.rx.used.since(self.rx.told).slots < self.rx.max_slots
+    }
+
+    /// What `credit` adds to the credit so far. That is an error if it is more than is out.
+    #[inline(always)]
+    fn new_credit(&self, credit: Credit) -> Result<Count, Count> {
+        let (returned, out) = (self.tx.returned, self.tx.used.since(self.tx.returned));
+        let new = Count {
+            slots: credit.slots.wrapping_sub(returned.slots as u16).into(),
+            window: credit.window.wrapping_sub(returned.window as u32).into(),
+        };
+        if new.slots <= out.slots && new.window <= out.window { Ok(new) } else { Err(new) }
+    }
+
+    #[inline(always)]
+    fn add_credit(&mut self, new: Count) {
+        self.tx.returned.slots += new.slots;
+        self.tx.returned.window += new.window;
+    }
+
+    fn admit(&mut self, frame: Frame, credit: Credit) -> Result<()> {
         let in_turn = match (self.phase, frame) {
             (Phase::Silent, frame) => frame == Frame::Ready,
-            (_, Frame::Ready) | (Phase::Closed, _) => false,
+            (_, Frame::Ready) | (Phase::Closed | Phase::Violated, _) => false,
             (Phase::ShutDown, frame) => !frame.uses_slot() && frame != Frame::Shutdown,
             (Phase::Open, _) => true,
         };
         if !in_turn {
-            return Err(failure!(Protocol, "it sent {frame:?} out of turn, in the phase {:?}", self.phase));
+            return Err(error!(Protocol, "it sent {frame:?} out of turn, in the phase {:?}", self.phase));
         }
-        let returned = self.take_credit(credit)?;
-        if frame.uses_slot() {
-            if self.taken.since(self.told).slots >= self.receiving.slots {
-                return Err(failure!(Protocol, "it sent more than its credit of {} frames", self.receiving.slots));
-            }
-            self.taken.slots += 1;
+        let returned = self.new_credit(credit).map_err(|Count { slots, window }| {
+            let out = self.tx.used.since(self.tx.returned);
+            error!(
+                Protocol,
+                "it returned credit for {slots} frames and {window} bytes, when only {} and {} were out",
+                out.slots,
+                out.window
+            )
+        })?;
+        self.add_credit(returned);
+        if credit.demand != 0 && !self.grows() {
+            return Err(error!(Protocol, "it set the flags {:#x}, which the hellos do not allow", credit.demand));
         }
+        if frame.uses_slot() && !self.peer_has_slot() {
+            return Err(error!(Protocol, "it sent more than its credit of {} frames", self.rx.max_slots));
+        }
+        self.rx.demand |= credit.demand;
+        self.rx.used.slots += u64::from(frame.uses_slot());
+        let Self { tx, rx, .. } = self;
+        let limit = self.ours.max_message;
         match frame {
-            Frame::Carried(part, len) => self.piece(part, len)?,
-            Frame::Placed(part, len) => self.place(len).and_then(|()| self.piece(part, len))?,
-            Frame::Offer(_) if self.owes_answer => {
-                return Err(failure!(Protocol, "it made an offer before its last one was answered"));
+            Frame::Carried(Position { first: true, total, .. }, _)
+            | Frame::Placed(Position { first: true, total, .. }, _)
+            | Frame::Offer(total)
+            | Frame::Landed(total)
+                if total > limit =>
+            {
+                // A piece that cannot be in the window is named as such, whatever its message is.
+                if let Frame::Placed(_, len) = frame {
+                    rx.place(len)?;
+                }
+                return Err(error!(Protocol, "it began a message of {total} bytes, over the limit of {limit}"));
             }
-            Frame::Offer(total) => (self.incoming, self.owes_answer) = (Incoming::Offered(self.allowed(total)?), true),
-            Frame::Written if self.incoming == Incoming::Granted => self.written(),
-            Frame::Landed(total) if self.inbound.place(self.allowed(total)?).is_some() => self.written(),
+            Frame::Carried(position, len) => rx.piece(position, len)?,
+            Frame::Placed(position, len) => rx.place(len).and_then(|()| rx.piece(position, len))?,
+            Frame::Offer(_) if rx.owes_answer => {
+                return Err(error!(Protocol, "it made an offer before its last one was answered"));
+            }
+            Frame::Offer(total) => (rx.message, rx.owes_answer) = (Incoming::Offered(total), true),
+            Frame::Written if rx.message == Incoming::Writing => rx.written(),
+            Frame::Written => return Err(error!(Protocol, "it claims to have written where it was given no place")),
+            Frame::Landed(total) if rx.invitations.target(total).is_some() => rx.written(),
             Frame::Landed(total) => {
-                return Err(failure!(Protocol, "it claims to have written {total} bytes that were not invited"));
+                return Err(error!(Protocol, "it claims to have written {total} bytes that were not invited"));
             }
-            Frame::Invite(message, place) if self.outbound.allows(message) => self.outbound.open(message, place),
+            Frame::Invite(message, target) if tx.invitations.allows(message) => tx.invitations.open(message, target),
             Frame::Invite(message, _) => {
-                return Err(failure!(
+                return Err(error!(
                     Protocol,
                     "it invited message {message} out of order, or beyond {INVITATIONS} at once"
                 ));
             }
-            Frame::Written => return Err(failure!(Protocol, "it claims to have written where it was given no place")),
-            Frame::Answer(target) => match self.offered.take() {
-                Some(total) if target.is_none_or(|target| target.len() as u64 == total) => self.answer = target,
-                Some(total) => return Err(failure!(Protocol, "it answered an offer of {total} bytes with {target:?}")),
-                None => return Err(failure!(Protocol, "it answered an offer that was not made")),
+            Frame::Answer(target) => match tx.offered.take() {
+                Some(total) if target.is_none_or(|target| target.len() as u64 == total) => tx.answer = target,
+                Some(total) => return Err(error!(Protocol, "it answered an offer of {total} bytes with {target:?}")),
+                None => return Err(error!(Protocol, "it answered an offer that was not made")),
             },
-            Frame::Credit if self.sending.is_batch(returned) => {}
-            Frame::Credit => return Err(failure!(Protocol, "it sent a credit frame for too little: {returned:?}")),
+            Frame::Credit if returned.reaches(tx.batch) => {}
+            Frame::Credit => return Err(error!(Protocol, "it sent a credit frame for too little: {returned:?}")),
+            Frame::Grant(..) if !tx.has_asked || tx.grant.is_some() => {
+                return Err(error!(Protocol, "it sent a grant unasked, or before its last one was acknowledged"));
+            }
+            Frame::Grant(slots, window) => {
+                let is_window_allowed = |new: RemoteSlice| self.peer.window.is_some_and(|old| new.len() >= old.len());
+                if slots < tx.max_slots || !window.is_none_or(is_window_allowed) {
+                    return Err(error!(Protocol, "it granted too little: {slots} frames and the window {window:?}"));
+                }
+                (tx.max_slots, tx.grant) = (slots, Some(window));
+            }
+            Frame::Switch => match rx.grant.take() {
+                Some(Some(window)) => rx.ring = Ring { len: window.len() as u64, base: rx.used.window },
+                Some(None) => {}
+                None => return Err(error!(Protocol, "it acknowledged a grant that was not made")),
+            },
             Frame::Ready => self.phase = Phase::Open,
             Frame::Shutdown => self.phase = Phase::ShutDown,
-            Frame::Close(had) if had <= self.used.slots => (self.phase, self.had_at_close) = (Phase::Closed, had),
+            Frame::Close(had) if had <= tx.used.slots => (self.phase, tx.had_at_close) = (Phase::Closed, had),
             Frame::Close(had) => {
-                return Err(failure!(Protocol, "it claims to have {had} frames, of {} sent", self.used.slots));
+                return Err(error!(Protocol, "it claims to have {had} frames, of {} sent", tx.used.slots));
             }
         }
-        Ok(frame)
+        Ok(())
     }
+}
 
+impl Inbound {
     fn written(&mut self) {
-        self.incoming = Incoming::None;
-        self.inbound.written();
-    }
-
-    #[inline(always)]
-    fn take_credit(&mut self, credit: Credit) -> Result<Count> {
-        let new = Count {
-            slots: credit.slots.wrapping_sub(self.returned.slots as u16).into(),
-            window: credit.window.wrapping_sub(self.returned.window as u32).into(),
-        };
-        let out = self.used.since(self.returned);
-        if new.slots > out.slots || new.window > out.window {
-            return Err(failure!(
-                Protocol,
-                "it returned credit for {} frames and {} bytes, when only {} and {} were out",
-                new.slots,
-                new.window,
-                out.slots,
-                out.window
-            ));
-        }
-        self.returned = Count { slots: self.returned.slots + new.slots, window: self.returned.window + new.window };
-        Ok(new)
-    }
-
-    #[inline(always)]
-    fn allowed(&self, total: u64) -> Result<u64> {
-        let limit = self.ours.max_message;
-        if total > limit {
-            return Err(failure!(Protocol, "it began a message of {total} bytes, over the limit of {limit}"));
-        }
-        Ok(total)
+        self.message = Incoming::None;
+        self.invitations.written();
     }
 
     fn place(&mut self, len: usize) -> Result<()> {
-        let size = self.ours.window_len() as u64;
-        let (at, free) = (self.taken.window.checked_rem(size).unwrap_or(0), size - self.taken.since(self.told).window);
+        let (size, (at, free)) = (self.ring.len, self.ring.space(self.used.window, self.told.window));
         if len == 0 || padded(len) > free.min(size - at) {
-            return Err(failure!(Protocol, "it placed {len} bytes at {at} in a window of {size}, with {free} free"));
+            return Err(error!(Protocol, "it placed {len} bytes at {at} in a window of {size}, with {free} free"));
         }
-        self.taken.window += padded(len);
+        self.used.window += padded(len);
         Ok(())
     }
 
-    /// A first piece abandons whatever was under way.
-    #[inline(always)]
-    fn piece(&mut self, Part { first, last, total }: Part, len: usize) -> Result<()> {
-        let left = match self.incoming {
-            _ if first => self.allowed(total)?,
+    /// A first piece abandons whatever message was under way.
+    fn piece(&mut self, Position { first, last, total }: Position, len: usize) -> Result<()> {
+        let left = match self.message {
+            _ if first => total,
             Incoming::Pieces { total: begun, left } if begun == total => left,
-            _ => return Err(failure!(Protocol, "it went on with a message of {total} bytes that it had not begun")),
+            _ => return Err(error!(Protocol, "it went on with a message of {total} bytes that it had not begun")),
         };
-        self.incoming = match left.checked_sub(len as u64) {
+        self.message = match left.checked_sub(len as u64) {
             Some(0) if last => {
-                self.inbound.sent_in_pieces();
+                self.invitations.sent_in_pieces();
                 Incoming::None
             }
             Some(left) if !last && len > 0 => Incoming::Pieces { total, left },
             _ => {
                 let piece = if last { "a last piece" } else { "a piece" };
-                return Err(failure!(Protocol, "it sent {piece} of {len} bytes, with {left} of its message to come"));
+                return Err(error!(Protocol, "it sent {piece} of {len} bytes, with {left} of its message to come"));
             }
         };
         Ok(())

@@ -4,10 +4,10 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
-use super::{failure, lock};
-use crate::error::Result;
+use crate::error::{Result, error};
+use crate::util::lock;
 
-/// The longest message that lies in its [`Message`].
+/// The longest message that is stored inside its [`Message`].
 const SHORT: usize = 64;
 /// The longest message whose memory is used again.
 const SMALL: usize = 1024;
@@ -16,33 +16,20 @@ const KEPT: usize = 8;
 
 /// One connection's spare allocations for small messages.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
+pub struct Pool(Arc<Mutex<Vec<Vec<u8>>>>);
 
 impl Pool {
-    /// No bytes yet, with room for `len`.
-    pub(super) fn take(&self, len: usize) -> Result<Heap> {
+    /// An empty allocation with room for `len` bytes.
+    pub fn take(&self, len: usize) -> Result<Heap> {
         let pool = (len <= SMALL).then(|| self.clone());
         let mut bytes = pool.as_ref().and_then(|pool| lock(&pool.0).pop()).unwrap_or_default();
-        bytes.try_reserve_exact(len).map_err(|_| failure!(Exhausted, "cannot allocate a message of {len} bytes"))?;
+        bytes.try_reserve_exact(len).map_err(|_| error!(Exhausted, "cannot allocate a message of {len} bytes"))?;
         Ok(Heap { bytes, pool })
-    }
-
-    /// A message with these bytes.
-    #[inline(always)]
-    pub(super) fn copy(&self, from: &[u8]) -> Result<Message> {
-        let mut bytes = [0; SHORT];
-        if let Some(start) = bytes.get_mut(..from.len()) {
-            start.copy_from_slice(from);
-            return Ok(Message(Bytes::Short(bytes, from.len())));
-        }
-        let mut heap = self.take(from.len())?;
-        heap.bytes.extend_from_slice(from);
-        Ok(heap.into())
     }
 }
 
 /// A message's allocation, and the pool that it goes back to.
-pub(super) struct Heap {
+pub struct Heap {
     pub bytes: Vec<u8>,
     pool: Option<Pool>,
 }
@@ -61,16 +48,26 @@ enum Bytes {
     Heap(Heap),
 }
 
-/// A message that has been received: a slice of bytes that the program owns.
+/// A received message, which derefs to `[u8]`.
 ///
-/// Keeping it does not hold the connection up. Dropping one of up to 1 KiB gives its memory to a later message, so that
-/// receiving does not allocate.
+/// Your code owns the bytes, and can keep them for any time without holding up the connection. When you drop a message of
+/// up to 1 KiB, the connection reuses its memory, so receiving small messages does not allocate.
 pub struct Message(Bytes);
 
-impl From<Heap> for Message {
+impl Message {
+    /// A copy of `from`, if that is short enough to need no allocation.
+    #[inline(always)]
+    pub(super) fn short(from: &[u8]) -> Option<Self> {
+        let mut bytes = [0; SHORT];
+        bytes.get_mut(..from.len())?.copy_from_slice(from);
+        Some(Self(Bytes::Short(bytes, from.len())))
+    }
+}
+
+impl Heap {
     #[inline]
-    fn from(heap: Heap) -> Self {
-        Self(Bytes::Heap(heap))
+    pub fn into_message(self) -> Message {
+        Message(Bytes::Heap(self))
     }
 }
 

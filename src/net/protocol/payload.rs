@@ -1,62 +1,75 @@
-//! Bytes that the device cannot read where they are.
+//! Unregistered bytes, which are copied on their way out.
 
 use std::io::IoSlice;
 
 use crate::error::Result;
 
-/// A source that is copied on its way out.
-pub trait Plain {
-    fn size(&self) -> usize;
+/// The bytes of a message that have yet to be posted.
+pub trait Payload {
+    fn left(&self) -> usize;
 
-    /// Visits the first `len` bytes in order, each run with its offset.
-    fn runs(&self, len: usize, visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()>;
+    /// Passes the first `len` bytes to `copy` in order, each run with its offset.
+    fn copy(&self, len: usize, copy: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()>;
+
+    /// Drops the first `len` bytes.
+    fn advance(&mut self, len: usize);
 }
 
-impl Plain for [u8] {
-    #[inline]
-    fn size(&self) -> usize {
+impl Payload for &[u8] {
+    #[inline(always)]
+    fn left(&self) -> usize {
         self.len()
     }
 
+    #[inline(always)]
+    fn copy(&self, len: usize, mut copy: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+        copy(0, &self[..len])
+    }
+
     #[inline]
-    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        visit(0, &self[..len])
+    fn advance(&mut self, len: usize) {
+        *self = &self[len..];
     }
 }
 
-impl Plain for [IoSlice<'_>] {
-    fn size(&self) -> usize {
-        self.iter().fold(0, |sum, slice| sum.saturating_add(slice.len()))
-    }
+/// A payload in several slices.
+#[derive(Clone, Copy)]
+pub struct Slices<'a, 'b> {
+    slices: &'a [IoSlice<'b>],
+    /// How much of the first slice has been dropped.
+    skip: usize,
+    left: usize,
+}
 
-    fn runs(&self, len: usize, visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-        Tail { parts: self, skip: 0, left: len }.runs(len, visit)
+impl<'a, 'b> Slices<'a, 'b> {
+    pub fn new(slices: &'a [IoSlice<'b>]) -> Self {
+        Self { slices, skip: 0, left: slices.iter().fold(0, |sum, slice| sum.saturating_add(slice.len())) }
     }
 }
 
-/// The last `left` bytes of some slices, which begin `skip` bytes into the first.
-pub struct Tail<'a, 'b> {
-    pub parts: &'a [IoSlice<'b>],
-    pub skip: usize,
-    pub left: usize,
-}
-
-impl Plain for Tail<'_, '_> {
-    fn size(&self) -> usize {
+impl Payload for Slices<'_, '_> {
+    fn left(&self) -> usize {
         self.left
     }
 
-    fn runs(&self, len: usize, mut visit: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    fn copy(&self, len: usize, mut copy: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
         let (mut at, mut skip) = (0, self.skip);
-        for slice in self.parts {
+        for slice in self.slices {
             let rest = &slice[std::mem::take(&mut skip)..];
             let run = &rest[..rest.len().min(len - at)];
-            visit(at, run)?;
+            copy(at, run)?;
             at += run.len();
             if at == len {
                 break;
             }
         }
         Ok(())
+    }
+
+    fn advance(&mut self, len: usize) {
+        (self.left, self.skip) = (self.left - len, self.skip + len);
+        while let Some((first, rest)) = self.slices.split_first().filter(|(first, _)| first.len() <= self.skip) {
+            (self.slices, self.skip) = (rest, self.skip - first.len());
+        }
     }
 }

@@ -1,315 +1,358 @@
-//! Putting messages together from the frames that have arrived, and handing them to the program.
+//! Putting messages together from the frames that have arrived, and handing them to the receiving calls.
+//!
+//! Reading makes credit and answers due, and they are posted at once. An error in posting one is ignored here, because a
+//! call that has taken a message must return it. The frame stays due, so the next attempt reports the error.
 
 use std::collections::VecDeque;
 
-use super::aside::{Aside, Body};
-use super::engine::Engine;
+use super::buffered::{Body, Buffered};
 use super::message::{Message, Pool};
-use super::places::{Place, Prepared};
-use super::wire::{Frame, HEADER_LEN, Part};
-use super::{failure, sizes};
-use crate::error::Result;
-use crate::memory::{Buf, RemoteSlice, Shared};
+use super::queue_pair::{QueuePair, Region};
+use super::session::Session;
+use super::targets::{Prepared, Target};
+use super::window::Window;
+use super::wire::{ALIGN, Frame, HEADER_LEN, Position};
+use crate::error::{Result, error};
+use crate::memory::RemoteSlice;
 
-pub(super) struct Inbox {
-    window: Option<Shared>,
-    /// Data frames that the flow has checked, in their slots.
-    frames: VecDeque<(Frame, Buf)>,
-    /// The slot of the last frame that was read, until its receive is posted again.
-    spent: Option<Buf>,
-    /// The message that the frames before those began.
-    partial: Option<Body>,
-    /// Whole messages from before that.
-    aside: Aside,
-    /// How much a stream has read of the oldest message.
+/// The state that the receiving calls of one connection share. All progress is here, so a cancelled call loses nothing.
+pub struct Receiver<Q: QueuePair> {
+    /// Data frames that flow control has accepted, in their slots.
+    frames: VecDeque<(Frame, Q::Buf)>,
+    /// The slot of the last frame that was read, if posting its receive has been put off.
+    deferred: Option<Q::Buf>,
+    pub window: Window<Q::Region>,
+    /// The message that earlier frames began.
+    partial: Option<Body<Q::Region>>,
+    /// Whole messages from before that one.
+    buffered: Buffered<Q::Region>,
+    /// How much of the oldest message a stream has read.
     read: usize,
-    /// How many `recv_into`s are waiting.
-    pub takers: usize,
-    pub prepared: Prepared,
-    /// An answer that is yet to be posted.
-    pub answer: Option<Option<RemoteSlice>>,
+    /// How many calls are waiting to receive into a target.
+    pub waiting_targets: usize,
+    pub prepared: Prepared<Q::Region>,
+    /// An answer that has yet to be posted.
+    answer: Option<Option<RemoteSlice>>,
     pool: Pool,
 }
 
-impl Inbox {
-    pub fn new(window: Option<Shared>, slots: usize) -> Self {
+impl<Q: QueuePair> Receiver<Q> {
+    pub fn new(window: Option<Q::Region>, slots: usize) -> Self {
         Self {
-            window,
             frames: VecDeque::with_capacity(slots),
-            spent: None,
+            deferred: None,
+            window: Window::new(window),
             partial: None,
-            aside: Aside::default(),
+            buffered: Buffered::new(),
             read: 0,
-            takers: 0,
-            prepared: Prepared::default(),
+            waiting_targets: 0,
+            prepared: Prepared::new(),
             answer: None,
             pool: Pool::default(),
         }
     }
 
-    #[inline]
-    pub fn push(&mut self, frame: Frame, buf: Buf) {
+    #[inline(always)]
+    pub fn push(&mut self, frame: Frame, buf: Q::Buf) {
         self.frames.push_back((frame, buf));
     }
 
-    /// How many receives it holds.
+    #[inline(always)]
+    pub fn has_frames(&self) -> bool {
+        !self.frames.is_empty()
+    }
+
+    /// How many receive buffers it holds.
     pub fn held(&self) -> usize {
-        self.frames.len() + usize::from(self.spent.is_some())
+        self.frames.len() + usize::from(self.deferred.is_some())
     }
 
-    /// Hands the oldest of the messages that were put aside to the program.
-    #[inline]
-    fn take_aside(&mut self) -> Option<Body> {
-        self.aside.pop().inspect(|_| self.prepared.advance())
-    }
-
-    /// The places that messages are landing or lying in, each with how many messages come before its own.
-    pub fn occupied(&self) -> impl Iterator<Item = (usize, &Place)> {
-        self.aside.places().chain(self.partial.as_ref().and_then(Body::place).map(|place| (self.aside.len(), place)))
-    }
-
-    /// The first `len` bytes of the place that is prepared for the message in the oldest frame.
-    fn prepared_place(&self, len: usize) -> Option<Place> {
-        self.prepared.place(self.aside.len())?.first(len)
-    }
-}
-
-impl Engine {
-    /// Gives the oldest frame's slot and part of the window back to the peer. If the peer is not short of slots, the
-    /// last one waits for the end of the next step, so that an answer leaves first.
     #[inline(always)]
-    fn free_frame(&mut self) {
-        let Some((frame, buf)) = self.inbox.frames.pop_front() else { return };
-        self.changed = true;
-        let is_last = self.inbox.frames.is_empty() && self.inbox.spent.is_none();
-        if is_last && matches!(frame, Frame::Carried(..)) && self.flow.may_keep_slot() {
-            self.inbox.spent = Some(buf);
+    pub fn has_deferred(&self) -> bool {
+        self.deferred.is_some()
+    }
+
+    /// Frees the slot that was put off. Done before another frame comes in, this makes no credit due.
+    #[inline(always)]
+    pub fn free_deferred(&mut self, session: &mut Session<Q>) {
+        if let Some(buf) = self.deferred.take() {
+            session.qp.repost(buf);
+            session.flow.free_slot();
+        }
+    }
+
+    /// Gives the oldest frame's slot back to the peer. If the peer is not short of slots and `may_defer` is set, the last
+    /// slot waits until the end of the next call, so that a reply leaves first.
+    #[inline(always)]
+    fn free_slot(&mut self, session: &mut Session<Q>, may_defer: bool) {
+        let Some((_, buf)) = self.frames.pop_front() else { return };
+        session.changed = true;
+        if may_defer && self.frames.is_empty() && self.deferred.is_none() && session.flow.may_keep_slot() {
+            self.deferred = Some(buf);
         } else {
-            self.repost(buf);
-            self.flow.free(&frame);
-            self.catch_up();
+            session.qp.repost(buf);
+            session.flow.free_slot();
+            if may_defer {
+                let _ = session.return_credit();
+            }
         }
     }
 
-    /// Whether a slot is waiting so.
+    /// Gives the oldest frame's slot and its part of the window back to the peer.
+    fn free_frame(&mut self, session: &mut Session<Q>) {
+        match self.frames.front() {
+            Some((Frame::Carried(..), _)) => return self.free_slot(session, true),
+            Some(&(Frame::Placed(_, len), _)) => self.window.free(session, len),
+            _ => {}
+        }
+        self.free_slot(session, false);
+        let _ = self.send_due(session);
+    }
+
     #[inline(always)]
-    pub(super) fn has_spent(&self) -> bool {
-        self.inbox.spent.is_some()
+    pub fn is_due(&self) -> bool {
+        self.answer.is_some() || self.window.is_due()
     }
 
-    /// Frees that slot. Done before another frame comes in, this makes no credit due.
-    #[inline(always)]
-    pub(super) fn free_spent(&mut self) {
-        if let Some(buf) = self.inbox.spent.take() {
-            self.repost(buf);
-            self.flow.free_slot();
+    /// Posts the answer, the grant and the credit that are due.
+    pub fn send_due(&mut self, session: &mut Session<Q>) -> Result<()> {
+        if session.is_active() {
+            if let Some(target) = self.answer
+                && session.send_control(Frame::Answer(target))?
+            {
+                self.answer = None;
+            }
+            self.window.send_due(session)?;
         }
+        session.return_credit()
     }
 
-    /// Gives back the part of the oldest piece that a stream has read, so that it does not count against the writer.
-    fn free_what_was_read(&mut self) {
-        if let Some((Frame::Placed(part, len), _)) = self.inbox.frames.front_mut()
-            && self.inbox.aside.is_empty()
-        {
-            let freed = self.flow.free_start(self.inbox.read);
-            (part.total, *len, self.inbox.read) = (part.total - freed as u64, *len - freed, self.inbox.read - freed);
-            self.catch_up();
-        }
-    }
-
-    /// Fills `into` from the oldest frame's piece, `skip` bytes in.
+    /// Fills `into` from the oldest frame's piece, starting `skip` bytes in.
     #[inline]
     fn copy_piece(&self, skip: usize, into: &mut [u8]) -> Result<()> {
-        match (self.inbox.frames.front(), &self.inbox.window) {
-            (Some((Frame::Carried(..), buf)), _) => into.copy_from_slice(&buf[HEADER_LEN + skip..][..into.len()]),
-            (Some((Frame::Placed(..), _)), Some(window)) => window.read_at(self.flow.read_offset() + skip, into)?,
-            _ => {}
+        match self.frames.front() {
+            Some((Frame::Carried(..), buf)) => into.copy_from_slice(&buf[HEADER_LEN + skip..][..into.len()]),
+            _ => self.window.read(skip, into)?,
         }
         Ok(())
     }
 
-    /// Reads frames up to the end of a message, puts it aside, and says whether it got that far. An offer is sent to
-    /// `place`, or else to the one prepared for it, if it fits.
+    /// Reads frames up to the end of a message, buffers it, and returns whether it got that far. An offer is answered
+    /// with `target`, or else with the prepared one, if the message fits.
     ///
     /// It never stops before a message because of its length: only reading on shows whether the sender has abandoned it.
-    fn assemble(&mut self, place: Option<&Place>) -> Result<bool> {
-        while let Some(&(frame, _)) = self.inbox.frames.front() {
-            self.inbox.aside.reserve()?;
-            // The flow has held every length against `max_message`, which is a `usize`.
-            let last = match frame {
-                Frame::Carried(part, len) | Frame::Placed(part, len) => {
-                    if part.first {
-                        self.inbox.partial = None;
-                        self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(part.total as usize)?));
+    fn assemble(&mut self, session: &mut Session<Q>, target: Option<&Target<Q::Region>>) -> Result<bool> {
+        while let Some(&(frame, _)) = self.frames.front() {
+            self.buffered.reserve()?;
+            let prepared = self.prepared.get(self.buffered.len());
+            // Flow control has checked every length against `max_message`, which is a `usize`.
+            let is_last = match frame {
+                Frame::Carried(position, len) | Frame::Placed(position, len) => {
+                    if position.first {
+                        self.partial = None;
+                        self.partial = Some(Body::Heap(self.pool.take(position.total as usize)?));
                     }
-                    if let Some(Body::Heap(mut heap)) = self.inbox.partial.take() {
+                    if let Some(Body::Heap(mut heap)) = self.partial.take() {
                         let start = heap.bytes.len();
                         heap.bytes.resize(start + len, 0);
                         self.copy_piece(0, &mut heap.bytes[start..])?;
-                        self.inbox.partial = Some(Body::Heap(heap));
+                        self.partial = Some(Body::Heap(heap));
                     }
-                    part.last
+                    position.last
                 }
                 Frame::Offer(total) => {
-                    // Only an abandoned offer has a frame behind it.
-                    let (total, abandoned) = (total as usize, self.inbox.frames.len() > 1);
-                    self.inbox.partial = None;
-                    let mut target = None;
-                    match place.map_or_else(|| self.inbox.prepared_place(total), |place| place.first(total)) {
-                        _ if abandoned => {}
-                        Some(place) => {
-                            (target, self.inbox.partial) = (Some(place.remote()?), Some(Body::Direct(place)))
-                        }
-                        None => self.inbox.partial = Some(Body::Heap(self.inbox.pool.take(total)?)),
-                    }
-                    self.inbox.answer = Some(target);
+                    self.partial = None;
+                    self.partial = match target.or(prepared).and_then(|target| target.first(total as usize)) {
+                        // Only an abandoned offer has a frame behind it.
+                        _ if self.frames.len() > 1 => None,
+                        Some(target) => Some(Body::Written(target)),
+                        None => Some(Body::Heap(self.pool.take(total as usize)?)),
+                    };
+                    self.answer = Some(self.partial.as_ref().and_then(Body::target).map(Target::remote).transpose()?);
                     false
                 }
                 Frame::Landed(total) => {
-                    self.inbox.partial = self.inbox.prepared_place(total as usize).map(Body::Direct);
+                    self.partial = prepared.and_then(|target| target.first(total as usize)).map(Body::Written);
                     true
                 }
                 _ => true,
             };
-            self.free_frame();
-            if let Some(body) = self.inbox.partial.take_if(|_| last) {
-                self.inbox.aside.push(body);
+            self.free_frame(session);
+            if let Some(body) = self.partial.take_if(|_| is_last) {
+                self.buffered.push(body);
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
-    /// Moves messages out of their slots, for a sender that cannot go on. The peer may be in the same state, and would
-    /// never read if nothing were taken from it.
-    pub(super) fn put_aside(&mut self) -> Result<()> {
-        self.put_aside_until(self.options.max_message)
-    }
-
-    /// Likewise for a stream's writer. Short writes use the slots up long before the ring, and a program that is used
-    /// to sockets expects its bytes to count, not its writes.
-    pub(super) fn put_writes_aside(&mut self) -> Result<()> {
-        self.put_aside_until(sizes::ring(self.options.window).saturating_add(self.inbox.read))
-    }
-
-    /// The last message may take it past `limit`.
-    fn put_aside_until(&mut self, limit: usize) -> Result<()> {
-        while self.inbox.takers == 0 && self.inbox.aside.bytes() < limit && self.assemble(None)? {}
+    /// Moves messages from their slots to the heap, until `limit` bytes are unread there. A sender that cannot go on calls
+    /// this: the peer may be waiting to send too, and then neither would ever read.
+    pub fn buffer_up_to(&mut self, session: &mut Session<Q>, limit: usize) -> Result<()> {
+        let limit = limit.saturating_add(self.read);
+        while self.waiting_targets == 0 && self.buffered.bytes() < limit && self.assemble(session, None)? {}
         Ok(())
     }
 
-    /// The next message, or `Some(None)` after the last.
+    fn pop_buffered(&mut self, session: &mut Session<Q>) -> Option<Body<Q::Region>> {
+        let body = self.buffered.pop()?;
+        self.prepared.advance();
+        session.changed = true;
+        Some(body)
+    }
+
+    /// Notes that a receiving call has found nothing. Only such a reader gains from a sender that is further ahead, so
+    /// this is when the peer's demand is granted.
     #[inline(always)]
-    pub(super) fn next_message(&mut self) -> Result<Option<Option<Message>>> {
-        let inbox = &mut self.inbox;
-        match inbox.frames.front() {
-            _ if inbox.partial.is_some() || !inbox.aside.is_empty() => self.next_assembled(),
-            None => self.nothing(None),
-            Some((Frame::Carried(Part { first: true, last: true, .. }, _), buf)) => {
-                let message = inbox.pool.copy(&buf[HEADER_LEN..])?;
-                inbox.prepared.advance();
-                self.free_frame();
-                Ok(Some(Some(message)))
+    pub fn caught_up(&mut self, session: &mut Session<Q>) {
+        let demand = session.flow.take_demand();
+        if demand != 0 {
+            self.window.grow(session, demand);
+        }
+    }
+
+    /// Drops what has arrived of a message that the peer's end has abandoned.
+    pub fn drop_partial(&mut self) {
+        self.partial = None;
+    }
+
+    /// A shortcut for [`recv`](Self::recv): the next message, if it is whole in its slot and needs no allocation.
+    #[inline(always)]
+    pub fn recv_short(&mut self, session: &mut Session<Q>) -> Option<Message> {
+        let (Frame::Carried(Position { first: true, last: true, .. }, _), buf) = self.frames.front()? else {
+            return None;
+        };
+        if self.partial.is_some() || !self.buffered.is_empty() {
+            return None;
+        }
+        let message = Message::short(buf.get(HEADER_LEN..)?)?;
+        self.prepared.advance();
+        self.free_slot(session, true);
+        Some(message)
+    }
+
+    /// The next message, if all of it has arrived.
+    #[inline(always)]
+    pub fn recv(&mut self, session: &mut Session<Q>) -> Result<Option<Message>> {
+        if self.buffered.is_empty() && self.frames.is_empty() { Ok(None) } else { self.recv_on_heap(session) }
+    }
+
+    #[inline(never)]
+    fn recv_on_heap(&mut self, session: &mut Session<Q>) -> Result<Option<Message>> {
+        if self.buffered.is_empty() {
+            if let Some((Frame::Carried(Position { first: true, last: true, .. }, len), buf)) = self.frames.front() {
+                let mut heap = self.pool.take(*len)?;
+                heap.bytes.extend_from_slice(&buf[HEADER_LEN..]);
+                self.partial = None;
+                self.prepared.advance();
+                self.free_frame(session);
+                return Ok(Some(heap.into_message()));
             }
-            Some(_) => self.next_assembled(),
+            self.assemble(session, None)?;
         }
+        if let Some(body) = self.buffered.front(&self.pool)? {
+            body.on_heap(&self.pool)?;
+        }
+        Ok(if let Some(Body::Heap(heap)) = self.pop_buffered(session) { Some(heap.into_message()) } else { None })
     }
 
-    fn next_assembled(&mut self) -> Result<Option<Option<Message>>> {
-        if self.inbox.aside.is_empty() {
-            self.assemble(None)?;
+    /// Like [`recv`](Self::recv), into the start of `target`. It returns the message's length.
+    pub fn recv_into(&mut self, session: &mut Session<Q>, target: &Target<Q::Region>) -> Result<Option<usize>> {
+        if self.buffered.is_empty() && self.frames.is_empty() {
+            return Ok(None);
         }
-        if let Some(body) = self.inbox.aside.front(&self.inbox.pool)? {
-            body.on_heap(&self.inbox.pool)?;
+        // Another call may have prepared a target, or taken a message, since this one began.
+        self.prepared.check_apart(target, 1)?;
+        if self.buffered.is_empty() {
+            self.assemble(session, Some(target))?;
         }
-        let Some(Body::Heap(heap)) = self.inbox.take_aside() else { return self.nothing(None) };
-        self.changed = true;
-        Ok(Some(Some(heap.into())))
-    }
-
-    /// As [`next_message`](Self::next_message), into `place`; it gives the length.
-    pub(super) fn next_message_into(&mut self, place: &Place) -> Result<Option<Option<usize>>> {
-        if self.inbox.aside.is_empty() && self.inbox.frames.is_empty() {
-            return self.nothing(None);
-        }
-        // Another call may have prepared a place, or taken a message, since this one began.
-        self.inbox.prepared.check_apart(place, 1)?;
-        let Place { region, range } = place;
-        if self.inbox.aside.is_empty() {
-            self.assemble(Some(place))?;
-        }
-        let Some(body) = self.inbox.aside.front(&self.inbox.pool)? else { return self.nothing(None) };
-        if body.len() > range.len() {
-            return Err(failure!(
+        let Some(body) = self.buffered.front(&self.pool)? else { return Ok(None) };
+        let (len, room) = (body.len(), target.range.len());
+        if len > room {
+            return Err(error!(
                 MessageTooLarge,
-                "cannot receive a message of {} bytes into a range of {}: it stays, for recv or a larger range",
-                body.len(),
-                range.len()
+                "cannot receive a message of {len} bytes into a range of {room}: it stays, for recv or a larger range"
             ));
         }
-        if !body.place().is_some_and(|landed| place.begins_with(landed)) {
-            region.write_at(range.start, &body.on_heap(&self.inbox.pool)?.bytes)?;
+        if !body.target().is_some_and(|written| target.begins_with(written)) {
+            target.region.write_at(target.range.start, &body.on_heap(&self.pool)?.bytes)?;
         }
-        self.changed = true;
-        Ok(Some(self.inbox.take_aside().map(|body| body.len())))
+        self.pop_buffered(session);
+        self.invite(session);
+        Ok(Some(len))
     }
 
-    /// What a receiving step gives when nothing is there.
-    #[inline(always)]
-    pub(super) fn nothing<T>(&mut self, at_end: T) -> Result<Option<T>> {
-        Ok(self.peer_has_finished()?.then(|| {
-            self.inbox.partial = None;
-            at_end
-        }))
+    /// Adds a target for the first message that has none.
+    pub fn prepare(&mut self, session: &mut Session<Q>, target: Target<Q::Region>) -> Result<()> {
+        let landing = self.partial.as_ref().and_then(Body::target).map(|target| (self.buffered.len(), target));
+        self.prepared.push(target, self.buffered.targets().chain(landing))?;
+        self.invite(session);
+        Ok(())
     }
 
-    /// Fills `into` as far as bytes are there, whatever messages they are in.
+    /// Tells the peer of as many prepared targets as it can now. The peer offers a message that it has no invitation for.
+    fn invite(&mut self, session: &mut Session<Q>) {
+        for (message, target) in self.prepared.numbered() {
+            if session.flow.may_invite(message) && session.is_active() {
+                let _ = target.remote().and_then(|target| session.send_control(Frame::Invite(message, target)));
+            }
+        }
+    }
+
+    /// Fills `into` with the bytes that have arrived, whatever messages they are in, and returns how many that was.
     #[inline]
-    pub(super) fn read_bytes(&mut self, into: &mut [u8]) -> Result<usize> {
+    pub fn read(&mut self, session: &mut Session<Q>, into: &mut [u8]) -> Result<usize> {
         let mut filled = 0;
         while filled < into.len() {
-            let (rest, skip) = (&mut into[filled..], self.inbox.read);
-            let aside = match self.inbox.aside.front(&self.inbox.pool) {
+            let (rest, skip) = (&mut into[filled..], self.read);
+            let buffered = match self.buffered.front(&self.pool) {
                 // Once bytes have been taken, an error must wait for the next call.
                 Err(_) if filled > 0 => break,
-                aside => aside?,
+                buffered => buffered?,
             };
-            let (len, size) = match (aside, self.inbox.frames.front()) {
-                (Some(Body::Direct(_)), _) if filled > 0 => break,
+            let (len, size) = match (buffered, self.frames.front()) {
+                (Some(Body::Written(_)), _) if filled > 0 => break,
                 (Some(body), _) => {
-                    let message = &body.on_heap(&self.inbox.pool)?.bytes;
+                    let message = &body.on_heap(&self.pool)?.bytes;
                     let len = rest.len().min(message.len() - skip);
                     rest[..len].copy_from_slice(&message[skip..skip + len]);
                     (len, message.len())
                 }
-                (None, Some(&(Frame::Carried(part, size) | Frame::Placed(part, size), _)))
-                    if matches!(part, Part { first: true, last: true, .. }) =>
-                {
+                (None, Some(&(Frame::Carried(at, size) | Frame::Placed(at, size), _))) if at.first && at.last => {
                     let len = rest.len().min(size - skip);
-                    self.inbox.partial = None;
+                    self.partial = None;
                     self.copy_piece(skip, &mut rest[..len])?;
                     (len, size)
                 }
-                // A message in pieces may yet be abandoned, so none of it counts until all of it is there.
-                (None, Some(_)) if filled == 0 => {
-                    if self.assemble(None)? {
-                        continue;
-                    }
-                    break;
-                }
+                // A message in pieces may yet be abandoned, so none of it counts until all of it has arrived.
+                (None, Some(_)) if filled == 0 => match self.assemble(session, None)? {
+                    true => continue,
+                    false => break,
+                },
                 (None, _) => break,
             };
-            (filled, self.inbox.read) = (filled + len, skip + len);
-            if self.inbox.read == size {
-                self.inbox.read = 0;
-                if self.inbox.take_aside().is_none() {
-                    self.inbox.prepared.advance();
-                    self.free_frame();
-                }
+            (filled, self.read) = (filled + len, skip + len);
+            if self.read < size {
+                self.free_what_was_read(session);
             } else {
-                self.free_what_was_read();
+                self.read = 0;
+                if self.pop_buffered(session).is_none() {
+                    self.prepared.advance();
+                    self.free_frame(session);
+                }
             }
         }
         Ok(filled)
+    }
+
+    /// Frees the start of a piece in the window that a stream has read, so that it does not count against the writer. The
+    /// rest of the piece stands for the piece from now on.
+    fn free_what_was_read(&mut self, session: &mut Session<Q>) {
+        if let Some((Frame::Placed(position, len), _)) = self.frames.front_mut().filter(|_| self.buffered.is_empty()) {
+            let freed = self.read / ALIGN * ALIGN;
+            (position.total, *len, self.read) = (position.total - freed as u64, *len - freed, self.read - freed);
+            self.window.free(session, freed);
+            let _ = session.return_credit();
+        }
     }
 }

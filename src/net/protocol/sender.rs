@@ -1,363 +1,189 @@
-//! Sending frames, and messages and bytes from plain slices.
+//! Sending messages and bytes from unregistered memory, and the end of the data.
 
-use std::io::IoSlice;
+use super::flow::Phase;
+use super::payload::Payload;
+use super::queue_pair::QueuePair;
+use super::session::Session;
+use super::wire::{Frame, Position};
+use crate::error::Result;
+use crate::util::trace;
 
-use super::arena::Arena;
-use super::engine::{Engine, INLINE};
-use super::flow::Route;
-use super::link::{Operation, Side};
-use super::plain::{Plain, Tail};
-use super::wire::{CONTROL_LEN, Frame, HEADER_LEN, Part};
-use super::{failure, ready};
-use crate::error::{Error, Result};
-use crate::request::Request;
-
-pub(super) struct Outbox {
-    /// Plain slices are copied here for the device to read.
-    pub staging: Arena,
-    has_immediates: bool,
-    /// Whether a message is partly sent, so that others must wait their turn.
-    pub busy: bool,
-    /// The last invited message is under way until this many requests have retired.
-    pub invited_until: u64,
-    /// What `try_send` could not post, and how far it has come.
-    backlog: Option<(Vec<u8>, Progress)>,
+/// A message that is being copied to the peer.
+pub struct Outgoing<P> {
+    rest: P,
+    total: usize,
+    /// Whether a piece has been posted.
+    has_begun: bool,
 }
 
-impl Outbox {
-    pub fn new(staging: Arena, has_immediates: bool) -> Self {
-        Self { staging, has_immediates, busy: false, invited_until: 0, backlog: None }
-    }
-
-    #[inline]
-    pub fn has_backlog(&self) -> bool {
-        self.backlog.is_some()
-    }
-}
-
-/// How much of a message has been posted.
-#[derive(Clone, Copy)]
-pub(super) struct Progress {
-    pub total: usize,
-    pub left: usize,
-    pub begun: bool,
-}
-
-impl Progress {
-    pub fn new(total: usize) -> Self {
-        Self { total, left: total, begun: false }
-    }
-
-    pub fn part(&self, last: bool) -> Part {
-        Part { first: !self.begun, last, total: self.total as u64 }
-    }
-}
-
-impl Engine {
-    /// Posts `frame` and, if it carries a piece, the start of `data`. Says whether there was room to stage it.
-    #[inline]
-    fn send_frame(&mut self, frame: Frame, data: &(impl Plain + ?Sized)) -> Result<bool> {
-        let (head, carried) = (frame.head_len(), if let Frame::Carried(_, len) = frame { len } else { 0 });
-        let mut bytes = [0; INLINE];
-        if head + carried <= self.queue.qp.max_inline().min(INLINE) {
-            frame.write(self.flow.send(&frame), &mut bytes);
-            data.runs(carried, |at, run| {
-                bytes[head + at..][..run.len()].copy_from_slice(run);
-                Ok(())
-            })?;
-            self.queue.post(Request::send(&bytes[..head + carried]).signalled(false), false)?;
-            return Ok(true);
-        }
-        let staging = &mut self.outbox.staging;
-        let Some(start) = staging.take(&self.queue, head + carried, self.queue.posted() + 1) else { return Ok(false) };
-        frame.write(self.flow.send(&frame), &mut bytes);
-        staging.region().write_at(start, &bytes[..head])?;
-        data.runs(carried, |at, run| staging.region().write_at(start + head + at, run))?;
-        self.queue.post(Request::send(staging.span(start, head + carried)?), false).map(|()| true)
-    }
-
-    /// Posts `data` as a whole message, if it is short enough to go inline and there is room.
+impl<P: Payload> Outgoing<P> {
     #[inline(always)]
-    fn send_inline(&mut self, data: &[u8]) -> Result<bool> {
-        let len = HEADER_LEN + data.len();
-        let fits = len <= self.queue.qp.max_inline().min(INLINE).min(self.flow.peer.slot_size);
-        if !(fits && !self.outbox.busy && self.flow.has_slot() && self.queue.has_room()) {
-            return Ok(false);
-        }
-        let (frame, mut bytes) = (Frame::Carried(Progress::new(data.len()).part(true), data.len()), [0; INLINE]);
-        frame.write(self.flow.send(&frame), &mut bytes);
-        bytes[HEADER_LEN..len].copy_from_slice(data);
-        self.queue.post(Request::send(&bytes[..len]).signalled(false), false).map(|()| true)
+    pub fn new(data: P) -> Self {
+        Self { total: data.left(), rest: data, has_begun: false }
     }
 
-    /// Posts a frame that carries no piece, and says whether there was room.
-    pub(super) fn send_control(&mut self, frame: Frame) -> Result<bool> {
-        let is_sent = self.queue.has_control_room(1) && self.send_frame(frame, &[0u8; 0][..])?;
-        if is_sent && matches!(frame, Frame::Ready | Frame::Credit | Frame::Answer(_) | Frame::Invite(..)) {
-            self.queue.note_chore();
-        }
-        Ok(is_sent)
+    #[inline(always)]
+    pub fn total(&self) -> usize {
+        self.total
     }
 
-    /// Posts as much of the start of `data` as goes in one piece, and returns its length. `part` says where a piece of
-    /// a given length lies in its message.
-    #[inline]
-    fn send_piece(
-        &mut self,
-        data: &(impl Plain + ?Sized),
-        most: usize,
-        part: impl Fn(usize) -> Part,
-    ) -> Result<Option<usize>> {
-        let left = data.size().min(most);
-        let route = self.flow.route(left, self.outbox.staging.piece(&self.queue, left));
-        match ready!(route.filter(|_| self.queue.has_room())) {
-            Route::Slot(len) => Ok(self.send_frame(Frame::Carried(part(len), len), data)?.then_some(len)),
-            Route::Window(to) => {
-                let (len, staging) = (to.len(), &mut self.outbox.staging);
-                let (frame, mut bytes) = (Frame::Placed(part(len), len), [0; CONTROL_LEN]);
-                let (head, inline) = (frame.head_len(), frame.head_len() <= self.queue.qp.max_inline());
-                let immediate = part(len).immediate(len).filter(|_| self.outbox.has_immediates);
-                let (staged, requests) =
-                    (if inline { len } else { len + head }, if immediate.is_some() { 1 } else { 2 });
-                let start = ready!(staging.take(&self.queue, staged, self.queue.posted() + requests));
-                data.runs(len, |at, run| staging.region().write_at(start + at, run))?;
-                if let Some(immediate) = immediate {
-                    self.flow.account(&frame);
-                    let write = Request::write(staging.span(start, len)?, to).immediate(immediate);
-                    return self.queue.post(write, false).map(|()| Some(len));
-                }
-                frame.write(self.flow.send(&frame), &mut bytes);
-                if inline {
-                    self.queue.write_and_send(staging.span(start, len)?, to, &bytes[..head], false)?;
-                } else {
-                    staging.region().write_at(start + len, &bytes[..head])?;
-                    let frame = staging.span(start + len, head)?;
-                    self.queue.write_and_send(staging.span(start, len)?, to, frame, false)?;
-                }
-                Ok(Some(len))
-            }
-        }
-    }
-
-    /// Posts what it can of the message that ends as `data` does, and says whether that was all.
-    #[inline]
-    fn send_rest(&mut self, data: &[u8], progress: &mut Progress) -> Result<bool> {
+    /// Posts as many pieces as it can, and returns whether that was all.
+    fn post<Q: QueuePair>(&mut self, session: &mut Session<Q>) -> Result<bool> {
         loop {
-            let rest = &data[data.len() - progress.left..];
-            let Some(len) = self.send_piece(rest, usize::MAX, |len| progress.part(len == rest.len()))? else {
-                return Ok(false);
-            };
-            (progress.left, progress.begun) = (progress.left - len, true);
-            if progress.left == 0 {
+            let (first, left, total) = (!self.has_begun, self.rest.left(), self.total as u64);
+            let position = |len| Position { first, last: len == left, total };
+            let Some(len) = session.send_piece(&mut self.rest, usize::MAX, position)? else { return Ok(false) };
+            self.has_begun = true;
+            if len == left {
                 return Ok(true);
             }
         }
     }
+}
 
-    pub(super) fn send_backlog(&mut self) -> Result<()> {
-        if let Some((data, mut progress)) = self.outbox.backlog.take() {
-            if self.send_rest(&data, &mut progress)? {
-                self.end_turn();
+/// The rest of a message whose call did not wait, and how much of that is still to be posted.
+struct Backlog {
+    bytes: Vec<u8>,
+    left: usize,
+    total: usize,
+}
+
+/// The state that the sending calls of one connection share.
+pub struct Sender {
+    /// Whether a message is partly posted. Messages are not interleaved, so the others wait.
+    pub is_busy: bool,
+    /// The last invited message is in flight until this many work requests have completed.
+    pub invited_until: u64,
+    backlog: Option<Backlog>,
+    /// The phase that this side has been asked to go to, and the one that it has told the peer of.
+    wanted: Phase,
+    announced: Phase,
+}
+
+impl Sender {
+    pub fn new() -> Self {
+        Self { is_busy: false, invited_until: 0, backlog: None, wanted: Phase::Open, announced: Phase::Open }
+    }
+
+    /// Whether this side has shut down or closed, so that it takes no more messages.
+    #[inline(always)]
+    pub fn has_ended(&self) -> bool {
+        self.wanted != Phase::Open
+    }
+
+    pub fn has_announced_end(&self) -> bool {
+        self.announced != Phase::Open
+    }
+
+    #[inline(always)]
+    pub fn has_backlog(&self) -> bool {
+        self.backlog.is_some()
+    }
+
+    /// Whether it has frames to post that no call is driving.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.has_backlog() || self.announced != self.wanted
+    }
+
+    /// Posts what it can of `message`, and returns whether that was all. Unless it was, either call this again or
+    /// [`cancel`](Self::cancel) the message.
+    #[inline(always)]
+    pub fn send<Q: QueuePair>(
+        &mut self,
+        session: &mut Session<Q>,
+        message: &mut Outgoing<impl Payload>,
+    ) -> Result<bool> {
+        Ok(!self.is_busy && session.send_short(&message.rest)? || self.send_pieces(session, message)?)
+    }
+
+    #[inline(never)]
+    fn send_pieces<Q: QueuePair>(
+        &mut self,
+        session: &mut Session<Q>,
+        message: &mut Outgoing<impl Payload>,
+    ) -> Result<bool> {
+        let had_begun = message.has_begun;
+        if self.is_busy && !had_begun {
+            return Ok(false);
+        }
+        let is_sent = message.post(session)?;
+        self.is_busy = message.has_begun && !is_sent;
+        session.changed |= had_begun && is_sent;
+        Ok(is_sent)
+    }
+
+    /// Gives `message` up. The peer drops what it has of it when the next message begins.
+    pub fn cancel<Q, P>(&mut self, session: &mut Session<Q>, message: &mut Outgoing<P>) {
+        if std::mem::take(&mut message.has_begun) {
+            self.release(session);
+        }
+    }
+
+    /// Lets the next message begin.
+    pub fn release<Q>(&mut self, session: &mut Session<Q>) {
+        (self.is_busy, session.changed) = (false, true);
+    }
+
+    /// Copies the rest of `message`, to post it as room appears. It does so only if the message has begun, and returns
+    /// whether it has.
+    pub fn defer(&mut self, message: &mut Outgoing<&[u8]>) -> bool {
+        let Outgoing { rest, total, has_begun } = *message;
+        if has_begun {
+            (self.backlog, message.has_begun) =
+                (Some(Backlog { bytes: rest.to_vec(), left: rest.len(), total }), false);
+        }
+        has_begun
+    }
+
+    /// Posts as many bytes of a stream as it can, each piece as a whole message, and returns how many. `data` is not
+    /// empty.
+    #[inline(always)]
+    pub fn write<Q: QueuePair>(&mut self, session: &mut Session<Q>, mut data: impl Payload) -> Result<usize> {
+        let (total, most) = (data.left(), session.flow.peer.max_message.try_into().unwrap_or(usize::MAX));
+        if self.is_busy {
+            return Ok(0);
+        }
+        if total <= most && session.send_short(&data)? {
+            return Ok(total);
+        }
+        if session.send_piece(&mut data, most, Position::whole)?.is_some() {
+            // Bytes have been taken, so an error must wait for the next call.
+            while data.left() > 0 && matches!(session.send_piece(&mut data, most, Position::whole), Ok(Some(_))) {}
+        }
+        Ok(total - data.left())
+    }
+
+    /// Has the peer told of `phase`, behind everything that has been sent.
+    pub fn end<Q>(&mut self, session: &mut Session<Q>, phase: Phase) {
+        if self.wanted < phase {
+            trace!(debug, ?phase, "sending ends");
+            (self.wanted, session.changed) = (phase, true);
+        }
+    }
+
+    /// Posts the backlog, and then the end.
+    pub fn send_due<Q: QueuePair>(&mut self, session: &mut Session<Q>) -> Result<()> {
+        if let Some(Backlog { bytes, left, total }) = self.backlog.as_mut().filter(|_| session.is_active()) {
+            let mut message = Outgoing { rest: &bytes[bytes.len() - *left..], total: *total, has_begun: true };
+            let is_sent = message.post(session);
+            *left = message.rest.len();
+            if is_sent? {
+                self.backlog = None;
+                self.release(session);
+            }
+        }
+        // A peer that has closed is told too: it learns from the count whether all of its own frames arrived.
+        if self.announced != self.wanted && !self.has_backlog() {
+            let closes = self.wanted == Phase::Closed;
+            if session.send_control(if closes {
+                Frame::Close(session.flow.frames_received())
             } else {
-                self.outbox.backlog = Some((data, progress));
+                Frame::Shutdown
+            })? {
+                (self.announced, session.is_stopped, session.changed) = (self.wanted, closes, true);
             }
         }
         Ok(())
-    }
-
-    pub(super) fn end_turn(&mut self) {
-        (self.outbox.busy, self.changed) = (false, true);
-    }
-
-    /// Fails unless a message of `len` bytes may be sent.
-    #[inline(always)]
-    pub(super) fn may_send(&self, len: usize) -> Result<()> {
-        self.check()?;
-        let is_allowed = !self.ending.has_begun() && len as u64 <= self.flow.peer.max_message;
-        if is_allowed { Ok(()) } else { Err(self.why_not_send(len)) }
-    }
-
-    #[cold]
-    fn why_not_send(&self, len: usize) -> Error {
-        let (peer, limit) = (&self.peer, self.flow.peer.max_message);
-        if self.ending.has_begun() {
-            return failure!(Disconnected, "cannot send to {peer}: this side has shut down sending");
-        }
-        failure!(
-            MessageTooLarge,
-            "cannot send a message of {len} bytes: {peer} takes at most {limit} (split it, or raise \
-             ConnectionOptions::max_message there)"
-        )
-    }
-}
-
-/// Sends a plain slice as one message. It is sent if, and only if, the operation succeeds.
-pub struct Send<'a> {
-    data: &'a [u8],
-    progress: Progress,
-    /// Whether to copy what cannot be posted at once, rather than wait.
-    hasty: bool,
-}
-
-impl<'a> Send<'a> {
-    #[inline]
-    pub fn new(data: &'a [u8]) -> Self {
-        Self { data, progress: Progress::new(data.len()), hasty: false }
-    }
-
-    pub fn hasty(data: &'a [u8]) -> Self {
-        Self { hasty: true, ..Self::new(data) }
-    }
-}
-
-impl Operation for Send<'_> {
-    type Output = ();
-    const SIDE: Side = Side::Send;
-    const ACTION: &'static str = "send to";
-
-    #[inline(always)]
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        engine.may_send(self.data.len())?;
-        if engine.send_inline(self.data)? { Ok(Some(())) } else { self.send_pieces(engine) }
-    }
-
-    /// The peer drops what it has of the message when the next begins.
-    fn abandon(&mut self, engine: &mut Engine) {
-        if self.progress.begun {
-            engine.end_turn();
-        }
-    }
-}
-
-impl Send<'_> {
-    fn send_pieces(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        let had_turn = self.progress.begun;
-        if had_turn || !engine.outbox.busy {
-            if engine.send_rest(self.data, &mut self.progress)? {
-                if had_turn {
-                    engine.end_turn();
-                }
-                return Ok(Some(()));
-            }
-            engine.outbox.busy = self.progress.begun;
-        }
-        if !self.hasty {
-            engine.put_aside()?;
-        } else if self.progress.begun {
-            engine.outbox.backlog = Some((self.data[self.data.len() - self.progress.left..].to_vec(), self.progress));
-            return Ok(Some(()));
-        }
-        Ok(None)
-    }
-}
-
-/// As [`Send`], for a message in several slices.
-pub struct SendVectored<'a, 'b> {
-    /// The slices that are not wholly posted, and how much of the first is.
-    parts: &'a [IoSlice<'b>],
-    skip: usize,
-    progress: Progress,
-}
-
-impl<'a, 'b> SendVectored<'a, 'b> {
-    pub fn new(parts: &'a [IoSlice<'b>]) -> Self {
-        Self { parts, skip: 0, progress: Progress::new(parts.size()) }
-    }
-
-    /// Posts one piece, which may span slices.
-    fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        let progress = self.progress;
-        let part = |len| progress.part(len == progress.left);
-        let tail = Tail { parts: self.parts, skip: self.skip, left: progress.left };
-        let len = ready!(engine.send_piece(&tail, usize::MAX, part)?);
-        (self.progress.left, self.progress.begun, self.skip) = (progress.left - len, true, self.skip + len);
-        while let Some((first, rest)) = self.parts.split_first().filter(|(first, _)| first.len() <= self.skip) {
-            (self.parts, self.skip) = (rest, self.skip - first.len());
-        }
-        Ok(Some(()))
-    }
-}
-
-impl Operation for SendVectored<'_, '_> {
-    type Output = ();
-    const SIDE: Side = Side::Send;
-    const ACTION: &'static str = "send to";
-
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        engine.may_send(self.progress.total)?;
-        while (self.progress.begun || !engine.outbox.busy) && self.piece(engine)?.is_some() {
-            if self.progress.left == 0 {
-                if engine.outbox.busy {
-                    engine.end_turn();
-                }
-                return Ok(Some(()));
-            }
-            engine.outbox.busy = true;
-        }
-        engine.put_aside().map(|()| None)
-    }
-
-    fn abandon(&mut self, engine: &mut Engine) {
-        if self.progress.begun {
-            engine.end_turn();
-        }
-    }
-}
-
-/// Sends as many bytes as can go at once, each piece as a message.
-pub struct SendBytes<'a, P: ?Sized>(pub &'a P);
-
-#[inline]
-fn send_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Option<usize>> {
-    engine.may_send(data.size().min(1))?;
-    match data.size() {
-        0 => Ok(Some(0)),
-        _ if engine.outbox.busy => Ok(None),
-        _ => {
-            let most = engine.flow.peer.max_message.try_into().unwrap_or(usize::MAX);
-            engine.send_piece(data, most, |len| Progress::new(len).part(true))
-        }
-    }
-}
-
-#[inline]
-fn send_first_bytes(engine: &mut Engine, data: &(impl Plain + ?Sized)) -> Result<Option<usize>> {
-    let sent = send_bytes(engine, data)?;
-    // Waiting for the device alone cannot deadlock, and is no reason to copy what has come in.
-    if sent.is_none() && (engine.outbox.busy || engine.flow.route(data.size(), usize::MAX).is_none()) {
-        engine.put_writes_aside()?;
-    }
-    Ok(sent)
-}
-
-impl Operation for SendBytes<'_, [u8]> {
-    type Output = usize;
-    const SIDE: Side = Side::Send;
-    const ACTION: &'static str = "write to";
-
-    #[inline(always)]
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
-        engine.may_send(self.0.len().min(1))?;
-        if (1..=engine.flow.peer.max_message).contains(&(self.0.len() as u64)) && engine.send_inline(self.0)? {
-            return Ok(Some(self.0.len()));
-        }
-        let mut sent = ready!(send_first_bytes(engine, self.0)?);
-        // Bytes have been taken, so an error must wait for the next call.
-        while sent < self.0.len()
-            && let Ok(Some(len)) = send_bytes(engine, &self.0[sent..])
-        {
-            sent += len;
-        }
-        Ok(Some(sent))
-    }
-}
-
-impl Operation for SendBytes<'_, [IoSlice<'_>]> {
-    type Output = usize;
-    const SIDE: Side = Side::Send;
-    const ACTION: &'static str = "write to";
-
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
-        send_first_bytes(engine, self.0)
     }
 }

@@ -1,7 +1,7 @@
-//! How much memory a connection sets aside, so that its peer can always be as far ahead as the documentation says.
+//! The sizes that let a sender always be as far ahead of the reader as the documentation promises.
 //!
-//! Credit is returned in batches, and a reader may stop just short of one. So the slots and the ring hold the allowance
-//! and a batch.
+//! Credit returns in batches, and a reader may stop just short of one. So the slots and the window's ring hold that
+//! allowance plus a batch.
 
 use super::flow::SPARE_RECEIVES;
 use super::wire::{ALIGN, HEADER_LEN, SLOT_SIZES, WINDOWS};
@@ -18,6 +18,15 @@ pub const SLOTS: u16 = 20;
 pub const SLACK: u16 = FRAMES + (SLOTS / 2 - 1) - SLOTS;
 pub const RECEIVES: u32 = (SLOTS + SLACK + SPARE_RECEIVES) as u32;
 pub const SLOT_SIZE: usize = 1024;
+/// The receives that a side adds before it first asks for more: for one `Grant`, and for the `Credit`s of two windows.
+pub const ASKING_RECEIVES: u32 = 8;
+/// The most receives of a connection that grows.
+pub const MAX_RECEIVES: u32 = 128;
+/// The slots that a side adds with its first `Grant`. It adds one more receive, for the `Switch`.
+pub const GRANTED_SLOTS: u32 = MAX_RECEIVES - RECEIVES - ASKING_RECEIVES - 1;
+/// Each `Grant` multiplies the window by the first of these, until it is the second times its first size.
+pub const GROWTH_STEP: usize = 4;
+pub const MAX_GROWTH: usize = 16;
 /// Registration counts whole pages, of at least this size.
 const PAGE: usize = 4096;
 
@@ -37,7 +46,7 @@ pub fn staging(window: usize) -> (usize, usize) {
     (PAGE, 2 * window.div_ceil(PIECES.into()))
 }
 
-/// Likewise the arena that READs into plain slices pass through. At first it leaves room in its page for the beacon.
-pub fn landing(window: usize) -> (usize, usize) {
+/// Likewise the arena that READs into plain slices pass through. At first it leaves room in its page for the probe target.
+pub fn read_arena(window: usize) -> (usize, usize) {
     (PAGE - 2 * ALIGN, (window / 16).saturating_sub(2 * ALIGN))
 }

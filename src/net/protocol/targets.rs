@@ -1,36 +1,24 @@
-//! Where the program wants the messages that are to come.
+//! The ranges of registered memory that messages are to be received into.
 
 use std::collections::VecDeque;
-use std::ops::{Range, RangeBounds};
+use std::ops::Range;
 
-use super::engine::Engine;
-use super::wire::Frame;
-use super::{failure, within};
-use crate::error::Result;
-use crate::memory::{Access, RemoteSlice, Shared};
+use super::queue_pair::Region;
+use crate::error::{Result, error};
+use crate::memory::RemoteSlice;
 
-/// The most places that can be prepared.
-const MOST: usize = 64;
+/// The most targets that can be prepared.
+const MAX_PREPARED: usize = 64;
 
-/// A range of a region of the program's.
+/// A range of a region that the peer can WRITE.
 #[derive(Clone)]
-pub(super) struct Place {
-    pub region: Shared,
+pub struct Target<R> {
+    pub region: R,
     pub range: Range<usize>,
 }
 
-impl Place {
-    pub fn new(engine: &Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<Self> {
-        if region.pd().as_raw() != engine.queue.qp.pd().as_raw() || !region.access().contains(Access::REMOTE_WRITE) {
-            return Err(failure!(
-                InvalidInput,
-                "cannot receive into this region: make it with connection.pd().alloc_shared(len, Access::REMOTE_WRITE)"
-            ));
-        }
-        Ok(Self { region: region.clone(), range: within(range, region.len())? })
-    }
-
-    /// Its first `len` bytes, if it has as many.
+impl<R: Region> Target<R> {
+    /// The first `len` bytes, if the target has as many.
     pub fn first(&self, len: usize) -> Option<Self> {
         let start = self.range.start;
         (len <= self.range.len()).then(|| Self { region: self.region.clone(), range: start..start + len })
@@ -40,88 +28,89 @@ impl Place {
         self.region.remote().slice(self.range.clone())
     }
 
-    /// Whether `other` is the start of it.
     pub fn begins_with(&self, other: &Self) -> bool {
-        self.shares_region(other) && self.range.start == other.range.start && self.range.end >= other.range.end
+        self.region.is_same(&other.region) && self.range.start == other.range.start && self.range.end >= other.range.end
     }
 
     fn overlaps(&self, other: &Self) -> bool {
-        self.shares_region(other) && self.range.start.max(other.range.start) < self.range.end.min(other.range.end)
-    }
-
-    fn shares_region(&self, other: &Self) -> bool {
-        self.region.as_ptr() == other.region.as_ptr()
+        let (ours, theirs) = (&self.range, &other.range);
+        self.region.is_same(&other.region) && ours.start.max(theirs.start) < ours.end.min(theirs.end)
     }
 }
 
-/// A place for each of the next messages.
-#[derive(Default)]
-pub(super) struct Prepared {
-    /// How many messages the program has received, which is the number of the one that the first place is for.
+/// A target for each of the next messages.
+pub struct Prepared<R> {
+    /// How many messages have been received, which is the number of the one that the first target is for.
     received: u64,
-    places: VecDeque<Place>,
+    targets: VecDeque<Target<R>>,
 }
 
-impl Prepared {
-    /// For the message that comes after `earlier` others.
-    pub fn place(&self, earlier: usize) -> Option<&Place> {
-        self.places.get(earlier)
+impl<R: Region> Prepared<R> {
+    pub fn new() -> Self {
+        Self { received: 0, targets: VecDeque::new() }
     }
 
-    /// The program has received a message, in whatever way.
+    /// The target for the message that comes after `earlier` others.
+    pub fn get(&self, earlier: usize) -> Option<&Target<R>> {
+        self.targets.get(earlier)
+    }
+
+    /// Each target with the number of its message.
+    pub fn numbered(&self) -> impl Iterator<Item = (u64, &Target<R>)> {
+        (self.received..).zip(&self.targets)
+    }
+
+    /// Notes that a call has received a message, into its target or not.
     #[inline(always)]
     pub fn advance(&mut self) {
         self.received += 1;
-        self.places.pop_front();
-    }
-
-    /// Fails if `place` overlaps one of those after the first `skip`.
-    pub fn check_apart(&self, place: &Place, skip: usize) -> Result<()> {
-        let Some(other) = self.places.iter().skip(skip).find(|other| other.overlaps(place)) else { return Ok(()) };
-        Err(failure!(
-            InvalidInput,
-            "cannot receive into {:?}: {:?} of that region is prepared for another message (receive into prepared \
-             ranges in the order of prepare_recv)",
-            place.range,
-            other.range
-        ))
-    }
-}
-
-impl Engine {
-    /// Adds a place for the first message that has none.
-    pub(super) fn prepare_place(&mut self, place: Place) -> Result<()> {
-        let earlier = self.inbox.prepared.places.len();
-        if earlier == MOST {
-            return Err(failure!(QueueFull, "cannot prepare for more than {MOST} messages: receive one first"));
+        if !self.targets.is_empty() {
+            self.drop_first();
         }
-        self.inbox.prepared.check_apart(&place, 0)?;
-        if let Some((_, other)) = self.inbox.occupied().find(|&(at, other)| at != earlier && other.overlaps(&place)) {
-            return Err(failure!(
+    }
+
+    #[inline(never)]
+    fn drop_first(&mut self) {
+        self.targets.pop_front();
+    }
+
+    /// Adds a target for the first message that has none. `occupied` are the targets that messages are already landing
+    /// or lying in, each with how many messages come before its own.
+    pub fn push<'a>(
+        &mut self,
+        target: Target<R>,
+        mut occupied: impl Iterator<Item = (usize, &'a Target<R>)>,
+    ) -> Result<()>
+    where
+        R: 'a,
+    {
+        let earlier = self.targets.len();
+        if earlier == MAX_PREPARED {
+            return Err(error!(QueueFull, "cannot prepare for more than {MAX_PREPARED} messages: receive one first"));
+        }
+        self.check_apart(&target, 0)?;
+        if let Some((_, other)) = occupied.find(|&(at, other)| at != earlier && other.overlaps(&target)) {
+            return Err(error!(
                 InvalidInput,
                 "cannot prepare {:?}: an unfinished recv_into has given {:?} of that region to another message \
                  (receive that one first)",
-                place.range,
+                target.range,
                 other.range
             ));
         }
-        self.inbox.prepared.places.push_back(place);
-        self.invite();
+        self.targets.push_back(target);
         Ok(())
     }
 
-    /// Tells the peer of as many places as it can now. A message that it has no invitation for is offered.
-    pub(super) fn invite(&mut self) {
-        for at in 0..self.inbox.prepared.places.len() {
-            let Prepared { received, places } = &self.inbox.prepared;
-            let message = received + at as u64;
-            if self.flow.may_invite(message) && self.failure.is_none() && !self.ending.has_sent_close() {
-                let invited = places[at].remote().and_then(|place| self.send_control(Frame::Invite(message, place)));
-                // The place is prepared all the same, so the error goes to the connection.
-                if let Err(error) = invited {
-                    self.give_up(error);
-                }
-            }
-        }
+    /// Fails if `target` overlaps one of those after the first `skip`.
+    pub fn check_apart(&self, target: &Target<R>, skip: usize) -> Result<()> {
+        let Some(other) = self.targets.iter().skip(skip).find(|other| other.overlaps(target)) else { return Ok(()) };
+        Err(error!(
+            InvalidInput,
+            "cannot receive into {:?}: {:?} of that region is prepared for another message (receive into prepared \
+             ranges in the order of prepare_recv)",
+            target.range,
+            other.range
+        ))
     }
 }

@@ -1,174 +1,150 @@
-//! Sending a message from registered memory.
+//! Sending a message straight from registered memory.
 
-use std::any::TypeId;
-use std::ops::{Range, RangeBounds};
+use std::ops::Range;
 
-use super::engine::Engine;
 use super::flow::Route;
-use super::link::{Operation, Side};
-use super::ready;
-use super::remote::{LONGEST, Registered};
-use super::send::Progress;
-use super::wire::{CONTROL_LEN, Frame, HEADER_LEN};
+use super::queue_pair::{QueuePair, Source};
+use super::sender::Sender;
+use super::session::Session;
+use super::wire::{Frame, Position};
 use crate::error::Result;
-use crate::memory::{Frozen, RemoteSlice};
-use crate::request::{Attachable, Request};
+use crate::memory::RemoteSlice;
 
-/// A registered message longer than this goes to a place of the receiver's, which saves a copy. Without an
-/// invitation that takes an offer, and so a round trip.
+/// A message longer than this is written to a target of the receiver's, which saves a copy. Without an invitation that
+/// takes an offer, and so a round trip.
 const OFFER_ABOVE: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 enum Stage {
     Start,
     Offered,
+    /// The message goes through the slots or the window.
     Pieces,
-    /// With the frame that will tell of it.
-    Direct(RemoteSlice, Frame),
-    /// All bytes are posted. The frame that ends the message may have to wait for them to be done, so that the message
-    /// is sent just when the program can change them again.
+    /// The message goes to this target, and this frame will end it.
+    Writing(RemoteSlice, Frame),
+    /// All bytes are posted, and this frame ends the message. It may have to wait until the device has read the bytes,
+    /// so that the message counts as sent exactly when the caller can change them again.
     Ending(Frame),
 }
 
-/// Sends a range of a region as one message, without copying it. It is sent if, and only if, the operation succeeds.
-pub struct SendFrom<R: Attachable> {
-    source: Registered<R>,
-    progress: Progress,
+/// A message that is being sent without a copy.
+pub struct ZeroCopy<S> {
+    pub source: S,
+    total: usize,
+    /// How many bytes have been posted.
+    posted: usize,
+    /// Whether an offer or a piece has been posted.
+    has_begun: bool,
     stage: Stage,
+    /// The device has read the posted bytes once this many work requests have completed.
+    until: u64,
 }
 
-impl<R: Attachable> SendFrom<R> {
-    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>) -> Result<Self> {
-        let source = Registered::new(engine, region, range)?;
-        Ok(Self { progress: Progress::new(source.range.len()), source, stage: Stage::Start })
+impl<S> ZeroCopy<S> {
+    pub fn new(source: S, total: usize) -> Self {
+        Self { source, total, posted: 0, has_begun: false, stage: Stage::Start, until: 0 }
+    }
+
+    /// Whether the message is waiting for nothing but this side's device.
+    pub fn waits_for_device<Q>(&self, session: &Session<Q>) -> bool {
+        matches!(self.stage, Stage::Ending(_)) && session.flow.has_slot()
+    }
+
+    /// Lets the next message begin, whether this one has been sent or is given up.
+    pub fn finish<Q>(&mut self, sender: &mut Sender, session: &mut Session<Q>) {
+        if !matches!(std::mem::replace(&mut self.stage, Stage::Start), Stage::Start) {
+            sender.release(session);
+        }
+    }
+
+    /// Posts what it can, and returns whether the message is sent. Call [`finish`](Self::finish) at the end.
+    pub fn advance<Q: QueuePair>(&mut self, sender: &mut Sender, session: &mut Session<Q>) -> Result<bool>
+    where
+        S: Source<Q>,
+    {
+        let total = self.total;
+        // The caller keeps a region alive for the device by an allocation, which a short message must not make.
+        let may_end_early = S::IMMUTABLE && total > OFFER_ABOVE;
+        while session.qp.has_room() {
+            let (left, has_slot) = (total - self.posted, session.flow.has_slot());
+            self.stage = match (self.stage, session.flow.invitation(total).filter(|_| total > OFFER_ABOVE)) {
+                (Stage::Start, _) if sender.is_busy => break,
+                // An invitation overtakes an offer, whose answer is then ignored.
+                (Stage::Start | Stage::Offered, Some(to)) => Stage::Writing(to, Frame::Landed(total as u64)),
+                (Stage::Start, None) if total > OFFER_ABOVE => {
+                    // An abandoned offer may still be unanswered. And a peer that invited the last message will most
+                    // likely have invited this one by the time that the last has arrived.
+                    let may_offer = session.flow.answer().is_some() && session.qp.has_completed(sender.invited_until);
+                    if !(may_offer && has_slot && session.send_control(Frame::Offer(total as u64))?) {
+                        break;
+                    }
+                    self.has_begun = true;
+                    Stage::Offered
+                }
+                (Stage::Start, None) => Stage::Pieces,
+                (Stage::Offered, None) => match session.flow.answer() {
+                    Some(target) => target.map_or(Stage::Pieces, |to| Stage::Writing(to, Frame::Written)),
+                    None => break,
+                },
+                (Stage::Pieces, _) if left == 0 => Stage::Ending(Frame::Carried(self.position(true), 0)),
+                (Stage::Pieces, _) if self.send_piece(session)? => continue,
+                (Stage::Pieces, _) => break,
+                (Stage::Writing(_, frame), _) if left == 0 => Stage::Ending(frame),
+                (Stage::Writing(to, frame), _) => {
+                    let (len, head) = (left.min(S::MAX_WRITE), session.flow.encode(&frame));
+                    let (range, ends) = (self.next(len), len == left && may_end_early && has_slot);
+                    if !self.source.write(&mut session.qp, range, to.slice(self.posted..)?, ends.then_some(&head))? {
+                        break;
+                    }
+                    (self.posted, self.until) = (self.posted + len, session.qp.posted());
+                    if let Frame::Landed(_) = frame {
+                        sender.invited_until = self.until;
+                    }
+                    if ends {
+                        session.flow.sent(&frame, true);
+                        return Ok(true);
+                    }
+                    continue;
+                }
+                (Stage::Ending(frame), _) => {
+                    let may_end = (may_end_early || session.qp.has_completed(self.until)) && has_slot;
+                    return Ok(may_end && session.send_control(frame)?);
+                }
+            };
+            sender.is_busy = true;
+        }
+        Ok(false)
     }
 
     fn next(&self, len: usize) -> Range<usize> {
-        let start = self.source.range.end - self.progress.left;
-        start..start + len
+        self.posted..self.posted + len
     }
 
-    /// Posts one piece from where it is.
-    fn piece(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        let (part, mut bytes) = (self.progress.part(false), [0; CONTROL_LEN]);
-        let route = ready!(engine.flow.route(self.progress.left, usize::MAX));
-        let staging = &mut engine.outbox.staging;
-        let (frame, len, requests) = match route {
-            Route::Slot(len) => (Frame::Carried(part, len), len, 1),
-            Route::Window(to) => (Frame::Placed(part, to.len()), to.len(), 2),
+    fn position(&self, last: bool) -> Position {
+        Position { first: !self.has_begun, last, total: self.total as u64 }
+    }
+
+    fn send_piece<Q: QueuePair>(&mut self, session: &mut Session<Q>) -> Result<bool>
+    where
+        S: Source<Q>,
+    {
+        let (frame, len, to) = match session.flow.route(self.total - self.posted, usize::MAX) {
+            Some(Route::Slot(len)) => (Frame::Carried(self.position(false), len), len, None),
+            Some(Route::Window(to)) => (Frame::Placed(self.position(false), to.len()), to.len(), Some(to)),
+            None => {
+                session.note_stall();
+                return Ok(false);
+            }
         };
-        let start = ready!(staging.take(&engine.queue, CONTROL_LEN, engine.queue.posted() + requests));
-        frame.write(engine.flow.send(&frame), &mut bytes);
-        staging.region().write_at(start, &bytes)?;
-        let data = self.source.span(self.next(len))?;
-        match route {
-            Route::Slot(_) => engine.queue.post(Request::send((staging.span(start, HEADER_LEN)?, data)), false)?,
-            Route::Window(to) => {
-                engine.queue.write_and_send(data, to, staging.span(start, frame.head_len())?, false)?
-            }
+        let (head, range) = (session.flow.encode(&frame), self.next(len));
+        let is_sent = match to {
+            Some(to) => self.source.write(&mut session.qp, range, to, Some(&head))?,
+            None => self.source.send(&mut session.qp, &head, range)?,
+        };
+        if is_sent {
+            session.flow.sent(&frame, true);
+            (self.posted, self.has_begun, self.until) = (self.posted + len, true, session.qp.posted());
         }
-        (self.progress.left, self.progress.begun) = (self.progress.left - len, true);
-        self.source.until = engine.queue.posted();
-        Ok(Some(()))
-    }
-
-    /// Says whether there was one. It overtakes an offer, whose answer then counts for nothing.
-    fn accept_invitation(&mut self, engine: &mut Engine) -> bool {
-        let total = self.progress.total;
-        let Some(to) = engine.flow.invitation(total).filter(|_| total > OFFER_ABOVE) else { return false };
-        (engine.outbox.busy, self.stage) = (true, Stage::Direct(to, Frame::Landed(total as u64)));
-        true
-    }
-
-    /// Whether the message may end while the device still reads it. Keeping a region attached takes an allocation,
-    /// which a short message must not.
-    fn may_keep(&self) -> bool {
-        TypeId::of::<R>() == TypeId::of::<Frozen>() && self.progress.total > OFFER_ABOVE
-    }
-
-    /// Posts the next WRITE to the receiver's place, and says whether `frame` went with it to end the message.
-    fn write(&mut self, engine: &mut Engine, place: RemoteSlice, frame: Frame) -> Result<bool> {
-        let Progress { total, left, .. } = self.progress;
-        let (rest, to, head) = (self.next(left), place.slice(total - left..)?, frame.head_len());
-        let ends = left <= LONGEST && self.may_keep() && engine.flow.has_slot() && head <= engine.queue.qp.max_inline();
-        if ends {
-            let mut bytes = [0; CONTROL_LEN];
-            frame.write(engine.flow.send(&frame), &mut bytes);
-            self.source.write_and_send(engine, rest, to, &bytes[..head])?;
-        } else {
-            self.progress.left -= self.source.write(engine, rest, to)?;
-        }
-        if let Frame::Landed(_) = frame {
-            engine.outbox.invited_until = self.source.until;
-        }
-        Ok(ends)
-    }
-
-    fn let_go(&mut self, engine: &mut Engine) {
-        engine.end_turn();
-        self.source.park(engine);
-    }
-
-    fn advance(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        while engine.queue.has_room() {
-            let Progress { total, left, .. } = self.progress;
-            let stage = self.stage;
-            match stage {
-                Stage::Start if engine.outbox.busy => break,
-                Stage::Start | Stage::Offered if self.accept_invitation(engine) => {}
-                Stage::Start if total > OFFER_ABOVE => {
-                    // An abandoned offer may still be unanswered. And a peer that invited the last message will most
-                    // likely invite this one, by the time that the last has arrived.
-                    let may_offer = engine.flow.answer().is_some()
-                        && engine.flow.has_slot()
-                        && engine.queue.has_retired(engine.outbox.invited_until);
-                    ready!((may_offer && engine.send_control(Frame::Offer(total as u64))?).then_some(()));
-                    (engine.outbox.busy, self.progress.begun, self.stage) = (true, true, Stage::Offered);
-                }
-                Stage::Start => (engine.outbox.busy, self.stage) = (true, Stage::Pieces),
-                Stage::Offered => {
-                    self.stage =
-                        ready!(engine.flow.answer()).map_or(Stage::Pieces, |to| Stage::Direct(to, Frame::Written));
-                }
-                Stage::Pieces if left > 0 => ready!(self.piece(engine)?),
-                Stage::Pieces => self.stage = Stage::Ending(Frame::Carried(self.progress.part(true), 0)),
-                Stage::Direct(to, frame) if left > 0 => {
-                    if self.write(engine, to, frame)? {
-                        self.let_go(engine);
-                        return Ok(Some(()));
-                    }
-                }
-                Stage::Direct(_, frame) => self.stage = Stage::Ending(frame),
-                Stage::Ending(frame) => {
-                    let may_end =
-                        (self.may_keep() || engine.queue.has_retired(self.source.until)) && engine.flow.has_slot();
-                    return Ok((may_end && engine.send_control(frame)?).then(|| self.let_go(engine)));
-                }
-            }
-        }
-        Ok(None)
-    }
-}
-
-impl<R: Attachable> Operation for SendFrom<R> {
-    type Output = ();
-    const SIDE: Side = Side::Send;
-    const ACTION: &'static str = "send to";
-    const STEPS: u32 = 1;
-
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        engine.may_send(self.progress.total)?;
-        let sent = self.advance(engine)?;
-        // Waiting for the device alone cannot deadlock, and is no reason to turn down the peer's offer.
-        if sent.is_none() && !(matches!(self.stage, Stage::Ending(..)) && engine.flow.has_slot()) {
-            engine.put_aside()?;
-        }
-        Ok(sent)
-    }
-
-    fn abandon(&mut self, engine: &mut Engine) {
-        if !matches!(self.stage, Stage::Start) {
-            self.let_go(engine);
-        }
+        Ok(is_sent)
     }
 }

@@ -1,0 +1,90 @@
+//! What the protocol needs of a reliable queue pair and of registered memory.
+
+use std::ops::{Deref, Range};
+
+use super::payload::Payload;
+use crate::error::Result;
+use crate::memory::RemoteSlice;
+
+/// How the peer learns of a WRITE.
+#[derive(Clone, Copy)]
+pub enum Notice<'a> {
+    Immediate(u32),
+    /// A SEND of this frame follows the WRITE.
+    Frame(&'a [u8]),
+}
+
+/// Carries frames and WRITEs to the peer, in order.
+///
+/// No method waits. One that posts returns `Ok(false)`, and posts nothing, while it has no memory to stage the bytes in.
+pub trait QueuePair {
+    /// The buffer of one receive.
+    type Buf: Deref<Target = [u8]>;
+    type Region: Region;
+
+    /// Whether the send queue has room for the two work requests that a piece may take.
+    fn has_room(&self) -> bool;
+
+    /// Whether it has room for one, counting the reserve that pieces leave free.
+    fn has_control_room(&self) -> bool;
+
+    fn has_immediates(&self) -> bool;
+
+    /// How many work requests have been posted.
+    fn posted(&self) -> u64;
+
+    /// Whether the first `count` work requests have succeeded.
+    fn has_completed(&self, count: u64) -> bool;
+
+    /// How many of `len` unregistered bytes to post at once.
+    fn piece_len(&mut self, len: usize) -> usize;
+
+    /// Whether [`send`](Self::send) needs no staging memory for a piece of `len` bytes.
+    fn is_inline(&self, len: usize) -> bool;
+
+    /// Posts a SEND of `head` and the first `len` bytes of `data`.
+    fn send(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<bool>;
+
+    /// Posts a WRITE that fills `to` from the start of `data`.
+    fn write(&mut self, data: &impl Payload, to: RemoteSlice, notice: Notice<'_>) -> Result<bool>;
+
+    /// Marks the last work request as one that a flush need not wait for.
+    fn mark_overhead(&mut self);
+
+    /// Posts the receive of a frame that has been read.
+    fn repost(&mut self, buf: Self::Buf);
+
+    /// Posts `count` more receives, if the memory for them can be had.
+    fn add_receives(&mut self, count: u32) -> bool;
+
+    /// A window of `len` bytes that will replace the present one, if the memory can be had.
+    fn alloc_window(&mut self, len: usize) -> Option<Self::Region>;
+
+    /// Fits the staging memory to a window of the peer's that is now `factor` times its first size.
+    fn scale_staging(&mut self, factor: usize);
+}
+
+/// Memory that the peer can WRITE.
+pub trait Region: Clone {
+    fn remote(&self) -> RemoteSlice;
+
+    fn is_same(&self, other: &Self) -> bool;
+
+    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()>;
+
+    fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()>;
+}
+
+/// A message in registered memory, which the device reads in place. Ranges count from the start of the message.
+pub trait Source<Q> {
+    /// Whether the bytes cannot change while the device reads them.
+    const IMMUTABLE: bool;
+    /// The most bytes in one WRITE.
+    const MAX_WRITE: usize;
+
+    /// Posts a SEND of `head` and the bytes in `range`.
+    fn send(&mut self, qp: &mut Q, head: &[u8], range: Range<usize>) -> Result<bool>;
+
+    /// Posts a WRITE of `range`, and then a SEND of `frame` if there is one.
+    fn write(&mut self, qp: &mut Q, range: Range<usize>, to: RemoteSlice, frame: Option<&[u8]>) -> Result<bool>;
+}

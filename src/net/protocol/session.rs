@@ -1,0 +1,141 @@
+//! Posting frames and accounting for them, which the sender and the receiver both do.
+
+use super::flow::{FlowControl, Phase, Route};
+use super::payload::Payload;
+use super::queue_pair::{Notice, QueuePair};
+use super::sizes::ASKING_RECEIVES;
+use super::wire::{Frame, HEADER_LEN, MORE_SLOTS, MORE_WINDOW, Position};
+use crate::error::Result;
+
+/// A sender asks for more once this many pieces have had to wait.
+const STALLS: u32 = 4;
+
+/// The pieces that have had to wait since this side last asked for more, or since the last tick.
+#[derive(Default)]
+struct Stalls {
+    count: u32,
+    demand: u8,
+    /// The number of the last one, so that a piece counts once however often it is tried.
+    frame: u64,
+}
+
+/// A queue pair and its flow control.
+pub struct Session<Q> {
+    pub qp: Q,
+    pub flow: FlowControl,
+    /// Whether something has happened that another call may be waiting for.
+    pub changed: bool,
+    /// Whether this side has posted its last frame, because it has closed or the connection has failed.
+    pub is_stopped: bool,
+    stalls: Stalls,
+}
+
+impl<Q: QueuePair> Session<Q> {
+    pub fn new(qp: Q, flow: FlowControl) -> Self {
+        Self { qp, flow, changed: false, is_stopped: false, stalls: Stalls::default() }
+    }
+
+    /// Whether frames other than `Close` still have a sender and a reader.
+    pub fn is_active(&self) -> bool {
+        !self.is_stopped && self.flow.phase < Phase::Closed
+    }
+
+    /// Posts a frame that has no bytes of a message, and returns whether there was room.
+    pub fn send_control(&mut self, frame: Frame) -> Result<bool> {
+        let is_sent = self.qp.has_control_room() && self.qp.send(&self.flow.encode(&frame), &&[][..], 0)?;
+        if is_sent {
+            self.flow.sent(&frame, true);
+            if !frame.uses_slot() && !matches!(frame, Frame::Shutdown | Frame::Close(_)) {
+                self.qp.mark_overhead();
+            }
+        }
+        Ok(is_sent)
+    }
+
+    /// Posts `data` as a whole message, if it can go inline now.
+    #[inline(always)]
+    pub fn send_short(&mut self, data: &impl Payload) -> Result<bool> {
+        let len = data.left();
+        let fits = self.qp.is_inline(len) && HEADER_LEN + len <= self.flow.peer.slot_size;
+        Ok(fits && self.flow.has_slot() && self.qp.has_room() && self.send_carried(data, Position::whole(len), len)?)
+    }
+
+    #[inline(always)]
+    fn send_carried(&mut self, data: &impl Payload, position: Position, len: usize) -> Result<bool> {
+        let frame = Frame::Carried(position, len);
+        let is_sent = self.qp.send(&self.flow.encode(&frame), data, len)?;
+        if is_sent {
+            self.flow.sent(&frame, true);
+        }
+        Ok(is_sent)
+    }
+
+    /// Posts one piece of at most `most` bytes from the start of `data`, and returns its length. `position` says where
+    /// a piece of a given length lies in its message.
+    pub fn send_piece(
+        &mut self,
+        data: &mut impl Payload,
+        most: usize,
+        position: impl Fn(usize) -> Position,
+    ) -> Result<Option<usize>> {
+        let left = data.left().min(most);
+        let sent = match self.flow.route(left, self.qp.piece_len(left)) {
+            Some(_) if !self.qp.has_room() => return Ok(None),
+            Some(Route::Slot(len)) => self.send_carried(data, position(len), len)?.then_some(len),
+            Some(Route::Window(to)) => {
+                let (len, position) = (to.len(), position(to.len()));
+                let frame = Frame::Placed(position, len);
+                let immediate = self.flow.immediate(position, len).filter(|_| self.qp.has_immediates());
+                let head = self.flow.encode(&frame);
+                self.qp.write(data, to, immediate.map_or(Notice::Frame(&head), Notice::Immediate))?.then(|| {
+                    self.flow.sent(&frame, immediate.is_none());
+                    len
+                })
+            }
+            None => None,
+        };
+        match sent {
+            Some(len) => data.advance(len),
+            None => self.note_stall(),
+        }
+        Ok(sent)
+    }
+
+    /// Notes that a piece has to wait for credit, or for staging memory, which grows with the peer's window.
+    pub fn note_stall(&mut self) {
+        let Self { stalls, flow, qp, .. } = self;
+        if flow.grows() && std::mem::replace(&mut stalls.frame, flow.frames_sent()) != flow.frames_sent() {
+            stalls.count += 1;
+            stalls.demand |= if flow.has_slot() { MORE_WINDOW } else { MORE_SLOTS };
+            if stalls.count == STALLS {
+                if flow.has_asked() || qp.add_receives(ASKING_RECEIVES) {
+                    flow.ask(stalls.demand);
+                }
+                self.forget_stalls();
+            }
+        }
+    }
+
+    pub fn forget_stalls(&mut self) {
+        (self.stalls.count, self.stalls.demand) = (0, 0);
+    }
+
+    /// Posts a `Credit` if one is due.
+    #[inline(always)]
+    pub fn return_credit(&mut self) -> Result<()> {
+        if self.flow.owes_credit() && self.is_active() { self.send_control(Frame::Credit).map(drop) } else { Ok(()) }
+    }
+
+    /// Acknowledges the peer's `Grant`, if there is one.
+    pub fn switch(&mut self) -> Result<()> {
+        if let Some(window) = self.flow.owes_switch()
+            && self.send_control(Frame::Switch)?
+        {
+            self.changed = true;
+            if let Some(window) = window {
+                self.qp.scale_staging(window.len() / self.flow.peer.window_len());
+            }
+        }
+        Ok(())
+    }
+}
