@@ -122,9 +122,8 @@ impl Context {
         });
         match read {
             Ok((event, failures)) => {
-                if failures.is_empty() && event.kind != DeviceEventKind::DEVICE_FATAL {
-                    trace!(debug, device = self.name(), kind = ?event.kind, subject = ?event.subject, "device event");
-                } else {
+                trace!(debug, device = self.name(), kind = ?event.kind, subject = ?event.subject, "device event");
+                if !failures.is_empty() || event.kind == DeviceEventKind::DEVICE_FATAL {
                     trace!(warn, device = self.name(), kind = ?event.kind, subject = ?event.subject, "failure event");
                 }
                 // After the acknowledgement, because this may drop the last reference to a queue and so destroy it.
