@@ -4,17 +4,17 @@
 //! holds a lock.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::direct::DirectSq;
-use super::send::{Checks, Sender, may_be_quiet, record, refuse};
+use super::send::{Checks, Path, Sender, inline_flag, may_be_quiet, record, refuse};
 use super::verbs::{WorkRequest, kinds};
-use crate::completion::Op;
 use crate::ledger::{BatchPoster, Step};
 use crate::memory::Bufs;
-use crate::request::{Carries, Gather, Header, PostError, Request, SgList, Transport};
+use crate::request::{Carries, Gather, Header, PostError, Request, SgList, Transport, lone};
 use crate::sys;
 use crate::util::{debug_as, rarely};
 
@@ -37,59 +37,71 @@ impl Sender {
         &mut self,
         fill: impl FnOnce(&mut Batch<'_, 'data, T>) -> Result<R, PostError>,
     ) -> Result<R, PostError> {
-        let Self { poster, direct, provider, checks, sges } = self;
+        let Self { poster, path, checks, sges } = self;
         // SAFETY: the batch is finished below, even after a panic.
         let poster = unsafe { poster.batch() };
         let mut batch = Batch { poster, checks, kinds: 0, sges: sges.as_mut_ptr(), data: PhantomData };
         // A `Drop` would do the same, but would keep the batch's fields out of registers.
-        let filled = catch_unwind(AssertUnwindSafe(|| fill(&mut batch)));
+        // So would dropping the outcome, should the rest of this function panic.
+        let filled = ManuallyDrop::new(catch_unwind(AssertUnwindSafe(|| fill(&mut batch))));
         let Batch { poster, kinds, .. } = batch;
         // SAFETY: `push` has checked each request, and the ledger or an attachment keeps what it names alive. Inline
         // data is borrowed for `'data`.
         unsafe {
             poster.finish(
-                || !matches!(filled, Ok(Ok(_))),
+                !matches!(*filled, Ok(Ok(_))),
                 #[inline(always)]
                 |requests| {
-                    match (direct.as_mut().filter(|_| T::DIRECT), kinds) {
+                    match (path, kinds) {
                         (_, 0) => {}
-                        (None, _) => return provider.post_batch(requests, kinds),
-                        (Some(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
-                        (Some(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
-                        (Some(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
-                        (Some(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
+                        (Path::Provider(provider), _) => return provider.post_batch(requests, kinds),
+                        (Path::Direct(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
+                        (Path::Direct(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
+                        (Path::Direct(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
+                        (Path::Direct(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
                     }
                     Ok(())
                 },
             );
         }
-        filled.unwrap_or_else(|panic| resume_unwind(panic))
+        ManuallyDrop::into_inner(filled).unwrap_or_else(|panic| resume_unwind(panic))
     }
 }
 
 /// Posts a batch of these [`kinds`] on the direct path.
 ///
 /// # Safety
-/// There is at least one request, and each is as [`DirectSq::write`] asks, except that its one segment may be empty.
+/// There is at least one request, and each is as [`DirectSq::post`] asks.
 #[inline(never)]
 unsafe fn write_all<const KINDS: u32>(queue: &mut DirectSq, requests: Range<*mut WorkRequest>) {
-    let (plain_opcode, mut request) = ((KINDS != kinds::OTHER).then_some(KINDS.ilog2()), requests.start);
+    let plain_opcode = (KINDS != kinds::OTHER).then_some(KINDS.ilog2());
     // SAFETY: the caller's promise.
     unsafe {
-        let last = loop {
-            let (id, header, list) = (*request).read(plain_opcode);
-            let entry = if list.len == 0 {
-                rarely();
-                queue.write(id, &header, &SgList::EMPTY)
-            } else {
-                queue.write(id, &header, &list)
-            };
-            request = request.add(1);
-            if request == requests.end {
-                break entry;
+        if requests.start.add(1) == requests.end {
+            return write_alone(queue, &*requests.start);
+        }
+        queue.post_with(false, |writer| {
+            let mut request = requests.start;
+            loop {
+                let (id, header, list) = (*request).read(plain_opcode);
+                let entry = writer.write_any(id, &header, &list);
+                request = request.add(1);
+                if request == requests.end {
+                    return entry;
+                }
             }
-        };
-        queue.ring_doorbell(last, requests.start.add(1) == requests.end);
+        });
+    }
+}
+
+/// # Safety
+/// As for [`DirectSq::post`].
+#[inline(never)]
+unsafe fn write_alone(queue: &mut DirectSq, request: &WorkRequest) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (id, header, list) = request.read(None);
+        queue.post(id, &header, &list);
     }
 }
 
@@ -109,23 +121,29 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         // SAFETY: the short path makes the checks of `admit`. At most `depth` requests are admitted, and `sges` has
         // room for the segments of one more than that.
         unsafe {
-            if let Some(buf) = data.lone().filter(|_| header.op != Op::Read) {
-                let list = SgList { uses: header.route.uses, ..SgList::of(buf, false) };
-                let quiet = may_be_quiet(&header, &list);
-                if (!quiet || self.poster.may_be_quiet())
-                    && self.poster.admits(step, buf.key())
-                    && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok()
-                {
-                    self.add(step, &mut header, data.into_bufs(), &list, quiet);
-                    // Keeps the compiler from merging the end of this path with that of the other.
-                    compiler_fence(Ordering::Release);
-                    return Ok(());
-                }
-                rarely();
+            let sges = self.sges;
+            let scratch = || std::slice::from_raw_parts_mut(sges, checks.limits.max_sge as usize);
+            let key = if let Some(buf) = lone(header.op, &data) {
+                list = SgList::of(buf, false);
+                Some(buf.key())
+            } else {
+                checks.limits.describe_ordinary(header.op, &data, scratch(), &mut list).then_some(checks.limits.pd_key)
+            };
+            list.uses = list.uses.and(header.route.uses);
+            let quiet = may_be_quiet(&header, &list);
+            if (!quiet || self.poster.may_be_quiet())
+                && key.is_some_and(|key| self.poster.admits(step, key))
+                && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok()
+            {
+                header.flags |= inline_flag::<S>(&list);
+                self.add(step, &mut header, data.into_bufs(), &list, quiet);
+                // Keeps the compiler from merging the end of this path with that of the other.
+                compiler_fence(Ordering::Release);
+                return Ok(());
             }
-            let scratch = std::slice::from_raw_parts_mut(self.sges, checks.limits.max_sge as usize);
+            rarely();
             let room = self.poster.room(step);
-            if let Err(violation) = checks.admit::<T, S>(room, (&mut header, &data), scratch, &mut list) {
+            if let Err(violation) = checks.admit::<T, S>(room, (&mut header, &data), scratch(), &mut list) {
                 return refuse(checks.explain(self.poster.poster(), header.op, violation), data);
             }
             let quiet = may_be_quiet(&header, &list) && self.poster.may_be_quiet();

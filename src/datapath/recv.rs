@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use super::direct::DirectRq;
 use super::handle::{QpHandle, RECV, SrqHandle};
-use super::send::refuse;
+use super::send::{Path, refuse};
 use super::verbs::{ProviderRq, post_shared};
 use crate::completion::Op;
 use crate::device::Context;
 use crate::error::Error;
-use crate::ledger::{Attachments, Ledger, NoRoom, PoolPoster, Poster, QueuePair, Record, Ticket, Unclaimed};
-use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation};
+use crate::ledger::{Attachments, Cursor, Ledger, NoRoom, PoolPoster, Poster, QueuePair, Record, Ticket, Unclaimed};
+use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation, lone};
 use crate::sys::{self, ibv_sge};
 
 /// A place for a datagram's routing header, and then room for the segments of one receive.
@@ -23,14 +23,14 @@ impl Scratch {
 
     #[inline(always)]
     fn data(&mut self) -> &mut [ibv_sge] {
-        self.0.split_first_mut().map_or(&mut [], |(_, data)| data)
+        self.0.get_mut(1..).unwrap_or_default()
     }
 
     /// What the ledger keeps of a receive whose `list` has been checked, and gathered here unless it is lone.
     #[inline(always)]
     fn record(&mut self, into: impl Scatter, list: &SgList, datagram: bool, token: u64) -> Record {
         let mut bufs = into.into_bufs();
-        if !list.lone {
+        if !(list.lone || bufs.is_empty()) {
             bufs.note_offsets(self.data().get(..list.count as usize).unwrap_or_default());
         }
         Record { bufs, token, op: Op::Recv, uses: list.uses, lone: list.lone, has_header: datagram, quiet: false }
@@ -49,9 +49,7 @@ impl Scratch {
 /// The one poster of a queue pair's receive queue.
 pub(crate) struct Receiver {
     poster: Poster,
-    /// With this, the provider is never posted to.
-    direct: Option<DirectRq>,
-    provider: ProviderRq,
+    path: Path<ProviderRq, DirectRq>,
     limits: Limits,
     scratch: Scratch,
     context: Context,
@@ -75,8 +73,7 @@ impl Receiver {
         let handle = (*qp).as_ref();
         let limits = Limits::for_receives(handle.pd(), attachments, max_sge, handle.scatters[RECV]);
         Self {
-            direct: handle.direct_rq(),
-            provider: ProviderRq::new(handle),
+            path: handle.direct_rq().map_or_else(|| Path::Provider(ProviderRq::new(handle)), Path::Direct),
             scratch: Scratch::new(&limits),
             context: handle.pd().context().clone(),
             datagram: handle.kind == sys::IBV_QPT_UD,
@@ -92,7 +89,28 @@ impl Receiver {
     /// `T` is the queue pair's transport.
     #[inline(always)]
     pub(crate) fn post<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        if T::DATAGRAM || lone(Op::Recv, &into).is_some() {
+            return self.post_any::<T>(into, token);
+        }
+        let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
+        let is_ordinary = self.limits.describe_ordinary(Op::Recv, &into, self.scratch.data(), &mut list);
+        if !(is_ordinary && cursor.room().admits(self.limits.pd_key)) {
+            return self.post_slowly::<T>(into, token);
+        }
+        // SAFETY: it has been admitted.
+        unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_slowly<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        self.post_any::<T>(into, token)
+    }
+
+    #[inline(always)]
+    fn post_any<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
         let (cursor, mut list, scratch) = (self.poster.cursor(), SgList::EMPTY, self.scratch.data());
+        // A datagram's segments must follow its routing header, so even one buffer's are gathered.
         let admitted = if T::DATAGRAM {
             let gathered = self.limits.gather(Op::Recv, &into, scratch, &mut list);
             gathered.and_then(|()| cursor.room().check().map_err(Violation::NoRoom))
@@ -102,23 +120,8 @@ impl Receiver {
         if let Err(violation) = admitted {
             return refuse(self.explain(violation), into);
         }
-        // SAFETY: the request has been checked, and the ledger or an attachment keeps what it names alive.
-        unsafe {
-            cursor.post(
-                self.scratch.record(into, &list, T::DATAGRAM, token),
-                #[inline(always)]
-                |ticket| {
-                    if T::DATAGRAM {
-                        self.scratch.add_routing_header(&mut list, &ticket);
-                    }
-                    let Some(direct) = self.direct.as_mut().filter(|_| T::DIRECT) else {
-                        return self.provider.post(ticket.id, &list);
-                    };
-                    direct.post(ticket.id, &list);
-                    Ok(())
-                },
-            )
-        }
+        // SAFETY: it has been admitted.
+        unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
     }
 
     #[cold]
@@ -130,6 +133,36 @@ impl Receiver {
         }
         let sge_setting = ("QpBuilder", "max_recv_sge", context.capabilities().max_sge - u32::from(datagram));
         QueueInfo { context, limits, op: Op::Recv, depth, sge_setting, datagram }.explain(violation)
+    }
+}
+
+/// Enters a receive in the ledger, and gives it to the device.
+///
+/// # Safety
+/// The receive has been admitted where `cursor` stands, so the ledger or an attachment keeps what it names alive.
+#[inline(always)]
+unsafe fn enter<T: Transport>(
+    cursor: Cursor<'_, ()>,
+    (path, scratch): (&mut Path<ProviderRq, DirectRq>, &mut Scratch),
+    (into, mut list): (impl Scatter, SgList),
+    token: u64,
+) -> Result<(), PostError> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        cursor.post(
+            scratch.record(into, &list, T::DATAGRAM, token),
+            #[inline(always)]
+            |ticket| {
+                if T::DATAGRAM {
+                    scratch.add_routing_header(&mut list, &ticket);
+                }
+                match path {
+                    Path::Provider(provider) => return provider.post(ticket.id, &list),
+                    Path::Direct(direct) => direct.post(ticket.id, &list),
+                }
+                Ok(())
+            },
+        )
     }
 }
 

@@ -9,17 +9,23 @@ use super::verbs::{ProviderSq, WorkRequest};
 use crate::completion::Op;
 use crate::device::Context;
 use crate::error::{Error, Refused};
-use crate::ledger::{Ledger, NoRoom, Poster, QueuePair, Record, Room};
+use crate::ledger::{Cursor, Ledger, NoRoom, Poster, QueuePair, Record, Room};
 use crate::memory::Bufs;
-use crate::request::{Gather, Header, Limits, PostError, QueueInfo, SgList, Transport, Violation};
+use crate::request::{Gather, Header, Limits, PostError, QueueInfo, SgList, Transport, Violation, lone};
 use crate::sys;
+
+/// How a work queue's requests reach the device. Its own tag makes telling them apart one comparison.
+#[repr(u8)]
+pub(super) enum Path<P, D> {
+    Provider(P),
+    /// The provider is never posted to, since its own record of the ring is stale.
+    Direct(D),
+}
 
 /// The one poster of a send queue.
 pub(crate) struct Sender {
     pub(super) poster: Poster<WorkRequest>,
-    /// With this, the provider is never posted to: its own record of the ring is stale.
-    pub(super) direct: Option<DirectSq>,
-    pub(super) provider: ProviderSq,
+    pub(super) path: Path<ProviderSq, DirectSq>,
     pub(super) checks: Checks,
     /// Room for the segments of as many requests as a batch can have, and one more.
     pub(super) sges: Vec<sys::ibv_sge>,
@@ -51,7 +57,7 @@ impl Checks {
         list: &mut SgList,
     ) -> Result<(), Violation> {
         self.limits.admit(room, header.op, data, scratch, list)?;
-        header.flags |= if S::INLINE && list.count > 0 { sys::IBV_SEND_INLINE } else { 0 };
+        header.flags |= inline_flag::<S>(list);
         list.uses = list.uses.and(header.route.uses);
         self.limits.check::<T>(header, list, &self.can_read)
     }
@@ -77,11 +83,11 @@ impl Sender {
         signal_all: bool,
     ) -> Self {
         let handle = (*qp).as_ref();
-        let limits = Limits { host_sinks: handle.scatters[SEND], ..limits };
+        let max_ordinary_len = limits.max_len.min(limits.max_unsignalled);
+        let limits = Limits { max_ordinary_len, host_sinks: handle.scatters[SEND], ..limits };
         let (context, datagram) = (handle.pd().context().clone(), handle.kind == sys::IBV_QPT_UD);
         Self {
-            direct: handle.direct_sq(),
-            provider: ProviderSq::new(handle),
+            path: handle.direct_sq().map_or_else(|| Path::Provider(ProviderSq::new(handle)), Path::Direct),
             checks: Checks { limits, can_read, context, datagram },
             sges: vec![sys::ibv_sge::default(); (ledger.depth() as usize + 1) * limits.max_sge as usize],
             poster: Poster::new(qp, ledger, signal_all, WorkRequest::list),
@@ -95,29 +101,78 @@ impl Sender {
     /// `T` is the queue pair's transport.
     #[inline(always)]
     pub(crate) fn post<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
+        if lone(header.op, &data).is_some() {
+            return self.post_any::<T, S>(header, data);
+        }
+        let (cursor, checks, mut list) = (self.poster.cursor(), &self.checks, SgList::EMPTY);
+        // SAFETY: there is room for the segments of one request, and these are the checks of `admit`.
+        unsafe {
+            let scratch = self.sges.get_unchecked_mut(..checks.limits.max_sge as usize);
+            if !(checks.limits.describe_ordinary(header.op, &data, scratch, &mut list)
+                && cursor.room().admits(checks.limits.pd_key)
+                && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok())
+            {
+                return self.post_slowly::<T, S>(Header { ..header }, data);
+            }
+            (header.flags, list.uses) = (header.flags | inline_flag::<S>(&list), list.uses.and(header.route.uses));
+            enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list)
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_slowly<T: Transport, S: Gather>(&mut self, header: Header, data: S) -> Result<(), PostError> {
+        self.post_any::<T, S>(header, data)
+    }
+
+    #[inline(always)]
+    fn post_any<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
         let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
-        // SAFETY: there is room for the segments of one request. Once that has been checked, the ledger or an
-        // attachment keeps what it names alive. Inline data is borrowed until this call returns.
+        // SAFETY: there is room for the segments of one request, which is entered only once it has been admitted.
         unsafe {
             let scratch = self.sges.get_unchecked_mut(..self.checks.limits.max_sge as usize);
             if let Err(violation) = self.checks.admit::<T, S>(cursor.room(), (&mut header, &data), scratch, &mut list) {
                 return refuse(self.checks.explain(&self.poster, header.op, violation), data);
             }
-            let record = record(&header, data.into_bufs(), &list, may_be_quiet(&header, &list));
-            cursor.post(
-                record,
-                #[inline(always)]
-                |ticket| {
-                    header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
-                    let Some(direct) = self.direct.as_mut().filter(|_| T::DIRECT) else {
-                        return self.provider.post::<T>(ticket.id, &header, &list);
-                    };
-                    direct.post(ticket.id, &header, &list);
-                    Ok(())
-                },
-            )
+            enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list)
         }
     }
+}
+
+/// Enters a request in the ledger, and gives it to the device.
+///
+/// # Safety
+/// The request has been admitted where `cursor` stands, so the ledger or an attachment keeps what it names alive. Inline
+/// data is borrowed until this returns.
+#[inline(always)]
+unsafe fn enter<T: Transport>(
+    cursor: Cursor<'_, WorkRequest>,
+    path: &mut Path<ProviderSq, DirectSq>,
+    mut header: Header,
+    bufs: Bufs,
+    list: &SgList,
+) -> Result<(), PostError> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        cursor.post(
+            record(&header, bufs, list, may_be_quiet(&header, list)),
+            #[inline(always)]
+            |ticket| {
+                header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
+                match path {
+                    Path::Provider(provider) => return provider.post::<T>(ticket.id, &header, list),
+                    Path::Direct(direct) if T::DIRECT => direct.post(ticket.id, &header, list),
+                    Path::Direct(_) => unreachable!("such a queue pair is never built"),
+                }
+                Ok(())
+            },
+        )
+    }
+}
+
+#[inline(always)]
+pub(super) fn inline_flag<S: Gather>(list: &SgList) -> u32 {
+    if S::INLINE && list.count > 0 { sys::IBV_SEND_INLINE } else { 0 }
 }
 
 /// Whether the request is to go unsignalled, if its queue allows.

@@ -61,18 +61,19 @@ impl WorkRequest {
     /// request which is known to have one segment that is not inline.
     ///
     /// # Safety
-    /// The request's segments are still where they were.
+    /// That is so, and the request's segments are still where they were.
     #[inline(always)]
     pub(super) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header, SgList) {
         let (wr, mut list) = (&self.0, SgList { sges: self.0.sg_list, count: 1, ..SgList::EMPTY });
         let mut header = Header::new(Op::Send, plain_opcode.unwrap_or(wr.opcode), None);
-        header.flags = wr.send_flags & if plain_opcode.is_some() { !sys::IBV_SEND_INLINE } else { !0 };
+        header.flags = wr.send_flags;
         if plain_opcode.is_none() {
             list.count = wr.num_sge as u32;
         }
         // SAFETY: the caller's promise. The unions hold plain numbers, and began as zeros.
         unsafe {
             list.len = std::slice::from_raw_parts(list.sges, list.count as usize).iter().map(|sge| sge.length).sum();
+            std::hint::assert_unchecked(plain_opcode.is_none() || header.flags & sys::IBV_SEND_INLINE == 0);
             header.word = wr.__bindgen_anon_1.imm_data;
             (header.remote.addr, header.remote.rkey) = (wr.wr.rdma.remote_addr, wr.wr.rdma.rkey);
             if matches!(header.opcode, sys::IBV_WR_ATOMIC_CMP_AND_SWP | sys::IBV_WR_ATOMIC_FETCH_AND_ADD) {

@@ -3,7 +3,8 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-use super::send::Sender;
+use super::handle::not_served;
+use super::send::{Path, Sender};
 use super::verbs::WindowRequest;
 use crate::completion::Op;
 use crate::error::{Refused, Result, error};
@@ -94,8 +95,9 @@ impl Sender {
         flags: u32,
         request: WindowRequest,
     ) -> Result<()> {
+        let Path::Provider(provider) = &mut self.path else { return Err(not_served("memory windows")) };
         let (cursor, flags) = (self.poster.cursor(), flags | sys::IBV_SEND_SIGNALED);
         // SAFETY: the caller's promise, and the ledger holds the binding until the request has completed.
-        unsafe { cursor.post_on_window(what, |ticket| self.provider.post_on_window((ticket.id, flags), request)) }
+        unsafe { cursor.post_on_window(what, |ticket| provider.post_on_window((ticket.id, flags), request)) }
     }
 }

@@ -149,7 +149,7 @@ impl<W: Listed> BatchPoster<'_, W> {
     #[inline(always)]
     pub(crate) unsafe fn finish(
         self,
-        was_cut_short: impl FnOnce() -> bool,
+        was_cut_short: bool,
         give: impl FnOnce(Range<*mut W>) -> Result<(), (PostFailure, *mut W)>,
     ) {
         let Self { poster, ledger, group, place, .. } = self;
@@ -160,7 +160,7 @@ impl<W: Listed> BatchPoster<'_, W> {
             // SAFETY: the group's last member is just before `place` in the list.
             let (last, slot) = (unsafe { &mut *place.sub(1) }, group.owned.slot());
             let op = if last.id() == poster.markers[0] { Op::Send } else { Op::Write };
-            let (class, run) = if was_cut_short() {
+            let (class, run) = if was_cut_short {
                 last.signal(slot.id());
                 poster.run = 0;
                 (class::AFTER_RUN, group.run)

@@ -192,7 +192,7 @@ impl Queue {
                 let taken = give(&self.device, std::slice::from_raw_parts(list.start, count));
                 if taken < count { Err((REFUSED, list.start.add(taken))) } else { Ok(()) }
             };
-            batch.finish(|| count < all, give);
+            batch.finish(count < all, give);
         }
         count
     }

@@ -44,7 +44,7 @@ pub(crate) use binding::{Binding, OpenWindows};
 pub(crate) use capacity::{Capacity, Reservation};
 pub use poller::Completions;
 pub(crate) use poller::{Abandoned, Poller};
-pub(crate) use poster::{NoRoom, PoolPoster, PostFailure, Poster, QueuePair, Record, Room, Ticket};
+pub(crate) use poster::{Cursor, NoRoom, PoolPoster, PostFailure, Poster, QueuePair, Record, Room, Ticket};
 pub(crate) use reclaim::{Notice, Progress, Reclaimer, SharedReservation};
 pub(crate) use ring::{Ledger, Owner, Unclaimed};
 pub(crate) use state::Uses;

@@ -98,8 +98,7 @@ impl Poller {
         // SAFETY: the slot is busy, and this is its completion, as `load` was promised.
         let mut owned = unsafe { slot.claim() };
         if state.op() == Op::Recv {
-            settle_receive(&mut owned, entry);
-            return 1;
+            return settle_receive(&mut owned, entry);
         }
         if state.class() == class::WINDOW {
             settle_window(&mut owned, state, entry);
@@ -155,17 +154,27 @@ fn settle_window(owned: &mut Owned, state: State, entry: &Cqe) {
     }
 }
 
-/// Gives a receive's buffers their lengths, and takes a datagram's routing header out of the count.
+/// Gives a receive's buffers their lengths. Returns the one request that it stands for.
 #[inline(never)]
-fn settle_receive(owned: &mut Owned, entry: &mut Cqe) {
+fn settle_receive(owned: &mut Owned, entry: &mut Cqe) -> u32 {
     let got_bytes = entry.status == SUCCESS && entry.opcode == sys::IBV_WC_RECV;
-    let mut grh = None;
-    if got_bytes && let Some((headers, offset)) = owned.slot().routing_header() {
-        let _ = headers.read_at(offset, grh.insert([0; GRH_LEN]));
-        entry.len = entry.len.saturating_sub(GRH_LEN as u32);
-        entry.flags |= IS_DATAGRAM;
+    if got_bytes && owned.slot().routing_header().is_some() {
+        settle_datagram(owned, entry);
+    } else {
+        owned.payload(|payload| payload.bufs.set_received(if got_bytes { entry.len } else { 0 }, None));
     }
-    owned.payload(|payload| payload.bufs.set_received(if got_bytes { entry.len } else { 0 }, grh));
+    1
+}
+
+/// Also takes the routing header out of the count, and gives it to the first buffer.
+#[inline(never)]
+fn settle_datagram(owned: &mut Owned, entry: &mut Cqe) {
+    let mut grh = [0; GRH_LEN];
+    if let Some((headers, offset)) = owned.slot().routing_header() {
+        let _ = headers.read_at(offset, &mut grh);
+    }
+    (entry.len, entry.flags) = (entry.len.saturating_sub(GRH_LEN as u32), entry.flags | IS_DATAGRAM);
+    owned.payload(|payload| payload.bufs.set_received(entry.len, Some(grh)));
 }
 
 /// An iterator over the completions of one call to [`Cq::poll`](crate::Cq::poll) or [`Cq::wait`](crate::Cq::wait).
@@ -214,8 +223,9 @@ impl<F: Fields> Iterator for Completions<'_, F> {
                 }
                 // Reading the status again lets the comparison above take it straight from memory.
                 rarely();
-                let requests = match ((&raw const (*at).status).read_volatile(), state.class()) {
+                let requests = match ((&raw const (*at).status).read_volatile(), state.tag()) {
                     (SUCCESS, class::SIGNALLED) => 1,
+                    (SUCCESS, class::RECV) => settle_receive(&mut slot.claim(), &mut *at),
                     (SUCCESS, class::AFTER_RUN) => slot.claim().whole_run().unwrap_or_else(|| poller.prepare()),
                     _ => poller.prepare(),
                 };

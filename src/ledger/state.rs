@@ -70,9 +70,15 @@ impl State {
         self.0 as u32 & Self::ATTACHED != 0
     }
 
+    /// The class, or zero for `LONE`, which spares a test.
+    #[inline(always)]
+    pub(super) fn tag(self) -> u8 {
+        self.0 as u8
+    }
+
     #[inline(always)]
     pub(super) fn class(self) -> u8 {
-        if self.0 as u32 != 0 { self.0 as u8 } else { class::LONE }
+        if self.0 as u32 != 0 { self.tag() } else { class::LONE }
     }
 
     #[inline(always)]

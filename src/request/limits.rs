@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::request::Header;
 use super::segments::Gather;
-use super::segments::sealed::Origin;
+use super::segments::sealed::{Origin, Segment};
 use super::transport::Transport;
 use crate::completion::Op;
 use crate::device::Features;
@@ -24,6 +24,8 @@ pub(crate) struct Limits {
     pub(crate) max_inline: u32,
     pub(crate) max_len: u32,
     pub(crate) max_unsignalled: u32,
+    /// Up to this length a request fits the device, and need not be signalled.
+    pub(crate) max_ordinary_len: u32,
     pub(crate) needs_segment: bool,
     pub(crate) features: Features,
     /// The provider may copy with the processor what is sent, and what arrives.
@@ -58,6 +60,12 @@ impl SgList {
     }
 }
 
+/// The one buffer that is all of `data`, if its key alone shows that `op` may use it. A READ needs more checks.
+#[inline(always)]
+pub(crate) fn lone(op: Op, data: &impl Gather) -> Option<&Buf> {
+    data.lone().filter(|_| op != Op::Read)
+}
+
 /// Why a request is refused. `refusal.rs` turns it into words.
 #[derive(Clone, Copy)]
 pub(crate) enum Violation {
@@ -79,15 +87,17 @@ pub(crate) enum Violation {
 impl Limits {
     pub(crate) fn for_receives(pd: &Pd, attachments: &Attachments, max_sge: u32, host_sinks: bool) -> Self {
         let (device, quirks) = (pd.context().capabilities(), pd.context().quirks());
+        // A receive may be larger than any message, as long as its length is not negative to a provider.
+        let max_len = device.max_message.max(i32::MAX.unsigned_abs());
         Self {
             pd_key: pd.key(),
             queue: attachments.queue,
             max_sge,
             max_read_sge: 0,
             max_inline: 0,
-            // A receive may be larger than any message, as long as its length is not negative to a provider.
-            max_len: device.max_message.max(i32::MAX.unsigned_abs()),
+            max_len,
             max_unsignalled: quirks.max_unsignalled,
+            max_ordinary_len: max_len,
             needs_segment: quirks.needs_segment,
             features: device.features,
             host_sources: false,
@@ -95,11 +105,70 @@ impl Limits {
         }
     }
 
-    /// Checks `data`, and that the queue has `room`. One buffer needs two comparisons, and no copy of its segment. Any
-    /// other data is [gathered](Self::gather) into `scratch`.
+    /// The fast path for data that is not one buffer. If nothing about `data` is out of the ordinary, this writes its
+    /// segments to `scratch`, describes them in `list`, and returns true. Their count stays a constant where the type has
+    /// one.
     ///
     /// The list comes back through a parameter: inside a `Result` its constant fields would be packed into registers
     /// and tested at run time.
+    #[inline(always)]
+    pub(crate) fn describe_ordinary<S: Gather>(
+        &self,
+        op: Op,
+        data: &S,
+        scratch: &mut [ibv_sge],
+        list: &mut SgList,
+    ) -> bool {
+        let (most, mut count, mut len, mut uses, mut ordinary) =
+            (self.most_segments(op, scratch), 0, 0u64, Uses::NONE, true);
+        data.for_each_segment(
+            op == Op::Recv,
+            #[inline(always)]
+            |segment| {
+                ordinary = ordinary && count < most && self.check_segment(op, &segment, &mut uses).is_none();
+                ordinary = ordinary && (1..=u32::MAX as usize).contains(&segment.len);
+                if ordinary {
+                    scratch[count] = ibv_sge { addr: segment.addr, length: segment.len as u32, lkey: segment.lkey };
+                }
+                (count, len) = (count + 1, len.wrapping_add(segment.len as u64));
+            },
+        );
+        let sges = if count == 0 { SgList::EMPTY.sges } else { scratch.as_ptr() };
+        *list = SgList { sges, count: count as u32, len: len as u32, uses, lone: false, must_signal: false };
+        let fits = len <= if S::INLINE { self.max_inline } else { self.max_ordinary_len }.into();
+        ordinary && fits && (count > 0 || !self.needs_segment)
+    }
+
+    #[inline(always)]
+    fn most_segments(&self, op: Op, scratch: &[ibv_sge]) -> usize {
+        match op {
+            Op::Read => scratch.len().min(self.max_read_sge as usize),
+            Op::CompareSwap | Op::FetchAdd => scratch.len().min(1),
+            _ => scratch.len(),
+        }
+    }
+
+    /// Checks that `op` may use this memory, and adds its attachment to `uses`.
+    #[inline(always)]
+    fn check_segment(&self, op: Op, segment: &Segment, uses: &mut Uses) -> Option<Violation> {
+        if !segment.on_host && if matches!(op, Op::Send | Op::Write) { self.host_sources } else { self.host_sinks } {
+            return Some(Violation::NotOnHost);
+        }
+        let needs_remote_write = op == Op::Read && !self.features.contains(Features::READ_INTO_BUF);
+        match segment.origin {
+            Origin::Buf { key } if key & !1 != self.pd_key => return Some(Violation::OtherDomain),
+            Origin::Span { queue, .. } if queue != self.queue => return Some(Violation::OtherQueue),
+            Origin::Buf { .. } | Origin::Span { remotely_writable: false, .. } if needs_remote_write => {
+                return Some(Violation::ReadSink);
+            }
+            Origin::Span { uses: its, .. } => *uses = uses.and(its),
+            Origin::Buf { .. } | Origin::Inline => {}
+        }
+        None
+    }
+
+    /// Checks any `data`, and that the queue has `room`. A [`lone`] buffer needs two comparisons, and no copy of its
+    /// segment. Other data is [gathered](Self::gather).
     #[inline(always)]
     pub(crate) fn admit<S: Gather>(
         &self,
@@ -109,7 +178,7 @@ impl Limits {
         scratch: &mut [ibv_sge],
         list: &mut SgList,
     ) -> Result<(), Violation> {
-        let Some(buf) = data.lone().filter(|_| op != Op::Read) else {
+        let Some(buf) = lone(op, data) else {
             self.gather(op, data, scratch, list)?;
             return room.check().map_err(Violation::NoRoom);
         };
@@ -138,27 +207,10 @@ impl Limits {
         scratch: &mut [ibv_sge],
         list: &mut SgList,
     ) -> Result<(), Violation> {
-        let most = match op {
-            Op::Read => scratch.len().min(self.max_read_sge as usize),
-            Op::CompareSwap | Op::FetchAdd => scratch.len().min(1),
-            _ => scratch.len(),
-        };
-        let needs_remote_write = op == Op::Read && !self.features.contains(Features::READ_INTO_BUF);
-        let needs_host = if matches!(op, Op::Send | Op::Write) { self.host_sources } else { self.host_sinks };
+        let most = self.most_segments(op, scratch);
         let (mut count, mut len, mut uses, mut violation) = (0, 0u64, Uses::NONE, None);
-        data.visit(op == Op::Recv, &mut |segment| {
-            match segment.origin {
-                Origin::Buf { key } if key & !1 != self.pd_key => violation = Some(Violation::OtherDomain),
-                Origin::Span { queue, .. } if queue != self.queue => violation = Some(Violation::OtherQueue),
-                Origin::Buf { .. } | Origin::Span { remotely_writable: false, .. } if needs_remote_write => {
-                    violation = Some(Violation::ReadSink);
-                }
-                Origin::Span { uses: its, .. } => uses = uses.and(its),
-                Origin::Buf { .. } | Origin::Inline => {}
-            }
-            if !segment.on_host && needs_host {
-                violation = Some(Violation::NotOnHost);
-            }
+        data.for_each_segment(op == Op::Recv, |segment| {
+            violation = self.check_segment(op, &segment, &mut uses).or(violation);
             if segment.len > 0 {
                 if let Some(sge) = scratch.get_mut(count) {
                     *sge = ibv_sge { addr: segment.addr, length: segment.len as u32, lkey: segment.lkey };

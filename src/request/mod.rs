@@ -33,6 +33,6 @@ pub use request::{PostError, Request};
 pub use segments::{Gather, Scatter};
 pub use transport::{Carries, Connected, Datagram, RawPacket, Reliable, Transport, Unreliable, XrcRecv, XrcSend};
 
-pub(crate) use limits::{Limits, SgList, Violation};
+pub(crate) use limits::{Limits, SgList, Violation, lone};
 pub(crate) use refusal::QueueInfo;
 pub(crate) use request::Header;

@@ -37,6 +37,11 @@ pub(super) mod sealed {
         /// Visits the pieces in order. `whole` asks for buffers' capacities rather than their lengths.
         fn visit(&self, whole: bool, visit: &mut impl FnMut(Segment));
 
+        #[inline(always)]
+        fn for_each_segment(&self, whole: bool, mut visit: impl FnMut(Segment)) {
+            self.visit(whole, &mut visit);
+        }
+
         /// Gives up the buffers, in order.
         #[inline(always)]
         fn into_bufs(self) -> Bufs {
@@ -117,7 +122,9 @@ impl Segments for Bufs {
 
     #[inline(always)]
     fn visit(&self, whole: bool, visit: &mut impl FnMut(Segment)) {
-        self.iter().for_each(|buf| visit(segment_of(buf, whole)));
+        for buf in self.iter() {
+            visit(segment_of(buf, whole));
+        }
     }
 
     #[inline(always)]
@@ -136,7 +143,9 @@ impl<R: Attachable> Segments for Span<'_, R> {
 impl<R: Attachable> Segments for &[Span<'_, R>] {
     #[inline(always)]
     fn visit(&self, _: bool, visit: &mut impl FnMut(Segment)) {
-        self.iter().for_each(|span| visit(segment_of_span(span)));
+        for span in *self {
+            visit(segment_of_span(span));
+        }
     }
 }
 
@@ -176,7 +185,9 @@ macro_rules! list_of_segments {
 
             #[inline(always)]
             fn visit(&self, whole: bool, visit: &mut impl FnMut(Segment)) {
-                self.iter().for_each(|part| part.visit(whole, visit));
+                for part in self {
+part.visit(whole, visit);
+}
             }
 
             #[inline(always)]

@@ -43,13 +43,54 @@ struct Entry {
     len: u32,
     /// After an error, the last two bytes are the vendor's code and the syndrome.
     timestamp: u64,
-    /// The opcode of a send queue's entry in the top byte, and the queue pair's number.
-    source: u32,
-    /// Where the work queue's entry begins.
-    counter: u16,
-    _signature: u8,
-    /// The kind in the upper half, two bits for formats that this path leaves off, the solicited bit and the owner bit.
-    kind: u8,
+    tail: Tail,
+}
+
+/// The last word of an entry, which is read with one load. From the first byte on it has:
+///
+/// | Bytes | |
+/// |---|---|
+/// | 1 | the opcode, for an entry of a send queue |
+/// | 3 | the queue pair's number |
+/// | 2 | the counter of the work queue's entry |
+/// | 1 | a signature, which is not used |
+/// | 1 | the kind in the upper half, two bits for formats that are left off, the solicited bit and the owner bit |
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct Tail(u64);
+
+impl Tail {
+    /// The bytes that entries have in common if they are of one lap, kind, opcode and queue pair.
+    const SOURCE: u64 = u64::to_be(0xffff_ffff_0000_00ff);
+
+    #[inline(always)]
+    fn opcode(self) -> u8 {
+        (u64::from_be(self.0) >> 56) as u8
+    }
+
+    #[inline(always)]
+    fn qp_num(self) -> u32 {
+        (u64::from_be(self.0) >> 32) as u32 & LOW_24
+    }
+
+    /// The counter, under other bits that a ring's mask takes away.
+    #[inline(always)]
+    fn counter(self) -> usize {
+        (u64::from_be(self.0) >> 16) as usize
+    }
+
+    #[inline(always)]
+    fn kind(self) -> u8 {
+        u64::from_be(self.0) as u8
+    }
+}
+
+/// # Safety
+/// The entry is in a ring.
+#[inline(always)]
+unsafe fn tail_of(entry: *const Entry) -> Tail {
+    // SAFETY: the caller's promise.
+    unsafe { (&raw const (*entry).tail).read_volatile() }
 }
 
 const _: () = assert!(size_of::<Entry>() == 64);
@@ -68,12 +109,12 @@ const UNUSED: u8 = 0xf0;
 /// Numbers of queue pairs, and the count of entries taken, have 24 bits.
 const LOW_24: u32 = 0xff_ffff;
 
-/// The status and the `IBV_WC_*` opcode of a success, for each of the card's opcodes.
-const SUCCESSES: [[u32; 2]; 256] = {
-    let mut table = [[sys::IBV_WC_SUCCESS, sys::IBV_WC_SEND]; 256];
-    (table[0x08][1], table[0x09][1]) = (sys::IBV_WC_RDMA_WRITE, sys::IBV_WC_RDMA_WRITE);
-    (table[0x10][1], table[0x11][1]) = (sys::IBV_WC_RDMA_READ, sys::IBV_WC_COMP_SWAP);
-    table[0x12][1] = sys::IBV_WC_FETCH_ADD;
+/// The `IBV_WC_*` value for each of the card's opcodes.
+const OPCODES: [u8; 256] = {
+    let mut table = [sys::IBV_WC_SEND as u8; 256];
+    (table[0x08], table[0x09]) = (sys::IBV_WC_RDMA_WRITE as u8, sys::IBV_WC_RDMA_WRITE as u8);
+    (table[0x10], table[0x11]) = (sys::IBV_WC_RDMA_READ as u8, sys::IBV_WC_COMP_SWAP as u8);
+    table[0x12] = sys::IBV_WC_FETCH_ADD as u8;
     table
 };
 
@@ -136,7 +177,9 @@ impl DirectCq {
             // The provider leaves the owner bit as the card will write it on the first lap, and so must test the kind
             // too. With the bit of the lap before, that alone tells.
             // SAFETY: the entry is in the ring, and the card does not write there yet.
-            unsafe { (&raw mut (*first.byte_add(at * stride)).kind).write_volatile(UNUSED | OWNER) };
+            unsafe {
+                (&raw mut (*first.byte_add(at * stride)).tail).write_volatile(Tail(u64::from(UNUSED | OWNER).to_be()))
+            };
         }
         let (record, tables) = (records.cast(), Default::default());
         let reader = Reader { next: first, owner: 0, taken: 0, record, first, entries, stride, tables };
@@ -156,7 +199,7 @@ impl DirectCq {
         // SAFETY: the caller's promise.
         unsafe {
             let reader = &mut *reader.cast::<Reader>();
-            if reader.kind_at(reader.next) & OWNER != 0 { 0 } else { reader.take(room, entries.cast()) }
+            if reader.is_ready() { reader.take(room, entries.cast()) } else { 0 }
         }
     }
 
@@ -190,9 +233,9 @@ impl Reader {
     /// Takes some of the entries that are ready, and returns how many or an error number. With `extras`, it takes one.
     pub(in crate::datapath) fn read(&mut self, entries: &mut [Cqe], extras: &mut [Extras]) -> Result<usize, i32> {
         let room = if extras.is_empty() { entries.len() } else { entries.len().min(1) };
-        // SAFETY: `next` is in the ring, and there is that much room. An entry stays as it is until it is taken.
+        // SAFETY: there is that much room, and an entry stays as it is until it is taken.
         unsafe {
-            if room == 0 || self.kind_at(self.next) & OWNER != 0 {
+            if room == 0 || !self.is_ready() {
                 return Ok(0);
             }
             loads_from_memory();
@@ -202,14 +245,10 @@ impl Reader {
         }
     }
 
-    /// The kind of an entry, with the owner bit set if the card has not written it on this lap.
-    ///
-    /// # Safety
-    /// The entry is in the ring.
     #[inline(always)]
-    unsafe fn kind_at(&self, entry: *const Entry) -> u8 {
-        // SAFETY: the caller's promise.
-        unsafe { (&raw const (*entry).kind).read_volatile() ^ self.owner }
+    fn is_ready(&self) -> bool {
+        // SAFETY: `next` is in the ring.
+        (unsafe { tail_of(self.next) }.kind() ^ self.owner) & OWNER == 0
     }
 
     /// Takes the entries that are ready, up to the ring's end. Returns how many, or the negated error number if the
@@ -220,22 +259,30 @@ impl Reader {
     #[inline(never)]
     unsafe extern "C" fn take(&mut self, room: i32, entries: *mut Cqe) -> i32 {
         let before_end = self.entries - (self.taken & (self.entries - 1));
-        let (mut next, mut to, end) = (self.next, entries, entries.wrapping_add(before_end.min(room as u32) as usize));
+        let end = entries.wrapping_add(before_end.min(room as u32) as usize);
+        let mut walk = Walk { next: self.next, stride: self.stride, to: entries, end };
         // SAFETY: the caller's promise. The card leaves an entry alone from its owner bit until the record says that it
         // has been taken.
         unsafe {
-            while to != end {
-                let kind = self.kind_at(next);
-                loads_from_memory();
-                if !(self.decode_quickly(kind, next, &mut *to)
-                    || kind & OWNER == 0 && self.decode(kind & !SOLICITED, &*next, &mut *to))
-                {
+            loop {
+                let tail = tail_of(walk.next);
+                let (kind, [sends, receives]) = (tail.kind() ^ self.owner, &self.tables);
+                let goes_on = if kind == SENT {
+                    walk.run::<SENT>(sends, tail)
+                } else if kind == RECEIVED {
+                    walk.run::<RECEIVED>(receives, tail)
+                } else if kind & OWNER != 0 {
+                    false
+                } else {
+                    loads_from_memory();
+                    self.decode(kind & !SOLICITED, &*walk.next, &mut *walk.to) && walk.step()
+                };
+                if !goes_on {
                     break;
                 }
-                (next, to) = (next.byte_add(self.stride), to.add(1));
             }
-            let count = to.offset_from_unsigned(entries) as u32;
-            (self.next, self.taken) = (next, self.taken.wrapping_add(count));
+            let count = walk.to.offset_from_unsigned(entries) as u32;
+            (self.next, self.taken) = (walk.next, self.taken.wrapping_add(count));
             if count == before_end {
                 (self.next, self.owner) = (self.first, self.owner ^ OWNER);
             }
@@ -245,34 +292,14 @@ impl Reader {
         }
     }
 
-    /// [`decode`](Self::decode), for the most common entries.
-    ///
-    /// # Safety
-    /// `entry` is in the ring, and is of this [`kind`](Self::kind_at).
-    #[inline(always)]
-    unsafe fn decode_quickly(&self, kind: u8, entry: *const Entry, to: &mut Cqe) -> bool {
-        if kind != SENT && kind != RECEIVED {
-            return false;
-        }
-        // SAFETY: an entry of either kind is ready.
-        let entry = unsafe { &*entry };
-        let source = u32::from_be(entry.source);
-        if kind == SENT {
-            [to.status, to.opcode] = SUCCESSES[source as usize >> 24];
-            return identify(self.tables[0].get_quickly(source & LOW_24), entry, to);
-        }
-        (to.status, to.opcode, to.len, to.flags) = (sys::IBV_WC_SUCCESS, sys::IBV_WC_RECV, u32::from_be(entry.len), 0);
-        identify(self.tables[1].get_quickly(source & LOW_24), entry, to)
-    }
-
-    /// Returns false for an entry of an unknown kind or queue pair.
+    /// For the entries that [`Walk::run`] does not take. Returns false for one of an unknown kind or queue pair.
     #[inline(never)]
     fn decode(&self, kind: u8, entry: &Entry, to: &mut Cqe) -> bool {
-        let (source, len) = (u32::from_be(entry.source), u32::from_be(entry.len));
-        let received = |opcode, flags, word| Cqe { opcode, flags, word, len, ..Cqe::default() };
+        let received =
+            |opcode, flags, word| Cqe { opcode, flags, word, len: u32::from_be(entry.len), ..Cqe::default() };
         let [.., vendor_error, syndrome] = entry.timestamp.to_ne_bytes();
-        *to = match kind {
-            SENT => Cqe { opcode: SUCCESSES[source as usize >> 24][1], ..Cqe::default() },
+        let decoded = match kind {
+            SENT => Cqe { opcode: OPCODES[usize::from(entry.tail.opcode())].into(), ..Cqe::default() },
             RECEIVED => received(sys::IBV_WC_RECV, 0, 0),
             RECEIVED_WITH_IMMEDIATE => received(sys::IBV_WC_RECV, sys::IBV_WC_WITH_IMM, entry.word),
             RECEIVED_WITH_INVALIDATE => received(sys::IBV_WC_RECV, sys::IBV_WC_WITH_INV, u32::from_be(entry.word)),
@@ -282,17 +309,59 @@ impl Reader {
             }
             _ => return false,
         };
-        identify(self.tables[usize::from(!matches!(kind, SENT | SEND_FAILED))].get(source & LOW_24), entry, to)
+        let (table, qp_num) = (&self.tables[usize::from(!matches!(kind, SENT | SEND_FAILED))], entry.tail.qp_num());
+        let Some(ids) = table.get(qp_num) else { return false };
+        *to = Cqe { id: ids.at(entry.tail.counter()).1.load(Relaxed), qp_num, ..decoded };
+        true
     }
 }
 
-/// Names the request that `entry` reports, if its work queue's `ids` are known.
-#[inline(always)]
-fn identify(ids: Option<&Ids>, entry: &Entry, to: &mut Cqe) -> bool {
-    let Some(ids) = ids else { return false };
-    (to.id, to.qp_num) =
-        (ids.at(u16::from_be(entry.counter).into()).1.load(Relaxed), u32::from_be(entry.source) & LOW_24);
-    true
+/// Where a poll stands in the ring, and in the entries that it fills up to `end`.
+struct Walk {
+    next: *const Entry,
+    stride: usize,
+    to: *mut Cqe,
+    end: *mut Cqe,
+}
+
+impl Walk {
+    /// Returns whether there is room for another.
+    #[inline(always)]
+    fn step(&mut self) -> bool {
+        (self.next, self.to) = (self.next.wrapping_byte_add(self.stride), self.to.wrapping_add(1));
+        self.to != self.end
+    }
+
+    /// Takes a plain success, and those after it that are of the same queue pair and opcode, with one search of the
+    /// `table`. Returns whether to go on.
+    ///
+    /// # Safety
+    /// The next entry is ready, is of this kind, and has this `tail`. The ring has an entry for each place up to `end`.
+    #[inline(always)]
+    unsafe fn run<const KIND: u8>(&mut self, table: &IdTable, mut tail: Tail) -> bool {
+        let (source, qp_num) = (tail.0 & Tail::SOURCE, tail.qp_num());
+        let opcode = if KIND == SENT { OPCODES[usize::from(tail.opcode())].into() } else { sys::IBV_WC_RECV };
+        let Some(ids) = table.get(qp_num) else { return false };
+        loop {
+            loads_from_memory();
+            // SAFETY: the caller's promise, and each further entry has the owner bit of the first.
+            unsafe {
+                let to = &mut *self.to;
+                to.id = ids.at(tail.counter()).1.load(Relaxed);
+                (to.status, to.opcode, to.qp_num) = (sys::IBV_WC_SUCCESS, opcode, qp_num);
+                if KIND == RECEIVED {
+                    (to.len, to.flags) = (u32::from_be((*self.next).len), 0);
+                }
+                if !self.step() {
+                    return false;
+                }
+                tail = Tail(tail_of(self.next).0 ^ source);
+            }
+            if tail.0 & Tail::SOURCE != 0 {
+                return true;
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -311,7 +380,7 @@ mod tests {
     impl Ring {
         fn new(stride: usize) -> Self {
             let (mut memory, records, ids) = (vec![0u64; stride / 2], Box::<[AtomicU32; 2]>::default(), Ids::new(8));
-            (0..8).for_each(|at| ids.at(at).1.store(100 + at as u64, Relaxed));
+            (0..8).for_each(|at| ids.view().at(at).1.store(100 + at as u64, Relaxed));
             let (start, stride_bytes) = (memory.as_mut_ptr().cast(), stride as u32);
             let layout = CqLayout { start, records: &*records, entries: 4, stride: stride_bytes, ..CqLayout::UNKNOWN };
             // SAFETY: the ring and the records live as long as the queue, which is never armed.

@@ -6,26 +6,43 @@ use std::sync::atomic::AtomicU64;
 /// The `wr_id` of each entry of one work queue. The poster stores it before the doorbell, and the poller loads it after
 /// the completion, so the card orders the two. Clones share them.
 #[derive(Clone)]
-pub(in crate::datapath) struct Ids(Arc<[AtomicU64]>);
+pub(in crate::datapath) struct Ids {
+    all: Arc<[AtomicU64]>,
+    /// One less than their number.
+    mask: usize,
+}
 
 impl Ids {
     /// For a ring of this many entries, which is a power of two.
     pub(in crate::datapath) fn new(entries: u32) -> Self {
         assert!(entries.is_power_of_two());
-        Self((0..entries).map(|_| AtomicU64::new(0)).collect())
+        Self { all: (0..entries).map(|_| AtomicU64::new(0)).collect(), mask: entries as usize - 1 }
     }
 
+    /// Plain copies, which the compiler can keep in registers while a ring is written.
+    #[inline(always)]
+    pub(super) fn view(&self) -> IdsView<'_> {
+        IdsView { all: &self.all, mask: self.mask }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct IdsView<'a> {
+    all: &'a [AtomicU64],
+    mask: usize,
+}
+
+impl<'a> IdsView<'a> {
     /// Where in the ring the entry with this `counter` is, and its `wr_id`.
     #[inline(always)]
-    pub(super) fn at(&self, counter: usize) -> (usize, &AtomicU64) {
-        let index = counter & (self.0.len() - 1);
-        // SAFETY: the length is a power of two.
-        (index, unsafe { self.0.get_unchecked(index) })
+    pub(super) fn at(self, counter: usize) -> (usize, &'a AtomicU64) {
+        // SAFETY: the mask is less than the length.
+        (counter & self.mask, unsafe { self.all.get_unchecked(counter & self.mask) })
     }
 
     #[inline(always)]
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
+    pub(super) fn len(self) -> usize {
+        self.mask + 1
     }
 }
 
@@ -64,6 +81,7 @@ impl IdTable {
     }
 
     /// The slot that has `qp_num`, or the vacant one that would.
+    #[inline(never)]
     fn position(&self, qp_num: u32) -> usize {
         let mut at = self.home(qp_num);
         while ![qp_num, VACANT].contains(&self.slots[at].0) {
@@ -72,17 +90,10 @@ impl IdTable {
         at
     }
 
-    /// The ids of `qp_num`, if they are in the first slot that a search looks at.
     #[inline(always)]
-    pub(super) fn get_quickly(&self, qp_num: u32) -> Option<&Ids> {
-        // SAFETY: the shift leaves an index of a slot.
-        let (number, ids) = unsafe { self.slots.get_unchecked(self.home(qp_num)) };
-        (*number == qp_num).then_some(ids)
-    }
-
-    pub(super) fn get(&self, qp_num: u32) -> Option<&Ids> {
-        let (number, ids) = &self.slots[self.position(qp_num)];
-        (*number == qp_num).then_some(ids)
+    pub(super) fn get(&self, qp_num: u32) -> Option<IdsView<'_>> {
+        let in_slot = |at| self.slots.get(at).filter(|slot: &&(u32, Ids)| slot.0 == qp_num);
+        in_slot(self.home(qp_num)).or_else(|| in_slot(self.position(qp_num))).map(|(_, ids)| ids.view())
     }
 
     /// Takes the place of any earlier queue pair with this number.
@@ -99,7 +110,7 @@ impl IdTable {
     /// Does nothing if a later queue pair has taken the number.
     pub(super) fn remove(&mut self, qp_num: u32, ids: &Ids) {
         let mut at = self.position(qp_num);
-        if !Arc::ptr_eq(&self.slots[at].1.0, &ids.0) {
+        if !Arc::ptr_eq(&self.slots[at].1.all, &ids.all) {
             return;
         }
         (self.slots[at], self.len) = ((VACANT, self.nothing.clone()), self.len - 1);
@@ -136,8 +147,8 @@ mod tests {
             } else if let Some(ids) = map.remove(&number) {
                 table.remove(number, &ids);
             }
-            let address = |ids: &Ids| ids.0.as_ptr();
-            assert!(numbers.iter().all(|&number| table.get(number).map(address) == map.get(&number).map(address)));
+            let (address, expected) = (|ids: IdsView| ids.all.as_ptr(), |number| map.get(&number).map(Ids::view));
+            assert!(numbers.iter().all(|&number| table.get(number).map(address) == expected(number).map(address)));
             assert_eq!(table.len, map.len());
         }
     }
@@ -146,6 +157,6 @@ mod tests {
     fn a_run_of_numbers_is_found_in_one_step_each() {
         let mut table = IdTable::default();
         (256..10_256).for_each(|number| table.insert(number, Ids::new(1)));
-        assert!((256..10_256).all(|number| table.get_quickly(number).is_some()));
+        assert!((256..10_256).all(|number| table.position(number) == table.home(number)));
     }
 }

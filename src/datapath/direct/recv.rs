@@ -7,10 +7,9 @@ use super::barrier::stores_to_memory;
 use super::ids::Ids;
 use super::send::{QpLayout, Segment, data_segment};
 use crate::request::SgList;
-use crate::sys::ibv_sge;
 
-/// Ends a list that is shorter than its entry.
-const END: ibv_sge = ibv_sge { addr: 0, length: 0, lkey: 0x100 };
+/// Ends a list that is shorter than its entry: a segment with no bytes, and an lkey that no region has.
+const END: Segment = [u64::to_be(0x100), 0];
 
 /// The writer of one receive queue. Whoever has it keeps the queue pair alive.
 pub(in crate::datapath) struct DirectRq {
@@ -18,7 +17,7 @@ pub(in crate::datapath) struct DirectRq {
     stride: usize,
     ids: Ids,
     /// How many entries have been written. The card counts them in 16 bits.
-    counter: u16,
+    counter: usize,
     record: *mut u32,
 }
 
@@ -32,22 +31,22 @@ impl DirectRq {
     /// The card reads the record when a message arrives, so there is no register to write.
     ///
     /// # Safety
-    /// As for [`DirectSq::write`](super::DirectSq::write).
+    /// As for [`Writer::write`](super::send::Writer::write).
     #[inline(always)]
     pub(in crate::datapath) unsafe fn post(&mut self, id: u64, list: &SgList) {
-        let ((index, id_place), count) = (self.ids.at(self.counter.into()), list.count as usize);
+        let (&mut Self { ring, stride, counter, record, .. }, count) = (&mut *self, list.count as usize);
+        let (index, id_place) = self.ids.view().at(counter);
         id_place.store(id, Relaxed);
-        self.counter = self.counter.wrapping_add(1);
-        let counted = u32::from(self.counter).to_be();
+        self.counter = counter.wrapping_add(1);
         // SAFETY: the caller's promise. The entry is free, and has room for the list.
         unsafe {
-            let entry = self.ring.as_ptr().add(index * self.stride).cast::<Segment>();
-            (0..count).for_each(|at| entry.add(at).write(data_segment(*list.sges.add(at))));
-            if count * size_of::<Segment>() < self.stride {
-                entry.add(count).write(data_segment(END));
+            let entry = ring.as_ptr().add(index * stride).cast::<Segment>();
+            (0..count).for_each(|at| entry.add(at).write(data_segment(list.sges.add(at))));
+            if count * size_of::<Segment>() < stride {
+                entry.add(count).write(END);
             }
             stores_to_memory();
-            self.record.write_volatile(counted);
+            record.write_volatile(u32::from(counter.wrapping_add(1) as u16).to_be());
         }
     }
 }

@@ -14,9 +14,10 @@ use std::ptr::{NonNull, with_exposed_provenance};
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::barrier::{Lane, flush_stores, stores_to_memory};
-use super::ids::Ids;
+use super::ids::{Ids, IdsView};
 use crate::request::{Header, SgList};
 use crate::sys::{self, ibv_sge};
+use crate::util::rarely;
 
 /// A segment of an entry, in the card's byte order.
 pub(super) type Segment = [u64; 2];
@@ -90,10 +91,14 @@ fn pair(high: u32, low: u32) -> u64 {
     (u64::from(high) << 32 | u64::from(low)).to_be()
 }
 
-/// No segment is empty, which the card would read as 2 GiB, or that long, which it would take for inline data.
+/// # Safety
+/// `sge` is readable. The card must not be told of an empty one, which it would read as 2 GiB, or of one that long, which
+/// it would take for inline data.
 #[inline(always)]
-pub(super) fn data_segment(sge: ibv_sge) -> Segment {
-    [pair(sge.length, sge.lkey), sge.addr.to_be()]
+pub(super) unsafe fn data_segment(sge: *const ibv_sge) -> Segment {
+    // SAFETY: the caller's promise. The length and the lkey make up the second word, and one load takes both.
+    let [addr, both] = unsafe { sge.cast::<[u64; 2]>().read() };
+    [if cfg!(target_endian = "little") { both.swap_bytes().rotate_left(32) } else { both }, addr.to_be()]
 }
 
 /// The card's code for an `IBV_WR_*` value, and how many segments come before the data.
@@ -112,18 +117,19 @@ fn operation(opcode: u32) -> (u64, usize) {
     }
 }
 
-/// The second half of a control segment without its immediate, for each set of the three lowest `IBV_SEND_*` flags.
-const FLAGS: [u64; 8] = {
-    let (mut table, mut flags) = ([0; 8], 0);
-    while flags < 8 {
-        let fence = if flags & sys::IBV_SEND_FENCE != 0 { 0x80 } else { 0 };
-        let signalled = if flags & sys::IBV_SEND_SIGNALED != 0 { 0x08 } else { 0 };
-        let solicited = if flags & sys::IBV_SEND_SOLICITED != 0 { 0x02 } else { 0 };
-        table[flags as usize] = u64::to_be((fence | signalled | solicited) << 32);
-        flags += 1;
-    }
-    table
-};
+/// The card's flags for these `IBV_SEND_*` flags.
+#[inline(always)]
+fn card_flags(flags: u32) -> u8 {
+    let when = |flag: u32, bit: u8| if flags & flag != 0 { bit } else { 0 };
+    when(sys::IBV_SEND_FENCE, 0x80) | when(sys::IBV_SEND_SIGNALED, 0x08) | when(sys::IBV_SEND_SOLICITED, 0x02)
+}
+
+/// The start of a control segment: its first word in the card's order, and the counter that goes into that.
+#[derive(Clone, Copy)]
+struct Control {
+    first_word: u64,
+    counter: u16,
+}
 
 /// An entry in the ring, by its first block.
 #[derive(Clone, Copy)]
@@ -137,7 +143,7 @@ pub(in crate::datapath) struct DirectSq {
     ring: NonNull<Block>,
     ids: Ids,
     /// How many blocks have been written. The card counts them in 16 bits.
-    counter: u16,
+    counter: usize,
     /// The queue pair's number, where a control segment has it.
     number: u64,
     record: *mut u32,
@@ -156,7 +162,7 @@ impl DirectSq {
             ring: NonNull::new(layout.rings[0].start.cast())?,
             ids,
             counter: 0,
-            number: u64::from(qp_num) << 8,
+            number: pair(0, qp_num << 8),
             record: layout.records.cast::<u32>().wrapping_add(1),
             register: layout.register,
             toggle: layout.half as usize,
@@ -165,30 +171,91 @@ impl DirectSq {
     }
 
     /// # Safety
-    /// As for [`write`](Self::write).
+    /// As for [`Writer::write`], except that the list may be that of an empty `Buf`.
     #[inline(always)]
     pub(in crate::datapath) unsafe fn post(&mut self, id: u64, header: &Header, list: &SgList) {
         // SAFETY: the caller's promise.
         unsafe {
             if list.len == 0 {
-                return self.post_empty(id, *header);
+                return self.post_empty(id, Header { ..*header });
             }
-            let entry = self.write(id, header, list);
-            self.ring_doorbell(entry, true);
+            self.post_with(
+                true,
+                #[inline(always)]
+                |writer| writer.write(id, header, list),
+            );
         }
     }
 
     /// Keeps the count of segments constant for any other request.
     ///
     /// # Safety
-    /// As for [`write`](Self::write).
+    /// As for [`Writer::write`].
     #[cold]
     #[inline(never)]
     unsafe fn post_empty(&mut self, id: u64, header: Header) {
         // SAFETY: the caller's promise.
+        unsafe { self.post_with(true, |writer| writer.write(id, &header, &SgList::EMPTY)) }
+    }
+
+    /// Has `write` write some entries, and tells the card of them.
+    ///
+    /// # Safety
+    /// `write` returns the last entry that it has written, which is the only one if it is `alone`.
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn post_with(&mut self, alone: bool, write: impl FnOnce(&mut Writer<'_>) -> Entry) {
+        let (ring, ids) = (self.ring.as_ptr(), self.ids.view());
+        let mut writer = Writer { ring, ids, counter: self.counter, number: self.number };
+        let last = write(&mut writer);
+        let (register, blocks) = (self.register, blocks(last.segments));
+        (self.counter, self.register) = (writer.counter, register.map_addr(|address| address ^ self.toggle));
+        // SAFETY: the record and the register live as long as the queue pair, and a half of the register has room for
+        // `most_copied` blocks. Others write a shared register only 8 bytes at a time, as Linux's own driver does.
         unsafe {
-            let entry = self.write(id, &header, &SgList::EMPTY);
-            self.ring_doorbell(entry, true);
+            stores_to_memory();
+            self.record.write_volatile(u32::from(writer.counter as u16).to_be());
+            flush_stores();
+            if alone && last.segments > 1 && blocks <= self.most_copied {
+                let (mut from, mut to) = (last.start, register.cast::<Lane>());
+                for left in (0..blocks).rev() {
+                    // In rising order, which `memcpy` does not promise.
+                    (0..4).for_each(|lane| to.add(lane).write_volatile(from.cast::<Lane>().add(lane).read()));
+                    (from, to) = (from.add(1), to.add(4));
+                    if left > 0 && from == ring.add(ids.len()) {
+                        from = ring;
+                    }
+                }
+            } else {
+                register.cast::<u64>().write_volatile(last.start.cast::<u64>().read());
+            }
+            flush_stores();
+        }
+    }
+}
+
+/// Where the next entry goes. It holds plain copies, which the compiler can keep in registers.
+pub(in crate::datapath) struct Writer<'a> {
+    ring: *mut Block,
+    ids: IdsView<'a>,
+    counter: usize,
+    number: u64,
+}
+
+impl Writer<'_> {
+    /// As [`write`](Self::write), for a list that may be that of an empty `Buf`.
+    ///
+    /// # Safety
+    /// As there, but for that. The entry is not posted alone.
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn write_any(&mut self, id: u64, header: &Header, list: &SgList) -> Entry {
+        // SAFETY: the caller's promise. An entry with one data segment takes one block, with it or without.
+        unsafe {
+            let entry = self.write(id, header, list);
+            if list.count == 1 && (*list.sges).length == 0 {
+                rarely();
+                *entry.start.cast::<u8>().add(7) -= 1;
+            }
+            entry
         }
     }
 
@@ -202,75 +269,52 @@ impl DirectSq {
         let (code, leading) = operation(header.opcode);
         let is_inline = header.flags & sys::IBV_SEND_INLINE != 0;
         let segments = leading + if is_inline { inline_segments(list.len) } else { list.count as usize };
-        let control = ((u64::from(self.counter) << 8 | code) << 32 | self.number | segments as u64).to_be();
-        let (index, id_place) = self.ids.at(self.counter.into());
+        let first_word = self.number | (code << 32 | segments as u64).to_be();
+        let control = Control { first_word, counter: self.counter as u16 };
+        let (index, id_place) = self.ids.at(self.counter);
         id_place.store(id, Relaxed);
-        self.counter = self.counter.wrapping_add(blocks(segments) as u16);
+        self.counter = self.counter.wrapping_add(blocks(segments));
         // SAFETY: the caller's promise. The entry's blocks are free, and are in one piece unless they pass the end.
         unsafe {
-            let entry = Entry { start: self.ring.as_ptr().add(index), segments };
+            let entry = Entry { start: self.ring.add(index), segments };
             if segments <= 4 || index + blocks(segments) <= self.ids.len() {
                 fill(entry.start.cast(), control, header, list);
             } else {
-                self.fill_round_the_end(index, (control, segments), *header, *list);
+                let before_end = (self.ids.len() - index) * 4;
+                fill_round_the_end((entry, before_end, self.ring), control, Header { ..*header }, SgList { ..*list });
             }
             entry
         }
     }
+}
 
-    /// # Safety
-    /// As for [`write`](Self::write).
-    #[cold]
-    #[inline(never)]
-    unsafe fn fill_round_the_end(&self, index: usize, (control, segments): (u64, usize), header: Header, list: SgList) {
-        let mut whole = [Segment::default(); MOST_SEGMENTS];
-        let (ring, before_end) = (self.ring.as_ptr().cast::<Segment>(), (self.ids.len() - index) * 4);
-        // SAFETY: the caller's promise. No entry is longer than `whole`, or than the ring.
-        unsafe {
-            fill(whole.as_mut_ptr(), control, &header, &list);
-            ring.add(index * 4).copy_from_nonoverlapping(whole.as_ptr(), before_end);
-            ring.copy_from_nonoverlapping(whole.as_ptr().add(before_end), segments - before_end);
-        }
-    }
-
-    /// Tells the card of all the entries up to `last`, which may be `alone`.
-    ///
-    /// # Safety
-    /// `last` has just been written.
-    #[inline(always)]
-    pub(in crate::datapath) unsafe fn ring_doorbell(&mut self, last: Entry, alone: bool) {
-        let (register, blocks) = (self.register, blocks(last.segments));
-        // SAFETY: the record and the register live as long as the queue pair, and a half of the register has room for
-        // `most_copied` blocks. Others write a shared register only 8 bytes at a time, as Linux's own driver does.
-        unsafe {
-            stores_to_memory();
-            self.record.write_volatile(u32::from(self.counter).to_be());
-            flush_stores();
-            if alone && last.segments > 1 && blocks <= self.most_copied {
-                let (mut from, mut to) = (last.start, register.cast::<Lane>());
-                for left in (0..blocks).rev() {
-                    // In rising order, which `memcpy` does not promise.
-                    (0..4).for_each(|lane| to.add(lane).write_volatile(from.cast::<Lane>().add(lane).read()));
-                    (from, to) = (from.add(1), to.add(4));
-                    if left > 0 && from == self.ring.as_ptr().add(self.ids.len()) {
-                        from = self.ring.as_ptr();
-                    }
-                }
-            } else {
-                register.cast::<u64>().write_volatile(last.start.cast::<u64>().read());
-            }
-            flush_stores();
-        }
-        self.register = register.map_addr(|address| address ^ self.toggle);
+/// [`fill`], for an entry that has so many segments `before_end`, and the rest at the start of the `ring`.
+///
+/// # Safety
+/// As there.
+#[cold]
+#[inline(never)]
+unsafe fn fill_round_the_end(
+    (entry, before_end, ring): (Entry, usize, *mut Block),
+    control: Control,
+    header: Header,
+    list: SgList,
+) {
+    let mut whole = [Segment::default(); MOST_SEGMENTS];
+    // SAFETY: the caller's promise. No entry is longer than `whole`, or than the ring.
+    unsafe {
+        fill(whole.as_mut_ptr(), control, &header, &list);
+        entry.start.cast::<Segment>().copy_from_nonoverlapping(whole.as_ptr(), before_end);
+        ring.cast::<Segment>().copy_from_nonoverlapping(whole.as_ptr().add(before_end), entry.segments - before_end);
     }
 }
 
-/// Writes an entry whose control segment begins with `control`.
+/// Writes an entry.
 ///
 /// # Safety
-/// There is room for it at `to`, and the rest is as for [`DirectSq::write`].
+/// There is room for it at `to`, and the rest is as for [`Writer::write`].
 #[inline(always)]
-unsafe fn fill(to: *mut Segment, control: u64, header: &Header, list: &SgList) {
+unsafe fn fill(to: *mut Segment, control: Control, header: &Header, list: &SgList) {
     let Header { opcode, flags, word, remote, operands: [first, second], .. } = *header;
     let immediate = match opcode {
         sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM => u32::from_be(word),
@@ -280,7 +324,13 @@ unsafe fn fill(to: *mut Segment, control: u64, header: &Header, list: &SgList) {
     let (_, leading) = operation(opcode);
     // SAFETY: the caller's promise.
     unsafe {
-        to.write([control, FLAGS[flags as usize % FLAGS.len()] | pair(0, immediate)]);
+        to.cast::<Lane>()
+            .write_unaligned(std::mem::transmute::<Segment, Lane>([control.first_word, pair(0, immediate)]));
+        // Most requests of a batch have no flags.
+        if flags != 0 {
+            to.cast::<u8>().add(11).write(card_flags(flags));
+        }
+        to.byte_add(1).cast::<u16>().write_unaligned(control.counter.to_be());
         if leading > 1 {
             to.add(1).write([remote.addr.to_be(), pair(remote.rkey, 0)]);
         }
@@ -288,13 +338,13 @@ unsafe fn fill(to: *mut Segment, control: u64, header: &Header, list: &SgList) {
             let swaps = opcode == sys::IBV_WR_ATOMIC_CMP_AND_SWP;
             to.add(2).write(if swaps { [second.to_be(), first.to_be()] } else { [first.to_be(), 0] });
         }
-        let (data, sges) = (to.add(leading), std::slice::from_raw_parts(list.sges, list.count as usize));
+        let data = to.add(leading);
         if flags & sys::IBV_SEND_INLINE == 0 {
-            return sges.iter().enumerate().for_each(|(at, &sge)| data.add(at).write(data_segment(sge)));
+            return (0..list.count as usize).for_each(|at| data.add(at).write(data_segment(list.sges.add(at))));
         }
         data.cast::<u32>().write((INLINE | list.len).to_be());
         let mut bytes = data.cast::<u32>().add(1).cast::<u8>();
-        for sge in sges {
+        for sge in std::slice::from_raw_parts(list.sges, list.count as usize) {
             bytes.copy_from_nonoverlapping(with_exposed_provenance(sge.addr as usize), sge.length as usize);
             bytes = bytes.add(sge.length as usize);
         }
