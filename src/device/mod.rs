@@ -43,6 +43,7 @@ mod gid;
 #[allow(unsafe_code)]
 mod handle;
 mod interfaces;
+mod location;
 mod open;
 mod port;
 mod removal;
@@ -65,3 +66,4 @@ pub(crate) use diagnosis::{no_rdma_cm, unusable_towards};
 pub(crate) use dispatcher::Watcher;
 pub(crate) use gid::GidIdentity;
 pub(crate) use handle::ContextHandle;
+pub(crate) use location::Location;

@@ -32,6 +32,11 @@ impl Attachments {
         self.update(|state| std::mem::replace(&mut state.ledgers, ledgers));
     }
 
+    /// False once the queue has been destroyed.
+    pub(crate) fn has_ledgers(&self) -> bool {
+        !lock(&self.state).ledgers.is_empty()
+    }
+
     /// Changes the state, and lets go of what is no longer used. Nothing is dropped under the lock, as that can run
     /// the application's code.
     fn update<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {

@@ -37,6 +37,17 @@ unsafe impl Memory for Box<[u8]> {
     }
 }
 
+/// The owner of read-only bytes.
+struct Borrowed<T>(T);
+
+// SAFETY: the owner is neither moved nor used again, so its shared borrow lasts until the drop. The bytes are not
+// writable, which `Backing::read_only`, the only maker of this type, passes on to its callers.
+unsafe impl<T: AsRef<[u8]> + Send + Sync + 'static> Memory for Borrowed<T> {
+    fn bytes(&mut self) -> NonNull<[u8]> {
+        NonNull::from(self.0.as_ref())
+    }
+}
+
 /// A [`Memory`] behind a raw pointer, so that moving this does not assert unique access to the bytes.
 pub(super) struct Backing {
     owner: NonNull<dyn Memory>,
@@ -60,6 +71,11 @@ impl Backing {
         // SAFETY: the owner was just allocated, and nothing else points to it.
         backing.bytes = unsafe { backing.owner.as_mut() }.bytes();
         backing
+    }
+
+    /// Bytes that stay borrowed from `owner`. Whoever has the result must let nothing write them.
+    pub(super) fn read_only(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Self {
+        Self::new(Borrowed(owner))
     }
 
     pub(super) fn bytes(&self) -> NonNull<[u8]> {
@@ -149,6 +165,29 @@ impl Pages {
             Error::explained(ErrorKind::Exhausted, errno.raw_os_error(), message)
         })?;
         Ok(Self { mapping, len })
+    }
+
+    /// Has the pages, of which none has been touched yet, come from this NUMA node.
+    pub(super) fn on_node(self, node: Option<u32>) -> Result<Self> {
+        const MPOL_BIND: usize = 2;
+        const BITS: usize = libc::c_ulong::BITS as usize;
+        let Some(node) = node else { return Ok(self) };
+        let mut mask = [0 as libc::c_ulong; 1024 / BITS];
+        mask.get_mut(node as usize / BITS).into_iter().for_each(|word| *word = 1 << (node as usize % BITS));
+        let Mapping { start, len } = self.mapping;
+        // SAFETY: the mapping is ours, and a policy changes no byte. The kernel reads one bit fewer than it is told.
+        if unsafe { libc::syscall(libc::SYS_mbind, start.as_ptr(), len, MPOL_BIND, mask.as_ptr(), 1025usize, 0usize) }
+            == 0
+        {
+            return Ok(self);
+        }
+        let cause = Error::from(std::io::Error::last_os_error());
+        let online =
+            std::fs::read_to_string("/sys/devices/system/node/has_memory").unwrap_or_else(|_| "unknown".into());
+        Err(cause.context(format_args!(
+            "cannot allocate on NUMA node {node} (those with memory are {}): mbind",
+            online.trim()
+        )))
     }
 
     pub(super) fn copy_of(bytes: &[u8]) -> Result<Self> {

@@ -15,7 +15,8 @@ use crate::sys;
 #[must_use]
 pub struct MrBuilder<'a> {
     pub(super) pd: &'a Pd,
-    huge_pages: bool,
+    pub(super) huge_pages: bool,
+    pub(super) numa_node: Option<u32>,
     implicit: bool,
     pub(super) flags: u32,
 }
@@ -64,7 +65,7 @@ impl Pd {
 
     /// Returns a builder for regions with huge pages, on-demand paging or relaxed ordering.
     pub fn mr(&self) -> MrBuilder<'_> {
-        MrBuilder { pd: self, huge_pages: false, implicit: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }
+        MrBuilder { pd: self, huge_pages: false, numa_node: None, implicit: false, flags: sys::IBV_ACCESS_LOCAL_WRITE }
     }
 }
 
@@ -72,6 +73,13 @@ impl MrBuilder<'_> {
     /// Allocates from the system's reserved huge pages, so that the device has fewer addresses to translate.
     pub fn huge_pages(mut self) -> Self {
         self.huge_pages = true;
+        self
+    }
+
+    /// Allocates on this NUMA node, such as the [device's own](crate::Device::numa_node). Allocating fails with
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if there is no such node.
+    pub fn numa_node(mut self, node: u32) -> Self {
+        self.numa_node = Some(node);
         self
     }
 
@@ -113,7 +121,7 @@ impl MrBuilder<'_> {
     /// - [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
     #[doc(alias = "ibv_reg_mr")]
     pub fn alloc(&self, len: usize) -> Result<Mr> {
-        Ok(self.register(Pages::map(len, self.huge_pages)?)?)
+        Ok(self.register(Pages::map(len, self.huge_pages)?.on_node(self.numa_node)?)?)
     }
 
     /// Like [`Pd::register`], with these settings.
@@ -135,6 +143,6 @@ impl MrBuilder<'_> {
     /// - [`Exhausted`](crate::ErrorKind::Exhausted) without enough huge pages.
     #[doc(alias = "ibv_reg_mr")]
     pub fn alloc_shared(&self, len: usize, access: Access) -> Result<Shared> {
-        Shared::new(self.pd, Pages::map(len, self.huge_pages)?, self.flags | access.to_c())
+        Shared::new(self.pd, Pages::map(len, self.huge_pages)?.on_node(self.numa_node)?, self.flags | access.to_c())
     }
 }

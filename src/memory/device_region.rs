@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::backing::{Mapping, Pages};
 use super::builder::MrBuilder;
 use super::device_memory::DeviceMemory;
+use super::foreign::Foreign;
 use super::pd::Pd;
 use super::registration::{Registered, Registration};
 use super::remote::{Access, RemoteSlice};
-use crate::error::{Result, error};
+use crate::error::{ErrorKind, Result, error};
 use crate::sys;
 use crate::util::debug_as;
 
@@ -23,10 +24,13 @@ enum Source {
     Device {
         _memory: DeviceMemory,
     },
+    Foreign {
+        _memory: Foreign,
+    },
 }
 
-/// A memory region that the CPU does not touch, such as a GPU's memory; from [`Pd::register_dmabuf`] or
-/// [`Pd::register_device_memory`]. Clones share it.
+/// A memory region that the CPU does not touch, such as a GPU's memory; from [`Pd::register_dmabuf`],
+/// [`Pd::register_foreign`] or [`Pd::register_device_memory`]. Clones share it.
 ///
 /// To use the region in work requests, [`attach`](crate::QpControl::attach) it to the queue. Peers lose access when the
 /// last clone is dropped.
@@ -56,6 +60,19 @@ impl Pd {
     #[doc(alias("ibv_reg_dmabuf_mr", "GPUDirect"))]
     pub fn register_dmabuf(&self, dmabuf: impl AsFd, offset: u64, len: usize, access: Access) -> Result<DeviceRegion> {
         self.mr().register_dmabuf(dmabuf, offset, len, access)
+    }
+
+    /// Registers memory that something else owns, in place.
+    ///
+    /// This has run on host memory, and not on a GPU's.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if the kernel cannot pin the memory. For a GPU's, the error
+    ///   says which module is missing.
+    /// - Any error of [`alloc_shared`](Self::alloc_shared).
+    #[doc(alias("ibv_reg_mr", "nvidia_peermem"))]
+    pub fn register_foreign(&self, memory: &Foreign, access: Access) -> Result<DeviceRegion> {
+        self.mr().register_foreign(memory, access)
     }
 
     /// Registers the whole of `memory`. This has not run on a device.
@@ -94,6 +111,15 @@ impl Pd {
 }
 
 impl MrBuilder<'_> {
+    /// Like [`Pd::register_foreign`], with these settings.
+    ///
+    /// # Errors
+    /// The same as for [`Pd::register_foreign`].
+    pub fn register_foreign(&self, memory: &Foreign, access: Access) -> Result<DeviceRegion> {
+        let registration = memory.register(self.pd, self.flags | access.to_c())?;
+        Ok(DeviceRegion(Arc::new(Registered::new(registration, Source::Foreign { _memory: memory.clone() }))))
+    }
+
     /// Like [`Pd::register_dmabuf`]. Of the builder's settings, only [`relaxed_ordering`](Self::relaxed_ordering)
     /// applies.
     ///
@@ -111,7 +137,14 @@ impl MrBuilder<'_> {
         let addr = addresses.addr() + skip as u64;
         let handle = pd.handle().register_dmabuf((dmabuf.as_fd(), offset), len, addr, flags).map_err(|errno| {
             let action = &format!("register {len} bytes at offset {offset} of a dma-buf");
-            pd.context().failed(errno, "ibv_reg_dmabuf_mr", action)
+            let error = pd.context().failed(errno, "ibv_reg_dmabuf_mr", action);
+            let needs = "dma-bufs need Linux 5.12 and a driver that takes them, such as mlx5, efa, irdma or bnxt_re; \
+                         with a peer-memory module, use Pd::register_foreign";
+            if error.kind() == ErrorKind::Unsupported {
+                error.retold(error.kind(), format!("{error} ({needs})"))
+            } else {
+                error
+            }
         })?;
         let registration = Registration::wrap(pd, handle, addr, len, flags);
         Ok(DeviceRegion(Arc::new(Registered::new(registration, Source::Dmabuf { _addresses: addresses }))))

@@ -12,7 +12,7 @@ use crate::error::{Refused, Result, error};
 use crate::sys;
 use crate::util::debug_as;
 
-/// A read-only memory region; from [`Mr::freeze`]. Clones share it.
+/// A read-only memory region; from [`Mr::freeze`] or [`Pd::register_read_only`]. Clones share it.
 ///
 /// Because its bytes never change, any number of threads, outgoing work requests and reading peers can use them at
 /// once. To send from the region, [`attach`](crate::QpControl::attach) it to the queue pair. To let a peer READ it,
@@ -47,6 +47,29 @@ impl Mr {
     }
 }
 
+impl Pd {
+    /// Registers bytes that are never written, in place: an `Arc<[u8]>`, a `&'static [u8]`, a `bytes::Bytes`, a mapped
+    /// file, or a clone of another domain's [`Frozen`]. `access` is either empty, or `Access::REMOTE_READ`.
+    ///
+    /// The region keeps `bytes`, and cannot be thawed. On siw, a peer's READ can go on after the region has been
+    /// dropped, so end the connection before that memory is freed and used for anything that the peer must not see.
+    ///
+    /// # Errors
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for any other right.
+    /// - Any error of [`alloc`](Self::alloc).
+    #[doc(alias = "ibv_reg_mr")]
+    pub fn register_read_only(
+        &self,
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        access: Access,
+    ) -> Result<Frozen> {
+        if !Access::REMOTE_READ.contains(access) {
+            return Err(error!(InvalidInput, "peers can only read a read-only region, and cannot have {access:?}"));
+        }
+        Region::read_only(self, bytes, access.to_c()).map(|region| Frozen(Arc::new(region)))
+    }
+}
+
 impl Frozen {
     /// The address and rkey that a peer needs to READ the region. They work only if the region was frozen with
     /// `Access::REMOTE_READ`.
@@ -59,6 +82,7 @@ impl Frozen {
     /// # Errors
     /// - [`Busy`](crate::ErrorKind::Busy) while a clone exists, or a queue has the region attached.
     /// - [`LockedMemory`](crate::ErrorKind::LockedMemory), as for [`Mr::freeze`].
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for a region from [`Pd::register_read_only`].
     pub fn thaw(self) -> Result<Mr, Refused<Self>> {
         let region = Arc::try_unwrap(self.0).map_err(|region| Refused {
             error: error!(
@@ -93,6 +117,12 @@ impl Deref for Frozen {
     #[inline]
     fn deref(&self) -> &[u8] {
         self.0.bytes()
+    }
+}
+
+impl AsRef<[u8]> for Frozen {
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

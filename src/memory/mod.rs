@@ -11,9 +11,10 @@
 //! |---|---|---|---|---|
 //! | [`Mr`] | Fill a region before you post it | `&mut [u8]` | nothing | [`Pd::alloc`], [`Pd::register`] |
 //! | [`Buf`] | Send and receive messages | `&mut [u8]` | nothing, unless [lent] | [`Mr::into_bufs`] |
-//! | [`Frozen`] | Send the same bytes many times | `&[u8]` | READ | [`Mr::freeze`] |
+//! | [`Frozen`] | Send the same bytes many times | `&[u8]` | READ | [`Mr::freeze`], [`Pd::register_read_only`] |
 //! | [`Shared`] | Take WRITEs and atomics | copies, atomic words | what you allow | [`Pd::alloc_shared`] |
-//! | [`DeviceRegion`] | Use a GPU's memory | nothing | what you allow | [`Pd::register_dmabuf`] |
+//! | [`DeviceRegion`] | Use a GPU's memory, or a [`Foreign`] owner's | nothing | what you allow | [`Pd::register_dmabuf`], [`Pd::register_foreign`] |
+//! | [`Pool`](pool::Pool) | Move pages through any of several devices | one of the above | one of the above | [`PoolBuilder`](pool::PoolBuilder) |
 //!
 //! ```
 //! use rdma_verbs::{Access, Device};
@@ -40,11 +41,13 @@
 
 #![deny(unsafe_code)]
 
-// These four files decide who owns which bytes and C objects. The others build on their safe functions.
+// These files, and two of `pool`, decide who owns which bytes and C objects. The others build on their safe functions.
 #[allow(unsafe_code)]
 mod backing;
 #[allow(unsafe_code)]
 mod buf;
+#[allow(unsafe_code)]
+mod foreign;
 #[allow(unsafe_code)]
 mod handle;
 #[allow(unsafe_code)]
@@ -58,6 +61,7 @@ mod frozen;
 mod mr;
 mod mw;
 mod pd;
+pub mod pool;
 mod prefetch;
 mod registration;
 mod remote;
@@ -68,6 +72,7 @@ pub use buf::{Buf, Bufs};
 pub use builder::MrBuilder;
 pub use device_memory::DeviceMemory;
 pub use device_region::{DeviceRegion, NullRegion};
+pub use foreign::Foreign;
 pub use fork::ForkSafety;
 pub use frozen::Frozen;
 pub use mr::Mr;

@@ -221,6 +221,14 @@ impl Region<Private> {
 }
 
 impl Region<ReadOnly> {
+    /// A region that the device itself cannot write either, so that the kernel pins its pages as they are.
+    pub(super) fn read_only(pd: &Pd, owner: impl AsRef<[u8]> + Send + Sync + 'static, flags: u32) -> Result<Self> {
+        let (backing, flags) = (Backing::read_only(owner), ReadOnly::permit(flags) & !sys::IBV_ACCESS_LOCAL_WRITE);
+        // SAFETY: `Registered` keeps the memory until the registration has ended, and nobody gets a right to write.
+        let registration = unsafe { Registration::new(pd, backing.bytes(), flags) }?;
+        Ok(Self::join(registration, backing, ReadOnly { original: None }))
+    }
+
     #[inline]
     pub(super) fn bytes(&self) -> &[u8] {
         // SAFETY: nothing writes the bytes: peers can at most read, and no work request has them as its destination.
@@ -230,6 +238,9 @@ impl Region<ReadOnly> {
     /// Takes the peers' access away, and makes the region writable again.
     #[allow(clippy::result_large_err)]
     pub(super) fn thaw(mut self) -> Result<Region<Private>, (Error, Self)> {
+        if self.registration().flags & sys::IBV_ACCESS_LOCAL_WRITE == 0 {
+            return Err((error!(InvalidInput, "cannot thaw a region that was registered as read-only"), self));
+        }
         if !self.registration().access().is_empty()
             && let Err(error) = self.set_access(Access::empty(), self.is::<Pages>())
         {

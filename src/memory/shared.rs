@@ -159,6 +159,10 @@ impl Shared {
         self.registration().as_raw()
     }
 
+    pub(super) fn bytes(&self) -> std::ptr::NonNull<[u8]> {
+        self.0.as_ptr()
+    }
+
     #[inline]
     pub(crate) fn registration(&self) -> &Registration {
         self.0.registration()

@@ -30,6 +30,7 @@ mod halves;
 mod handle;
 mod loan;
 mod modify;
+mod pages;
 mod pair;
 mod path;
 mod posting;

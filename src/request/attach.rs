@@ -111,7 +111,7 @@ pub struct Span<'a, R> {
     pub(super) queue: u64,
     pub(super) uses: Uses,
     pub(super) remotely_writable: bool,
-    region: PhantomData<&'a R>,
+    pub(super) region: PhantomData<&'a R>,
 }
 
 impl<R> Clone for Span<'_, R> {

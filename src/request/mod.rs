@@ -21,6 +21,7 @@ mod attach;
 mod destination;
 mod limits;
 pub mod op;
+mod pages;
 mod refusal;
 #[allow(clippy::module_inception)]
 mod request;
@@ -29,6 +30,7 @@ mod transport;
 
 pub use attach::{Attachable, Attached, Span, Writable};
 pub use destination::Destination;
+pub use pages::AttachedPages;
 pub use request::{PostError, Request};
 pub use segments::{Gather, Scatter};
 pub use transport::{Carries, Connected, Datagram, RawPacket, Reliable, Transport, Unreliable, XrcRecv, XrcSend};
