@@ -64,8 +64,10 @@ pub enum ErrorKind {
     Protocol,
     /// The device failed or was removed.
     DeviceFailed,
-    /// None of the above; see [`Error::errno`].
+    /// None of the others; see [`Error::errno`].
     Other,
+    /// Your code or the peer gave a transfer up before it had finished.
+    Cancelled,
 }
 
 impl ErrorKind {
@@ -99,7 +101,7 @@ impl ErrorKind {
             Self::InlineTooLarge | Self::MessageTooLarge | Self::CqTooSmall => Io::InvalidInput,
             Self::QueueFull | Self::WouldBlock => Io::WouldBlock,
             Self::NotConnected => Io::NotConnected,
-            Self::QpFailed => Io::ConnectionAborted,
+            Self::QpFailed | Self::Cancelled => Io::ConnectionAborted,
             Self::RemoteAccess | Self::PermissionDenied => Io::PermissionDenied,
             Self::LockedMemory | Self::Exhausted => Io::OutOfMemory,
             Self::Busy => Io::ResourceBusy,

@@ -110,6 +110,9 @@ pub mod rdma_sys;
 
 pub mod net;
 
+#[cfg(feature = "transfer")]
+pub mod transfer;
+
 #[cfg(feature = "tokio")]
 pub mod tokio;
 

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::Path;
 
 /// Each uses only those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "sys",
     "error",
     "util",
@@ -24,6 +24,7 @@ const LAYERS: [&str; 17] = [
     "raw",
     "rdma_sys",
     "net",
+    "transfer",
     "tokio",
 ];
 
