@@ -1,5 +1,8 @@
 //! Each fault is caused in the lab's guest, and where the doctor's remedy can run there, it is run.
 
+use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
 use super::*;
 use crate::support::guest::Change;
 
@@ -31,8 +34,19 @@ fn assert_healthy(script: &str) {
 
 #[test]
 fn a_healthy_device_carries_a_transfer() {
+    // The model does not enforce an ordinary user's limit on locked memory, but the doctor rightly reports it.
+    let is_low = getrlimit(Resource::Memlock).current.is_some_and(|bytes| bytes < 64 << 20);
+    let is_exempt = capabilities(None).unwrap().effective.contains(CapabilitySet::IPC_LOCK);
     for device in support::devices() {
-        assert_healthy(&format!("$RVERBS doctor --device {}", device.name));
+        let script = format!("$RVERBS doctor --device {}", device.name);
+        if support::on_model() && is_low && !is_exempt {
+            let finished = shell(&script);
+            assert_fails(&finished, &["1 fault found"]);
+            let said = |text| finished.stdout.contains(text);
+            assert!(said("locked-memory limit too low") && said("all verified"), "{finished:?}");
+        } else {
+            assert_healthy(&script);
+        }
     }
     assert_fails(&run("doctor --device none9"), &["no device \"none9\""]);
 }
