@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once};
 use super::failure::unavailable;
 use super::handle::ChannelHandle;
 use super::state::State;
-use crate::device::{device_nodes, spare_descriptors};
+use crate::device::{device_nodes, refuse_efa_alone, spare_descriptors};
 use crate::error::Result;
 use crate::sys;
 use crate::util::fd::set_nonblocking;
@@ -35,13 +35,14 @@ impl EventChannel {
     ///
     /// # Errors
     /// As [`Device::list`](crate::Device::list). The same kinds are returned if the kernel lacks rdma_cm, or if this
-    /// process cannot open its device node.
+    /// process cannot open its device node. [`NoDevice`](crate::ErrorKind::NoDevice) if every device is an EFA.
     #[doc(alias = "rdma_create_event_channel")]
     pub fn new() -> Result<Self> {
         // The first call loads the providers, and one that cannot be read then is never tried again.
         static CHECKED: Once = Once::new();
         if !CHECKED.is_completed() {
             spare_descriptors(device_nodes(), "use rdma_cm")?;
+            refuse_efa_alone()?;
             CHECKED.call_once(|| ());
         }
         Self::wrap(ChannelHandle::create().map_err(|errno| unavailable(errno, "rdma_create_event_channel"))?)

@@ -6,6 +6,10 @@ use super::op::Op;
 use super::status::Status;
 use crate::device::DeviceEventKind;
 use crate::error::{Error, ErrorKind};
+use crate::sys;
+
+/// EFA's code for a READ or a WRITE whose target has no address handle for the initiator.
+const EFA_UNKNOWN_PEER: u32 = 14;
 
 /// The first cause of a queue pair's failure, in a form small enough for its flushed completions to carry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,6 +104,19 @@ impl Status {
                 ErrorKind::Unreachable,
                 "the peer did not answer: it is gone or not connected, the link is down, or the two sides disagree on \
                  GID or MTU; see QpBuilder::ack_timeout and QpBuilder::retries",
+            ),
+            // Only SRD has these two.
+            (Self(sys::IBV_WC_RESP_TIMEOUT_ERR), _) => (
+                ErrorKind::Unreachable,
+                "the peer did not answer: it is gone, or a security group blocks EFA's traffic; the request may have \
+                 been carried out, or may still be",
+            ),
+            (Self(sys::IBV_WC_REM_INV_RD_REQ_ERR), _) => {
+                (ErrorKind::Unreachable, "the peer's queue pair is gone or has failed, or its endpoint is out of date")
+            }
+            (Self::REMOTE_OPERATION, Op::Read | Op::Write) if vendor_error == EFA_UNKNOWN_PEER => (
+                ErrorKind::Unreachable,
+                "on EFA, the target too must keep a Destination for this side; see QpControl::destination_of",
             ),
             (Self::RNR_RETRIES_EXCEEDED, _) => {
                 (ErrorKind::RequestFailed, "the peer posted no receive in time; see QpBuilder::rnr_retries")

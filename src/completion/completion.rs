@@ -77,8 +77,9 @@ impl<F> Completion<F> {
     /// - [`RemoteAccess`](crate::ErrorKind::RemoteAccess) if the peer refused the rkey, the range or the operation.
     /// - [`RequestFailed`](crate::ErrorKind::RequestFailed) otherwise.
     ///
-    /// After any of these the queue pair has failed. The exception is a datagram that was too long for its receive,
-    /// which only some devices treat as fatal. Post receives of a whole MTU for peers that you do not trust.
+    /// After any of these the queue pair has failed, with two exceptions. On a [`Scalable`](crate::Scalable) queue pair
+    /// an error concerns one request. And only some devices treat a datagram that is too long for its receive as fatal.
+    /// Post receives of a whole MTU for peers that you do not trust.
     #[inline(always)]
     pub fn status(&self) -> Result<()> {
         if self.status == Status::SUCCESS {

@@ -6,7 +6,7 @@ use super::queue::Cq;
 use crate::completion::Fields;
 use crate::datapath::{CompletionChannel, CqHandle, CqShared, not_served};
 use crate::device::{Context, Features};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::ledger::Capacity;
 use crate::sys;
 
@@ -137,6 +137,11 @@ impl CqBuilder {
             Channel::None => None,
         };
         let explain = |errno| match fields {
+            None if errno == libc::EOPNOTSUPP && channel.is_some() => error!(
+                Unsupported,
+                "{} has no completion events: build the queue with CqBuilder::no_channel, and poll it",
+                context.name()
+            ),
             Some((_, name)) => {
                 let name: String = name.split_inclusive([':', '(', ' ']).filter(|part| !part.ends_with(':')).collect();
                 let action = format_args!("create an extended completion queue with the fields {name}");

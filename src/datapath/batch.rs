@@ -10,7 +10,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
 use super::direct::DirectSq;
-use super::send::{Checks, Path, Sender, inline_flag, may_be_quiet, record, refuse};
+use super::send::{Checks, Path, Sender, inline_flag, may_be_quiet, record, refuse, suits_transport, with_route};
 use super::verbs::{WorkRequest, kinds};
 use crate::ledger::{BatchPoster, Step};
 use crate::memory::Bufs;
@@ -54,6 +54,9 @@ impl Sender {
                 |requests| {
                     match (path, kinds) {
                         (_, 0) => {}
+                        (Path::Provider(provider), _) if T::SCALABLE => {
+                            return provider.post_scalable_batch(requests, kinds);
+                        }
                         (Path::Provider(provider), _) => return provider.post_batch(requests, kinds),
                         (Path::Direct(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
                         (Path::Direct(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
@@ -117,7 +120,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         T: Carries<O>,
     {
         let (Request { mut header, data, .. }, mut list) = (request, SgList::EMPTY);
-        let (step, checks) = (self.poster.step(), self.checks);
+        let (step, checks) = (if T::ADDRESSED { self.poster.free_step() } else { self.poster.step() }, self.checks);
         // SAFETY: the short path makes the checks of `admit`. At most `depth` requests are admitted, and `sges` has
         // room for the segments of one more than that.
         unsafe {
@@ -129,9 +132,10 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
             } else {
                 checks.limits.describe_ordinary(header.op, &data, scratch(), &mut list).then_some(checks.limits.pd_key)
             };
-            list.uses = list.uses.and(header.route.uses);
-            let quiet = may_be_quiet(&header, &list);
+            list.uses = with_route::<T>(list.uses, &header);
+            let quiet = !T::SCALABLE && may_be_quiet(&header, &list);
             if (!quiet || self.poster.may_be_quiet())
+                && suits_transport::<T, S>(header.op, &list)
                 && key.is_some_and(|key| self.poster.admits(step, key))
                 && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok()
             {
@@ -146,7 +150,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
             if let Err(violation) = checks.admit::<T, S>(room, (&mut header, &data), scratch(), &mut list) {
                 return refuse(checks.explain(self.poster.poster(), header.op, violation), data);
             }
-            let quiet = may_be_quiet(&header, &list) && self.poster.may_be_quiet();
+            let quiet = !T::SCALABLE && may_be_quiet(&header, &list) && self.poster.may_be_quiet();
             self.add(step, &mut header, data.into_bufs(), &list, quiet);
         }
         Ok(())
@@ -166,7 +170,12 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
                 step,
                 record(header, bufs, list, quiet),
                 #[inline(always)]
-                |request, ticket| request.describe::<T>(ticket.id, header, list),
+                |request, ticket| {
+                    if T::SCALABLE {
+                        ticket.note_address(header.route.uses);
+                    }
+                    request.describe::<T>(ticket.id, header, list);
+                },
             );
         }
     }

@@ -35,4 +35,4 @@ pub(crate) use handle::{
 pub(crate) use poll::CqReader;
 pub(crate) use recv::{Receiver, SharedReceiver, repost};
 pub(crate) use send::Sender;
-pub(crate) use verbs::{ProviderCq, ProviderQp};
+pub(crate) use verbs::{ProviderCq, ProviderQp, SCALABLE_SEGMENTS};

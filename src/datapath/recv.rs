@@ -13,12 +13,12 @@ use crate::ledger::{Attachments, Cursor, Ledger, NoRoom, PoolPoster, Poster, Que
 use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation, lone};
 use crate::sys::{self, ibv_sge};
 
-/// A place for a datagram's routing header, and then room for the segments of one receive.
+/// A place for a datagram's routing header or SRD's blank segment, and then room for the segments of one receive.
 struct Scratch(Box<[ibv_sge]>);
 
 impl Scratch {
-    fn new(limits: &Limits) -> Self {
-        Self(vec![ibv_sge::default(); limits.max_sge as usize + 1].into())
+    fn new(limits: &Limits, blank: ibv_sge) -> Self {
+        Self(vec![blank; limits.max_sge as usize + 1].into())
     }
 
     #[inline(always)]
@@ -72,13 +72,14 @@ impl Receiver {
     ) -> Self {
         let handle = (*qp).as_ref();
         let limits = Limits::for_receives(handle.pd(), attachments, max_sge, handle.scatters[RECV]);
+        let is_pool = handle.completes_in_any_order();
         Self {
             path: handle.direct_rq().map_or_else(|| Path::Provider(ProviderRq::new(handle)), Path::Direct),
-            scratch: Scratch::new(&limits),
+            scratch: Scratch::new(&limits, handle.blank_segment()),
             context: handle.pd().context().clone(),
             datagram: handle.kind == sys::IBV_QPT_UD,
             limits,
-            poster: Poster::new(qp, ledger, true, |len| vec![(); len]),
+            poster: Poster::new(qp, ledger, true, |len| vec![(); len]).pooled(is_pool),
         }
     }
 
@@ -118,10 +119,19 @@ impl Receiver {
             self.limits.admit(cursor.room(), Op::Recv, &into, scratch, &mut list)
         };
         if let Err(violation) = admitted {
+            if T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room() {
+                return self.post_again::<T>(into, token);
+            }
             return refuse(self.explain(violation), into);
         }
         // SAFETY: it has been admitted.
         unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_again<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
+        self.post::<T>(into, token)
     }
 
     #[cold]
@@ -156,6 +166,9 @@ unsafe fn enter<T: Transport>(
                 if T::DATAGRAM {
                     scratch.add_routing_header(&mut list, &ticket);
                 }
+                if T::SCALABLE {
+                    list.pad(&scratch.0[0]);
+                }
                 match path {
                     Path::Provider(provider) => return provider.post(ticket.id, &list),
                     Path::Direct(direct) => direct.post(ticket.id, &list),
@@ -179,7 +192,13 @@ impl SharedReceiver {
     /// The queue takes `max_sge` segments besides a routing header. The pool has no slots yet.
     pub(crate) fn new(handle: Arc<SrqHandle>, max_sge: u32, datagram: bool) -> Self {
         let limits = Limits::for_receives(&handle.pd, &handle.attachments, max_sge, handle.scatters());
-        Self { pool: PoolPoster::default(), scratch: Scratch::new(&limits), limits, datagram, handle }
+        Self {
+            pool: PoolPoster::default(),
+            scratch: Scratch::new(&limits, ibv_sge::default()),
+            limits,
+            datagram,
+            handle,
+        }
     }
 
     #[inline]

@@ -9,7 +9,7 @@ use super::verbs::{ProviderSq, WorkRequest};
 use crate::completion::Op;
 use crate::device::Context;
 use crate::error::{Error, Refused};
-use crate::ledger::{Cursor, Ledger, NoRoom, Poster, QueuePair, Record, Room};
+use crate::ledger::{Cursor, Ledger, NoRoom, Poster, QueuePair, Record, Room, Uses};
 use crate::memory::Bufs;
 use crate::request::{Gather, Header, Limits, PostError, QueueInfo, SgList, Transport, Violation, lone};
 use crate::sys;
@@ -42,6 +42,7 @@ pub(super) struct Checks {
     pub(super) limits: Limits,
     /// The connection's READ depth is not zero.
     pub(super) can_read: Arc<AtomicBool>,
+    blank: sys::ibv_sge,
     context: Context,
     datagram: bool,
 }
@@ -58,7 +59,10 @@ impl Checks {
     ) -> Result<(), Violation> {
         self.limits.admit(room, header.op, data, scratch, list)?;
         header.flags |= inline_flag::<S>(list);
-        list.uses = list.uses.and(header.route.uses);
+        list.uses = with_route::<T>(list.uses, header);
+        if T::SCALABLE {
+            list.pad(&self.blank);
+        }
         self.limits.check::<T>(header, list, &self.can_read)
     }
 
@@ -86,11 +90,12 @@ impl Sender {
         let max_ordinary_len = limits.max_len.min(limits.max_unsignalled);
         let limits = Limits { max_ordinary_len, host_sinks: handle.scatters[SEND], ..limits };
         let (context, datagram) = (handle.pd().context().clone(), handle.kind == sys::IBV_QPT_UD);
+        let is_pool = handle.completes_in_any_order();
         Self {
             path: handle.direct_sq().map_or_else(|| Path::Provider(ProviderSq::new(handle)), Path::Direct),
-            checks: Checks { limits, can_read, context, datagram },
+            checks: Checks { limits, can_read, blank: handle.blank_segment(), context, datagram },
             sges: vec![sys::ibv_sge::default(); (ledger.depth() as usize + 1) * limits.max_sge as usize],
-            poster: Poster::new(qp, ledger, signal_all, WorkRequest::list),
+            poster: Poster::new(qp, ledger, signal_all, WorkRequest::list).pooled(is_pool),
         }
     }
 
@@ -109,12 +114,13 @@ impl Sender {
         unsafe {
             let scratch = self.sges.get_unchecked_mut(..checks.limits.max_sge as usize);
             if !(checks.limits.describe_ordinary(header.op, &data, scratch, &mut list)
+                && suits_transport::<T, S>(header.op, &list)
                 && cursor.room().admits(checks.limits.pd_key)
                 && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok())
             {
                 return self.post_slowly::<T, S>(Header { ..header }, data);
             }
-            (header.flags, list.uses) = (header.flags | inline_flag::<S>(&list), list.uses.and(header.route.uses));
+            (header.flags, list.uses) = (header.flags | inline_flag::<S>(&list), with_route::<T>(list.uses, &header));
             enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list)
         }
     }
@@ -132,10 +138,19 @@ impl Sender {
         unsafe {
             let scratch = self.sges.get_unchecked_mut(..self.checks.limits.max_sge as usize);
             if let Err(violation) = self.checks.admit::<T, S>(cursor.room(), (&mut header, &data), scratch, &mut list) {
+                if T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room() {
+                    return self.post_again::<T, S>(header, data);
+                }
                 return refuse(self.checks.explain(&self.poster, header.op, violation), data);
             }
             enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list)
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn post_again<T: Transport, S: Gather>(&mut self, header: Header, data: S) -> Result<(), PostError> {
+        self.post::<T, S>(header, data)
     }
 }
 
@@ -155,10 +170,13 @@ unsafe fn enter<T: Transport>(
     // SAFETY: the caller's promise.
     unsafe {
         cursor.post(
-            record(&header, bufs, list, may_be_quiet(&header, list)),
+            record(&header, bufs, list, !T::SCALABLE && may_be_quiet(&header, list)),
             #[inline(always)]
             |ticket| {
                 header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
+                if T::SCALABLE {
+                    ticket.note_address(header.route.uses);
+                }
                 match path {
                     Path::Provider(provider) => return provider.post::<T>(ticket.id, &header, list),
                     Path::Direct(direct) if T::DIRECT => direct.post(ticket.id, &header, list),
@@ -168,6 +186,18 @@ unsafe fn enter<T: Transport>(
             },
         )
     }
+}
+
+/// Whether ordinary data can go as it is. SRD needs a segment even for no bytes, and has no inline WRITE.
+#[inline(always)]
+pub(super) fn suits_transport<T: Transport, S: Gather>(op: Op, list: &SgList) -> bool {
+    !T::SCALABLE || (list.count > 0 && !(S::INLINE && op == Op::Write))
+}
+
+/// Adds a datagram's address handle to what its data `uses`. The ledger notes that of an SRD request apart.
+#[inline(always)]
+pub(super) fn with_route<T: Transport>(uses: Uses, header: &Header) -> Uses {
+    if T::SCALABLE { uses } else { uses.and(header.route.uses) }
 }
 
 #[inline(always)]

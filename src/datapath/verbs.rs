@@ -42,7 +42,14 @@ impl WorkRequest {
             wr.qp_type.xrc.remote_srqn = route.qp_num;
         }
         match op {
-            Op::Send if T::DATAGRAM => {
+            // The union has no room for both a destination and remote memory. The provider never reads such a request,
+            // so the destination goes where an atomic has its operands.
+            Op::Write | Op::Read if T::SCALABLE => {
+                (wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (remote.addr, remote.rkey);
+                wr.wr.atomic.compare_add = route.ah as u64;
+                wr.wr.atomic.swap = u64::from(route.qkey) << 32 | u64::from(route.qp_num);
+            }
+            Op::Send if T::ADDRESSED => {
                 wr.wr.ud.ah = with_exposed_provenance_mut(route.ah);
                 (wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (route.qp_num, route.qkey);
             }
@@ -107,6 +114,9 @@ pub(super) mod kinds {
     pub(in crate::datapath) const READ: u32 = 1 << sys::IBV_WR_RDMA_READ;
     pub(in crate::datapath) const OTHER: u32 = 1 << 31;
 }
+
+/// The most segments of a SEND on SRD. The card's work queue entry has room for no more.
+pub(crate) const SCALABLE_SEGMENTS: usize = 2;
 
 /// What a request does to a memory window.
 pub(super) enum WindowRequest {
@@ -197,8 +207,8 @@ impl ProviderSq {
         // SAFETY: the caller's promise. A queue pair with `ex` was created with every operation of its transport, so
         // the functions are there, and they may be mixed with `ibv_post_send`.
         unsafe {
-            // The setters for lists are never used: rxe's truncate before rdma-core 64.
-            if !self.qp.ex.is_null() && list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ {
+            // The setters for lists are not used: rxe's truncate before rdma-core 64.
+            if (T::SCALABLE || !self.qp.ex.is_null()) && list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ {
                 ((*self.qp.ex).wr_id, (*self.qp.ex).wr_flags) = (id, header.flags);
                 (*self.qp.ex).wr_start.unwrap_unchecked()(self.qp.ex);
                 build::<T>(|| self.qp.ex, header, list.sges);
@@ -282,6 +292,84 @@ impl ProviderSq {
         }
         Err((failure(code, "ibv_wr_complete", false), if self.keeps_failed_posts { end } else { first }.cast()))
     }
+
+    /// As [`post_batch`](Self::post_batch), on SRD. There only `ibv_wr_*` takes a READ or a WRITE.
+    ///
+    /// # Safety
+    /// As there, and the queue pair is an SRD one.
+    #[inline(always)]
+    pub(super) unsafe fn post_scalable_batch(
+        &self,
+        requests: Range<*mut WorkRequest>,
+        kinds: u32,
+    ) -> Result<(), (PostFailure, *mut WorkRequest)> {
+        let (ex, first, end) = (self.qp.ex, requests.start, requests.end);
+        // SAFETY: the caller's promise, and as in `post`.
+        let code = unsafe {
+            match kinds {
+                kinds::WRITE => build_scalable_batch::<{ kinds::WRITE }>(ex, first.cast(), end.cast()),
+                kinds::READ => build_scalable_batch::<{ kinds::READ }>(ex, first.cast(), end.cast()),
+                _ => build_scalable_batch::<{ kinds::OTHER }>(ex, first.cast(), end.cast()),
+            }
+        };
+        // The provider rolls all of a failed batch back.
+        if code == 0 { Ok(()) } else { Err((failure(code, "ibv_wr_complete", false), first)) }
+    }
+}
+
+/// Posts the SRD requests from `wr` up to before `end`, and returns the code of `ibv_wr_complete`.
+///
+/// # Safety
+/// As for [`ProviderSq::post_scalable_batch`], and the requests are of these [`kinds`].
+#[inline(never)]
+unsafe fn build_scalable_batch<const KINDS: u32>(
+    ex: *mut ibv_qp_ex,
+    mut wr: *const ibv_send_wr,
+    end: *const ibv_send_wr,
+) -> i32 {
+    let is_plain = KINDS != kinds::OTHER;
+    // SAFETY: the caller's promise. Each union is read as `describe` has written it.
+    unsafe {
+        (*ex).wr_start.unwrap_unchecked()(ex);
+        (*ex).wr_flags = sys::IBV_SEND_SIGNALED;
+        while wr != end {
+            let (remote, word) = (&raw const (*wr).wr.atomic, &raw const (*wr).__bindgen_anon_1.imm_data);
+            let opcode = if is_plain { KINDS.ilog2() } else { (*wr).opcode };
+            (*ex).wr_id = (*wr).wr_id;
+            match opcode {
+                sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
+                sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, *word),
+                sys::IBV_WR_RDMA_READ => {
+                    (*ex).wr_rdma_read.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr);
+                }
+                sys::IBV_WR_RDMA_WRITE => {
+                    (*ex).wr_rdma_write.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr);
+                }
+                _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr, *word),
+            }
+            let (ah, qp_num, qkey) = if matches!(opcode, sys::IBV_WR_SEND | sys::IBV_WR_SEND_WITH_IMM) {
+                ((*wr).wr.ud.ah, (*wr).wr.ud.remote_qpn, (*wr).wr.ud.remote_qkey)
+            } else {
+                let (ah, numbers) = ((*remote).compare_add as usize, (*remote).swap);
+                (with_exposed_provenance_mut(ah), numbers as u32, (numbers >> 32) as u32)
+            };
+            (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, ah, qp_num, qkey);
+            let sges = std::slice::from_raw_parts((*wr).sg_list, if is_plain { 1 } else { (*wr).num_sge as usize });
+            if !is_plain && (*wr).send_flags & sys::IBV_SEND_INLINE != 0 {
+                let mut parts = [sys::ibv_data_buf::default(); SCALABLE_SEGMENTS];
+                for (part, sge) in parts.iter_mut().zip(sges) {
+                    (part.addr, part.length) = (with_exposed_provenance_mut(sge.addr as usize), sge.length as usize);
+                }
+                (*ex).wr_set_inline_data_list.unwrap_unchecked()(ex, sges.len().min(parts.len()), parts.as_ptr());
+            } else if let [ibv_sge { addr, length, lkey }] = *sges {
+                (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
+            } else {
+                (*ex).wr_set_sge_list.unwrap_unchecked()(ex, sges.len(), sges.as_ptr());
+            }
+            wr = wr.add(1);
+        }
+        (*ex).wr_complete.unwrap_unchecked()(ex)
+    }
 }
 
 /// Builds one request through `ibv_wr_*`. Fetching `ex` for each call costs no more than a copy, and spares a register.
@@ -300,7 +388,7 @@ unsafe fn build<T: Transport>(ex: impl Fn() -> *mut ibv_qp_ex, header: &Header, 
             sys::IBV_WR_SEND_WITH_IMM => (*ex()).wr_send_imm.unwrap_unchecked()(ex(), word),
             _ => (*ex()).wr_rdma_write_imm.unwrap_unchecked()(ex(), remote.rkey, remote.addr, word),
         }
-        if T::DATAGRAM {
+        if T::ADDRESSED {
             let ah = with_exposed_provenance_mut(route.ah);
             (*ex()).wr_set_ud_addr.unwrap_unchecked()(ex(), ah, route.qp_num, route.qkey);
         }

@@ -16,6 +16,9 @@ c_enum! {
         /// iWARP, over TCP.
         #[doc(alias = "IBV_TRANSPORT_IWARP")]
         IWARP = sys::IBV_TRANSPORT_IWARP,
+        /// AWS's Elastic Fabric Adapter, for which verbs has no name.
+        #[doc(alias = "IBV_TRANSPORT_UNSPECIFIED")]
+        EFA = sys::IBV_TRANSPORT_UNSPECIFIED,
     }
 }
 
@@ -34,6 +37,9 @@ pub struct Capabilities {
     pub max_read_depth: u8,
     /// The most bytes in one work request. If the ports differ, this is the lowest of their limits.
     pub max_message: u32,
+    /// The most bytes in one READ or WRITE. That is `max_message` too, except on EFA, whose SENDs are far shorter.
+    #[doc(alias = "max_rdma_size")]
+    pub max_one_sided: u32,
     /// The most work requests in one send or receive queue.
     pub max_qp_depth: u32,
     /// The most entries in one completion queue.
@@ -98,6 +104,7 @@ impl Capabilities {
             // 255 means "the most" to librdmacm.
             max_read_depth: count(attr.max_qp_rd_atom.min(attr.max_qp_init_rd_atom)).min(254) as u8,
             max_message,
+            max_one_sided: quirks.max_one_sided.unwrap_or(max_message),
             max_qp_depth: count(attr.max_qp_wr),
             max_cq_depth: count(attr.max_cqe),
             max_srq_depth: count(attr.max_srq_wr),

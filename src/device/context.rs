@@ -43,7 +43,12 @@ impl Context {
             .map(|port| port.max_msg_sz)
             .filter(|&size| size > 0)
             .fold(1 << 31, u32::min);
-        let quirks = Quirks::of(&attr.orig_attr, transport);
+        let mut quirks = Quirks::of(&attr.orig_attr, transport);
+        if quirks.efa
+            && let Ok((efa, is_recent)) = handle.query_efa()
+        {
+            quirks = quirks.with_efa(&efa, is_recent);
+        }
         if quirks.unmappable_offset {
             handle.occupy_unmappable_offset();
         }

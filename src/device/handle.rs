@@ -5,8 +5,9 @@ use std::ptr::{NonNull, null, null_mut};
 use std::sync::Arc;
 
 use super::event::{CqId, DeviceEvent, DeviceEventKind, SrqId, Subject};
+use crate::provider::EfaAttr;
 use crate::sys;
-use crate::util::{Object, Ownership, check, string};
+use crate::util::{Object, Ownership, check, find_loaded, string};
 
 /// An array of pointers from rdma-core, which keeps what they point to alive.
 struct List<T> {
@@ -62,6 +63,11 @@ impl DeviceHandle {
     pub(super) fn name(&self) -> String {
         // SAFETY: the device is alive, and its name is terminated.
         unsafe { string(sys::ibv_get_device_name(self.as_ptr())) }
+    }
+
+    pub(super) fn transport(&self) -> sys::ibv_transport_type {
+        // SAFETY: the device is alive, and the field never changes.
+        unsafe { (*self.as_ptr()).transport_type }
     }
 
     pub(super) fn guid(&self) -> u64 {
@@ -137,6 +143,18 @@ impl ContextHandle {
     pub(super) fn query_device(&self) -> Result<sys::ibv_device_attr_ex, i32> {
         // SAFETY: the context is open, and the input is optional.
         self.query(|raw, attr| unsafe { sys::ibv_query_device_ex(raw, null(), attr) })
+    }
+
+    /// Fails unless libibverbs has loaded libefa, and the device is of that provider. Also tells whether libefa has
+    /// a function that came with rdma-core 63.
+    pub(super) fn query_efa(&self) -> Result<(EfaAttr, bool), i32> {
+        type Query = unsafe extern "C" fn(*mut sys::ibv_context, *mut EfaAttr, u32) -> i32;
+        // SAFETY: the query has this type in <infiniband/efadv.h>, the other is never called, and the context is open.
+        unsafe {
+            let query: Query = find_loaded(c"libefa.so.1", c"efadv_query_device").ok_or(libc::EOPNOTSUPP)?;
+            let is_recent = find_loaded::<unsafe extern "C" fn()>(c"libefa.so.1", c"efadv_get_max_sq_depth").is_some();
+            self.query(|raw, attr| query(raw, attr, size_of::<EfaAttr>() as u32)).map(|attr| (attr, is_recent))
+        }
     }
 
     pub(super) fn query_port(&self, port: u8) -> Result<sys::ibv_port_attr, i32> {

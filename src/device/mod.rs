@@ -67,3 +67,4 @@ pub(crate) use dispatcher::Watcher;
 pub(crate) use gid::GidIdentity;
 pub(crate) use handle::ContextHandle;
 pub(crate) use location::Location;
+pub(crate) use open::refuse_efa_alone;

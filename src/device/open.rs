@@ -99,3 +99,17 @@ impl Context {
         device.open()
     }
 }
+
+/// Fails if the machine has RDMA devices, and rdma_cm ignores them all.
+pub(crate) fn refuse_efa_alone() -> Result<()> {
+    let devices = DeviceHandle::all().unwrap_or_default();
+    if devices.is_empty() || devices.iter().any(|device| device.transport() != sys::IBV_TRANSPORT_UNSPECIFIED) {
+        return Ok(());
+    }
+    let names = devices.iter().map(DeviceHandle::name).collect::<Vec<_>>().join(", ");
+    Err(error!(
+        NoDevice,
+        "cannot use rdma_cm: this machine has only EFA devices ({names}), and EFA has neither RC nor rdma_cm, which \
+         Connection and CmId need (use rdma_verbs::transfer, or QpBuilder::scalable and swap endpoints over TCP)"
+    ))
+}

@@ -36,6 +36,9 @@ c_enum! {
         /// Ethernet: RoCE or iWARP.
         #[doc(alias = "IBV_LINK_LAYER_ETHERNET")]
         ETHERNET = sys::IBV_LINK_LAYER_ETHERNET,
+        /// AWS's Elastic Fabric Adapter. A port has one GID, and neither a LID nor an IP address.
+        #[doc(alias = "IBV_LINK_LAYER_UNSPECIFIED")]
+        EFA = sys::IBV_LINK_LAYER_UNSPECIFIED,
     }
 }
 
@@ -135,7 +138,10 @@ impl Context {
         let attr = (self.handle().query_port(number))
             .map_err(|errno| self.failed(errno, "ibv_query_port", format_args!("query port {number}")))?;
         // Old InfiniBand drivers leave the link layer unspecified.
-        let link_layer = LinkLayer(attr.link_layer).max(LinkLayer::INFINIBAND);
+        let link_layer = match LinkLayer(attr.link_layer) {
+            LinkLayer::EFA if !self.quirks().efa => LinkLayer::INFINIBAND,
+            reported => reported,
+        };
         Ok(Port {
             number,
             state: PortState(attr.state),
@@ -147,7 +153,8 @@ impl Context {
             megabits_per_second: self.effective_rate(number).or_else(|| nominal_rate(&attr)),
             gid_table_len: attr.gid_tbl_len.max(0).unsigned_abs(),
             pkey_table_len: attr.pkey_tbl_len,
-            needs_gid: link_layer == LinkLayer::ETHERNET || u32::from(attr.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
+            needs_gid: matches!(link_layer, LinkLayer::ETHERNET | LinkLayer::EFA)
+                || u32::from(attr.flags) & sys::IBV_QPF_GRH_REQUIRED != 0,
         })
     }
 

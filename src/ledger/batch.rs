@@ -100,6 +100,16 @@ impl<W: Listed> BatchPoster<'_, W> {
         step.0.state().is_free() && key == self.open_key
     }
 
+    /// As [`step`](Self::step), and in a pool it is a free one if there is any.
+    #[inline(always)]
+    pub(crate) fn free_step(&mut self) -> Step {
+        if !self.slot.next().state().is_free() {
+            rarely();
+            self.poster.make_room_after(self.slot);
+        }
+        self.step()
+    }
+
     /// Whether the next request may go unsignalled.
     #[inline(always)]
     pub(crate) fn may_be_quiet(&self) -> bool {

@@ -144,6 +144,11 @@ impl Queue {
         (Self { poster, device: device.clone() }, device)
     }
 
+    fn pool(depth: u32) -> (Self, Arc<Device>) {
+        let (queue, device) = Self::new(depth);
+        (Self { poster: queue.poster.pooled(true), ..queue }, device)
+    }
+
     /// Runs `work` on a thread of its own.
     fn beside<R: 'static>(mut self, work: impl FnOnce(&mut Self) -> R + 'static) -> JoinHandle<R> {
         spawn(move || work(&mut self))
@@ -418,5 +423,75 @@ fn a_shared_queue_reuses_the_slot_that_completed() {
         };
         assert_eq!([device.poll(0), device.poll(1), device.poll(2)], [[1], [2], [0]]);
         poster.join().unwrap();
+    });
+}
+
+/// The first request stays in flight while three more go through the pool's other place.
+#[test]
+fn a_pool_goes_round_a_slow_request() {
+    loom::model(|| {
+        let ((mut queue, device), mut slow) = (Queue::pool(2), 0);
+        assert!(queue.post_with(signalled(0), |_, id| Ok(slow = id)));
+        let poster = queue.beside(|queue| {
+            for token in 1..4 {
+                while !queue.poster.make_room() {
+                    yield_now();
+                }
+                queue.post_and_report(quiet(token), token, SUCCESS);
+            }
+        });
+        (1..4).for_each(|token| assert_eq!(device.poll(token), [token]));
+        poster.join().unwrap();
+        assert_eq!(device.ledger.in_flight(), 1);
+        device.report(0, slow, SUCCESS);
+        assert_eq!(device.poll(0), [0]);
+    });
+}
+
+/// The poster reorders the ring and fills a slot while the poller searches for the requests that are left.
+#[test]
+fn a_reordered_pool_is_reclaimed_once() {
+    loom::model(|| {
+        let (mut queue, device) = Queue::pool(2);
+        assert!(queue.post(signalled(0)));
+        queue.post_and_report(signalled(3), 0, SUCCESS);
+        assert_eq!(device.poll(0), [3]);
+        let poster = queue.beside(|queue| queue.poster.make_room() && queue.post(signalled(1)));
+        device.ledger.close(Cause::Stopped);
+        let mut back = device.reclaim();
+        let posted = 1 + usize::from(poster.join().unwrap());
+        back.extend(device.reclaim());
+        back.sort();
+        assert_eq!(back, Vec::from_iter(0..posted));
+    });
+}
+
+/// The slot is filled again meanwhile, by a request to another address.
+#[test]
+fn an_address_is_in_use_until_the_device_has_finished() {
+    fn post(queue: &mut Queue, token: usize, address: Uses) -> u64 {
+        let (cursor, mut id) = (queue.poster.cursor(), 0);
+        let give = |ticket: Ticket<'_>| Ok((ticket.note_address(address), id = ticket.id).0);
+        // SAFETY: the queue is empty, and the stand-in tells the truth.
+        assert!(unsafe { cursor.post(signalled(token), give) }.is_ok());
+        id
+    }
+    loom::model(|| {
+        let (mut queue, device) = Queue::pool(1);
+        let first = post(&mut queue, 0, Uses(7));
+        let worker = queue.beside(move |queue| {
+            // Memory 3 stands for the address handle.
+            queue.device.touch(3);
+            queue.device.report(0, first, SUCCESS);
+            assert_eq!(queue.device.poll(0), [0]);
+            queue.post_and_report(signalled(1), 1, SUCCESS);
+            assert_eq!(queue.device.poll(1), [1]);
+            post(queue, 2, Uses(8));
+        });
+        if !device.ledger.uses(Uses(7)) {
+            device.touch(3);
+        }
+        worker.join().unwrap();
+        assert_eq!((device.ledger.uses(Uses(7)), device.ledger.uses(Uses(8))), (false, true));
     });
 }

@@ -22,6 +22,9 @@
 //! one step round the ring. In a batch, unsignalled requests and the signalled one after them share the first of their
 //! slots. The other slots stay free, and the poster cannot reach them again before the first has been emptied.
 //!
+//! On EFA, requests complete in any order and are all signalled. There the ring serves as a pool: when the next slot is
+//! still busy, [`Poster::make_room`] moves a free one to that place.
+//!
 //! An unsignalled request's `wr_id` is that of a *marker* outside the ring. So only the completion of a later
 //! signalled request can hand its buffers back, and its own error completion frees nothing.
 

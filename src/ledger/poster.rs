@@ -79,6 +79,12 @@ impl Ticket<'_> {
         Some(ibv_sge { addr: region.addr + offset as u64, length: GRH_LEN as u32, lkey: region.lkey })
     }
 
+    /// Keeps the address handle of a request that has a slot to itself attached. Call it before that can be detached.
+    #[inline(always)]
+    pub(crate) fn note_address(&self, address: Uses) {
+        self.slot.set_address(address);
+    }
+
     /// Keeps a shared receive's segments, so that it can be posted again. Call it before the device has the request.
     #[inline]
     pub(crate) fn keep(&self, sges: &[ibv_sge]) {
@@ -124,6 +130,8 @@ pub(crate) struct Poster<W = ()> {
     /// How many unsignalled requests have been posted since the last signalled one, and the most there may be.
     pub(super) run: u32,
     pub(super) max_run: u32,
+    /// Requests complete in any order, so the ring serves as a pool.
+    is_pool: bool,
     /// The `wr_id`s of unsignalled SENDs and WRITEs.
     pub(super) markers: [u64; 2],
     /// One longer than the queue is deep, for the end of a full batch to rest on.
@@ -144,7 +152,26 @@ impl<W> Poster<W> {
         assert!(list.len() > ledger.depth() as usize);
         // With at most half the queue in one run, a full queue always holds a request that will be reported.
         let max_run = if signal_all { 0 } else { ledger.depth() / 2 };
-        Self { run: 0, max_run, markers: ledger.markers(), list, ledger, qp }
+        Self { run: 0, max_run, is_pool: false, markers: ledger.markers(), list, ledger, qp }
+    }
+
+    /// With `is_pool`, every request is signalled, and [`make_room`](Self::make_room) can use any free slot.
+    pub(crate) fn pooled(self, is_pool: bool) -> Self {
+        Self { is_pool, max_run: if is_pool { 0 } else { self.max_run }, ..self }
+    }
+
+    /// For a queue that was found full. In a pool, one slow request must not keep the poster from the slots of those
+    /// that have overtaken it. Returns whether there is room now.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn make_room(&mut self) -> bool {
+        self.make_room_after(self.ledger.head())
+    }
+
+    /// The same, in a batch that has got as far as `slot`.
+    pub(super) fn make_room_after(&mut self, slot: Slot) -> bool {
+        // SAFETY: `&mut self` makes this the poster, and a pool's requests are all signalled.
+        self.is_pool && unsafe { slot.bring_free_slot() }
     }
 
     pub(crate) fn ledger(&self) -> &Ledger {

@@ -1,5 +1,6 @@
 //! The slots of one work queue, and what the owner of a slot may do with it.
 
+use std::cell::Cell;
 use std::mem::{ManuallyDrop, offset_of};
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -48,13 +49,16 @@ pub(super) struct Payload {
 struct Entry {
     state: AtomicU64,
     uses: AtomicU32,
+    /// The address handle of an SRD request. Were it part of `uses`, a request with a span would use any attachment.
+    address: AtomicU32,
     /// How many slots just before this one belong to unsignalled requests. Set for `AFTER_RUN` and `WINDOW`.
     run: AtomicU32,
     /// How many requests share this slot. Set for those classes and `UNSIGNALLED`. For a shared receive, it is the
     /// length of the kept list.
     count: AtomicU32,
     payload: UnsafeCell<Payload>,
-    next: Slot,
+    /// Only the poster follows or changes this.
+    next: Cell<Slot>,
     ledger: *const Ledger,
 }
 
@@ -113,10 +117,11 @@ impl Ledger {
                     first.add(at).write(Entry {
                         state: AtomicU64::new(state.0),
                         uses: AtomicU32::new(Uses::NONE.0),
+                        address: AtomicU32::new(Uses::NONE.0),
                         run: AtomicU32::new(0),
                         count: AtomicU32::new(0),
                         payload: UnsafeCell::new(payload),
-                        next: Slot(first.add((at + 1) % len)),
+                        next: Cell::new(Slot(first.add((at + 1) % len))),
                         ledger: ledger.as_ptr(),
                     });
                 }
@@ -255,7 +260,12 @@ impl Ledger {
     /// Whether a request in flight may use this attachment.
     pub(super) fn uses(&self, attachment: Uses) -> bool {
         let uses = |slot: Slot| Uses(slot.entry().uses.load(Acquire));
-        self.slots().any(|slot| slot.state().is_attached() && [attachment, Uses::ANY].contains(&uses(slot)))
+        let address = |slot: Slot| Uses(slot.entry().address.load(Acquire));
+        self.slots().any(|slot| {
+            let state = slot.state();
+            (state.is_attached() && [attachment, Uses::ANY].contains(&uses(slot)))
+                || (!state.is_free() && address(slot) == attachment)
+        })
     }
 
     /// The busy slots that the poller owns, oldest first, or nothing during a batch. Only the poller may call this, and
@@ -326,7 +336,25 @@ impl Slot {
 
     #[inline(always)]
     pub(super) fn next(self) -> Self {
-        self.entry().next
+        self.entry().next.get()
+    }
+
+    /// Moves the nearest free slot of the ring to just after this one, and returns whether there was one. The busy
+    /// slots keep their order, so the search passes only the requests that have been overtaken.
+    ///
+    /// # Safety
+    /// The caller is the poster, and stands on this slot. The ring holds no unsignalled request, whose place counts.
+    pub(super) unsafe fn bring_free_slot(self) -> bool {
+        let mut before = self;
+        while before.next() != self && !before.next().state().is_free() {
+            before = before.next();
+        }
+        let found = before.next();
+        if found != self && before != self {
+            before.entry().next.set(found.next());
+            found.entry().next.set(self.entry().next.replace(found));
+        }
+        found != self
     }
 
     #[inline(always)]
@@ -344,6 +372,11 @@ impl Slot {
     pub(super) fn set_counts(self, run: u32, count: u32) {
         self.entry().run.store(run, Relaxed);
         self.entry().count.store(count, Relaxed);
+    }
+
+    #[inline(always)]
+    pub(super) fn set_address(self, address: Uses) {
+        self.entry().address.store(address.0, Release);
     }
 
     /// The region that routing headers land in, and this slot's offset there.

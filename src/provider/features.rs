@@ -59,5 +59,12 @@ bitflags::bitflags! {
         const OFFLOAD = 1 << 21;
         /// Reliable connected (RC) queue pairs, and rdma_cm. AWS's EFA has neither.
         const RELIABLE = 1 << 22;
+        /// EFA's scalable reliable datagrams (SRD): [`Scalable`](crate::Scalable) queue pairs, with SEND.
+        #[doc(alias("SRD", "efadv_query_device"))]
+        const SCALABLE = 1 << 23;
+        /// READ on SRD, which some instance types lack.
+        const SCALABLE_READ = 1 << 24;
+        /// WRITE on SRD, which some instance types lack. It also needs rdma-core 46 or later.
+        const SCALABLE_WRITE = 1 << 25;
     }
 }

@@ -23,13 +23,15 @@ quirks! {
     adds: Features = Features::empty(),
     /// Features that the provider lacks, although its transport implies them or its kernel driver reports them.
     lacks: Features = Features::empty(),
+    /// The provider has the functions of `efadv.h`. Its port has a link layer of its own, with GIDs for addresses.
+    efa: bool = false,
 
     // Posting
 
     /// SENDs and WRITEs complete in the order posted. The transport decides this.
     ordered: bool = false,
-    /// `ibv_wr_*` is known to be right for work requests of one segment. The list setters are never used, because
-    /// rxe's truncate before rdma-core 64.
+    /// `ibv_wr_*` is known to be right for work requests of one segment. The list setters are used only on SRD,
+    /// because rxe's truncate before rdma-core 64.
     wr_api: bool = false,
     /// A post that fails may have queued the work request all the same. Otherwise the provider rolls back whatever
     /// `ibv_wr_complete` or `ibv_bind_mw` has failed on.
@@ -40,6 +42,12 @@ quirks! {
     needs_segment: bool = false,
     /// The provider grants inline data, and then looks for the bytes in registered memory.
     ignores_inline: bool = false,
+    /// The inline bytes to ask for first, unless the application chooses.
+    default_inline: u32 = 64,
+    /// The longest READ or WRITE, if that is not the port's longest message.
+    max_one_sided: Option<u32> = None,
+    /// The provider refuses a work request that is fenced or solicited.
+    refuses_send_flags: bool = false,
     /// The depth of a `Connection`'s send queue, chosen so that the provider rounds nothing up. At most 64.
     connection_depth: u32 = 32,
 
@@ -62,12 +70,17 @@ quirks! {
     /// Polling fails with `EINVAL` at an entry whose queue pair is gone, and skips that entry. Before rdma-core 63 the
     /// provider credits the entry to the next queue pair with the same number.
     stale_entries: bool = false,
+    /// Such entries can stay out of a poll's reach until another queue pair reports to the completion queue. The
+    /// provider then credits them to a live queue pair, with any `wr_id`.
+    hides_stale_entries: bool = false,
 
     // Connecting
 
     /// The event that establishes an iWARP connection carries the READ depth that this side may use. Other drivers
     /// leave the field zero, or give the peer's depth.
     announces_read_depth: bool = false,
+    /// The driver refuses a count of retries for a message that finds no receive.
+    fixed_rnr_retries: bool = false,
     /// The driver reports each of the two READ depths as the other.
     swapped_read_depths: bool = false,
 
@@ -83,7 +96,7 @@ quirks! {
     /// The driver sets the state RESET before it has stopped its tasks, one of which may meet an error and undo the
     /// reset. By a second reset they have stopped.
     may_undo_reset: bool = false,
-    /// The driver treats RESET as the error state, and never leaves it.
+    /// A queue pair does not work again after a reset.
     cannot_reset: bool = false,
     /// `ibv_destroy_qp` writes to a wild address for a queue pair from `ibv_open_qp`.
     crashes_closing_opened_qp: bool = false,

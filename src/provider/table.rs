@@ -72,10 +72,21 @@ const BNXT_RE: Quirks = Quirks { name: "bnxt_re", lacks: WINDOWS.union(Features:
 const CXGB4: Quirks = Quirks { name: "cxgb4", lacks: WINDOWS, ..CAUTIOUS };
 
 /// AWS Elastic Fabric Adapter, whose transport is neither InfiniBand nor iWARP.
-const EFA: Quirks =
-    Quirks { name: "efa", adds: Features::IMMEDIATES.union(Features::UNRELIABLE), stale_entries: true, ..CAUTIOUS };
+const EFA: Quirks = Quirks {
+    name: "efa",
+    adds: Features::IMMEDIATES.union(Features::UNRELIABLE),
+    efa: true,
+    keeps_failed_posts: false,
+    refuses_send_flags: true,
+    ignores_solicited: true,
+    // `a_dropped_queue_pair_returns_every_buffer_and_spares_its_successor`
+    stale_entries: true,
+    // The provider keeps its ring's phase and its list of free `wr_id` places, and may then use one place twice.
+    cannot_reset: true,
+    ..CAUTIOUS
+};
 
-/// Intel E810 and X722.
+/// Intel E810 and X722. The driver treats RESET as the error state, and never leaves it.
 const IRDMA: Quirks = Quirks { name: "irdma", keeps_failed_posts: false, cannot_reset: true, ..CAUTIOUS };
 
 /// Microsoft Azure Network Adapter.

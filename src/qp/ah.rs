@@ -49,6 +49,10 @@ impl Pd {
             (libc::ETIMEDOUT | libc::ENXIO, Some(gid)) => {
                 Error::explained(ErrorKind::Unreachable, errno, format!("{} cannot reach {}", context.name(), gid.ip()))
             }
+            (libc::EINVAL, Some(gid)) if context.quirks().efa => {
+                let cause = "it is not an EFA device's address, or that device is in another availability zone";
+                Error::explained(ErrorKind::Unreachable, errno, format!("{} refuses {gid}: {cause}", context.name()))
+            }
             _ => context.failed(errno, "ibv_create_ah", format_args!("create an address handle for {path:?}")),
         })
     }
@@ -73,9 +77,10 @@ impl QpControl<Datagram> {
     ///
     /// # Errors
     /// [`InvalidInput`](ErrorKind::InvalidInput) if `ah` is of another protection domain, or `qp_num` is longer than
-    /// 24 bits.
+    /// 24 bits, or on EFA 16.
     pub fn destination(&self, ah: &Ah, qp_num: u32, qkey: u32) -> Result<Destination> {
-        self.pd().context().within("a queue pair's number", qp_num, 0, 0xff_ffff)?;
+        let context = self.pd().context();
+        context.within("a queue pair's number", qp_num, 0, if context.quirks().efa { 0xffff } else { 0xff_ffff })?;
         if ah.0.pd().key() != self.pd().key() {
             return Err(error!(InvalidInput, "the address handle is of another protection domain than the queue pair"));
         }
@@ -93,6 +98,7 @@ impl QpControl<Datagram> {
     /// - [`InvalidInput`](ErrorKind::InvalidInput) for any other kind of completion.
     /// - [`Protocol`](ErrorKind::Protocol) if the routing header is damaged, or if its destination is not a local
     ///   address, as with a multicast datagram.
+    /// - [`Unsupported`](ErrorKind::Unsupported) on EFA, whose datagrams have no routing header.
     #[doc(alias("ibv_init_ah_from_wc", "ibv_create_ah_from_wc"))]
     pub fn path_back<F>(&self, datagram: &Completion<F>) -> Result<AhAttr> {
         let Some(source) = datagram.source().filter(|_| !datagram.bufs().is_empty()) else {
@@ -101,6 +107,10 @@ impl QpControl<Datagram> {
         let (slid, sl, dlid_path_bits) = (source.lid, source.service_level, source.path_bits);
         let wc = sys::ibv_wc { src_qp: source.qp_num, slid, sl, dlid_path_bits, ..Default::default() };
         let context = self.pd().context();
+        if context.quirks().efa {
+            let name = context.name();
+            return Err(error!(Unsupported, "{name} does not report a sender's GID: put its Endpoint in the datagram"));
+        }
         let attr = handle::reply_path(context, self.shared().settings.port, wc, datagram.grh())
             .map_err(|_| error!(Protocol, "a datagram's routing header names no address of {}", context.name()))?;
         Ok(AhAttr::from_c(&attr))

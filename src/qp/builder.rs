@@ -8,7 +8,7 @@ use super::settings::Settings;
 use super::srq::{Srq, SrqShared};
 use crate::device::Mtu;
 use crate::memory::{Access, Pd};
-use crate::request::{Datagram, RawPacket, Reliable, Transport, Unreliable, XrcSend};
+use crate::request::{Datagram, RawPacket, Reliable, Scalable, Transport, Unreliable, XrcSend};
 use crate::sys;
 use crate::util::debug_as;
 
@@ -78,6 +78,16 @@ impl QpBuilder<Reliable> {
 
     /// Makes it a datagram (UD) queue pair, which is ready to send as soon as it is built.
     pub fn datagram(self) -> QpBuilder<Datagram> {
+        self.with_transport()
+    }
+
+    /// Makes it a [scalable reliable datagram](Scalable) (SRD) queue pair of AWS's EFA, which is ready to send as soon
+    /// as it is built. Needs [`Features::SCALABLE`](crate::Features::SCALABLE).
+    ///
+    /// Of the settings for a connection, only [`rnr_retries`](Self::rnr_retries) applies, and the oldest devices ignore
+    /// that too.
+    #[doc(alias("efadv_create_qp_ex", "efadv_create_driver_qp"))]
+    pub fn scalable(self) -> QpBuilder<Scalable> {
         self.with_transport()
     }
 

@@ -11,7 +11,6 @@ use crate::memory::Pd;
 use crate::request::Transport;
 use crate::sys;
 
-const DEFAULT_INLINE: u32 = 64;
 /// No device takes this much inline. Some providers' arithmetic overflows on far larger numbers.
 const TOO_MUCH_INLINE: u32 = 4096;
 
@@ -67,7 +66,7 @@ impl<T: Transport> Negotiation<'_, T> {
     /// The queue pair, and how many bytes it takes inline.
     pub(super) fn run(&self) -> Result<(QpHandle, u32)> {
         let asked = self.builder.settings.max_inline;
-        let mut inline = asked.unwrap_or(DEFAULT_INLINE);
+        let mut inline = asked.unwrap_or(self.builder.pd.context().quirks().default_inline);
         let mut created = self.create(inline);
         if created.as_ref().is_err_and(|&errno| errno == libc::EINVAL || (errno == libc::ENOMEM && asked.is_none()))
             && inline > 0
@@ -105,6 +104,14 @@ impl<T: Transport> Negotiation<'_, T> {
         if (T::TYPE, errno) == (sys::IBV_QPT_RAW_PACKET, libc::EPERM) {
             let message = "a raw packet queue pair needs CAP_NET_RAW (`setcap cap_net_raw+ep PROGRAM`, or root)";
             return Error::explained(ErrorKind::PermissionDenied, errno, message.into());
+        }
+        if self.parents.cqs.iter().any(|cq| cq.is_spent()) {
+            return error!(
+                Unsupported,
+                "cannot create a queue pair on this completion queue: another was dropped there with requests in flight, \
+                 and before rdma-core 63 the provider of {name} would take their entries for the new one's (build a new \
+                 completion queue, or upgrade rdma-core)"
+            );
         }
         if errno == libc::EINVAL
             && let Some(message) = self.refused_capacity()

@@ -40,12 +40,14 @@ impl<T: Transport> QpControl<T> {
             return self.apply(&QpAttr::new().state(QpState::READY_TO_SEND));
         }
         let init = QpAttr::new().state(QpState::INIT).port(settings.port).pkey_index(settings.pkey_index);
-        if !T::DATAGRAM {
+        if !T::ADDRESSED {
             return self.apply(&init.access(settings.access));
         }
         self.apply(&init.qkey(settings.qkey))?;
         self.apply(&QpAttr::new().state(QpState::READY_TO_RECEIVE))?;
-        self.apply(&QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn()))
+        let ready = QpAttr::new().state(QpState::READY_TO_SEND).send_psn(self.shared.psn());
+        let retries = T::SCALABLE && !self.pd().context().quirks().fixed_rnr_retries;
+        self.apply(&if retries { ready.rnr_retries(settings.rnr_retries) } else { ready })
     }
 
     /// The queue pair's number (QPN), by which peers and completions name it.
@@ -75,7 +77,7 @@ impl<T: Transport> QpControl<T> {
     }
 
     /// Moves the queue pair to the error state. Every work request in flight then completes, most of them as flushed,
-    /// and later posts are refused.
+    /// and later posts are refused. EFA may keep the requests until you drop the queue pair.
     #[doc(alias("IBV_QPS_ERR", "drain", "flush"))]
     pub fn fail(&self) {
         self.shared.fail(Cause::Stopped, || error!(QpFailed, "the program stopped it"));

@@ -6,11 +6,12 @@ use super::builder::QpBuilder;
 use super::capacity::Negotiation;
 use super::control::QpControl;
 use super::pair::Qp;
+use super::scalable::fresh_qkey;
 use super::settings::Settings;
 use super::shared::{self, QpShared, Resources};
 use crate::completion::Fields;
 use crate::cq::Cq;
-use crate::datapath::{CqShared, Domain, Parents, QpHandle, RECV, SEND};
+use crate::datapath::{CqShared, Domain, Parents, QpHandle, RECV, SCALABLE_SEGMENTS, SEND};
 use crate::device::{Features, LinkLayer, Mtu, Protocol};
 use crate::error::{Result, error};
 use crate::memory::Access;
@@ -50,7 +51,8 @@ impl<T: Transport> QpBuilder<T> {
         }
         let (settings, parents) = (self.checked()?, &self.parents(&cqs, domain));
         let resources = self.resources(cqs, depths)?;
-        let (handle, inline) = Negotiation { builder: self, parents }.run()?;
+        let (mut handle, inline) = Negotiation { builder: self, parents }.run()?;
+        handle.blank = T::SCALABLE.then(|| self.pd.alloc_shared(8, Access::empty())).transpose()?;
         let control =
             QpControl::new(QpShared::new(handle, Settings { max_inline: Some(inline), ..settings }, resources));
         control.initialise().map(|()| control)
@@ -69,8 +71,13 @@ impl<T: Transport> QpBuilder<T> {
             sys::IBV_QPT_UC | sys::IBV_QPT_UD => Features::UNRELIABLE,
             sys::IBV_QPT_XRC_SEND | sys::IBV_QPT_XRC_RECV => Features::XRC,
             sys::IBV_QPT_RAW_PACKET => Features::FLOW_STEERING,
+            sys::IBV_QPT_DRIVER => Features::SCALABLE,
             _ => Features::RELIABLE,
         };
+        if needed == Features::RELIABLE && limits.has(Features::SCALABLE) && !limits.has(needed) {
+            let lack = context.lacks(needed, &format!("{} queue pairs", T::NAME));
+            return Err(error!(Unsupported, "{lack}: on EFA, use QpBuilder::scalable"));
+        }
         context.require(needed, &format!("{} queue pairs", T::NAME))?;
         if self.srq.is_some() && matches!(needed, Features::XRC | Features::FLOW_STEERING) {
             return Err(error!(InvalidInput, "a {} queue pair cannot take QpBuilder::srq", T::NAME));
@@ -79,10 +86,11 @@ impl<T: Transport> QpBuilder<T> {
             let (port, name) = (settings.port, context.name());
             return Err(error!(Unsupported, "raw packet queue pairs need Ethernet, and port {port} of {name} is not"));
         }
+        let max_send_sge = if T::SCALABLE { limits.max_sge.min(SCALABLE_SEGMENTS as u32) } else { limits.max_sge };
         for (name, value, least, most) in [
             ("send_depth", settings.send_depth, 0, limits.max_qp_depth),
             ("recv_depth", settings.recv_depth, 0, limits.max_qp_depth),
-            ("max_send_sge", settings.max_send_sge, 1, limits.max_sge),
+            ("max_send_sge", settings.max_send_sge, 1, max_send_sge),
             ("max_recv_sge", settings.max_recv_sge, 1, limits.max_sge.saturating_sub(T::DATAGRAM.into())),
             ("read_depth", settings.read_depth.into(), 0, limits.max_read_depth.into()),
             ("retries", settings.retries.into(), 0, 7),
@@ -101,6 +109,9 @@ impl<T: Transport> QpBuilder<T> {
         }
         if T::TYPE == sys::IBV_QPT_UC {
             settings.access &= Access::REMOTE_WRITE;
+        }
+        if T::SCALABLE {
+            settings.qkey = fresh_qkey();
         }
         Ok(settings)
     }
@@ -146,6 +157,10 @@ impl<T: Transport> QpBuilder<T> {
         with_ledgers: bool,
     ) -> Result<(sys::ibv_qp_attr, Settings, Resources)> {
         cqs.iter().try_for_each(|cq| cq.handle.refuse_direct("queue pairs that C code made"))?;
+        // Verbs does not tell which driver's type it is, nor which operations it was made with.
+        if T::SCALABLE {
+            return Err(error!(Unsupported, "cannot take over an SRD queue pair: build it with QpBuilder::scalable"));
+        }
         if handle.kind != T::TYPE || (with_ledgers && handle.has_srq) {
             return Err(error!(InvalidInput, "the C queue pair is not a {} one with its own receive queue", T::NAME));
         }

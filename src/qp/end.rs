@@ -180,6 +180,8 @@ impl Drop for QpShared {
         // The provider of a removed device has deleted nothing, so this is before any region is let go.
         self.drain(sides);
         self.set_reporting(false);
+        (self.cqs.iter().zip(&ledgers).filter(|(_, ledger)| ledger.in_flight() > 0))
+            .for_each(|(cq, _)| cq.handle.note_orphans());
         drop(numbers);
         let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].in_flight()));
         drop(state);

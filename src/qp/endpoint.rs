@@ -42,7 +42,8 @@ const VERSION: u8 = 1;
 pub struct Endpoint {
     /// The queue pair's number.
     pub qp_num: u32,
-    /// The packet sequence number (PSN) of the first packet that the queue pair will send.
+    /// The packet sequence number (PSN) of the first packet that the queue pair will send. SRD has no such
+    /// number, and has the queue pair's Q_Key here.
     pub psn: u32,
     /// The port's LID, which is 0 on Ethernet.
     pub lid: u16,
@@ -120,7 +121,7 @@ impl<T: Transport> QpControl<T> {
     /// even if the GID moves to another index of the port's table.
     ///
     /// # Errors
-    /// - [`Unsupported`](crate::ErrorKind::Unsupported) without [`Features::CONNECT_BY_HAND`].
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) for a connection without [`Features::CONNECT_BY_HAND`].
     /// - [`NoDevice`](crate::ErrorKind::NoDevice) if the port has no GID.
     pub fn endpoint(&self) -> Result<Endpoint> {
         self.describe(None)
@@ -139,10 +140,12 @@ impl<T: Transport> QpControl<T> {
     fn describe(&self, peer: Option<IpAddr>) -> Result<Endpoint> {
         let (context, shared) = (self.pd().context(), self.shared());
         let settings = &shared.settings;
-        context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
+        if !T::ADDRESSED {
+            context.require(Features::CONNECT_BY_HAND, "connecting by hand; use a CmId")?;
+        }
         Ok(Endpoint {
             qp_num: shared.number,
-            psn: shared.psn(),
+            psn: if T::SCALABLE { settings.qkey } else { shared.psn() },
             lid: context.port(settings.port)?.lid,
             gid: Some(self.own_gid(peer)?.gid),
             mtu: settings.mtu,

@@ -8,6 +8,7 @@ use crate::completion::{Cause, Cqe, Op, Status};
 use crate::device::{DeviceEventKind, Protocol, Watcher};
 use crate::error::{Error, ErrorKind, error};
 use crate::ledger::{Ledger, Notice, Owner, PostFailure, Progress, QueuePair};
+use crate::provider::efa_status;
 use crate::sys;
 use crate::util::{lock, trace};
 
@@ -24,12 +25,22 @@ impl Owner for QpShared {
     fn request_failed(&self, ledger: &Ledger, op: Op, entry: &mut Cqe) -> Option<Arc<Ledger>> {
         // A reset gives the queue pair new ledgers.
         let is_current = |state: &State| state.ledgers.iter().any(|current| std::ptr::eq(&**current, ledger));
+        if self.context().quirks().efa {
+            entry.status = efa_status(entry.status, entry.vendor_error);
+        }
         let status = Status(entry.status);
         // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps going.
         let is_long_datagram = (self.kind, op, status) == (sys::IBV_QPT_UD, Op::Recv, Status::LOCAL_LENGTH);
+        // SRD is specified to go on after whatever the peer or the network does. After a local error the device is asked.
+        let is_scalable = self.kind == sys::IBV_QPT_DRIVER;
+        let is_local = matches!(
+            status,
+            Status::LOCAL_LENGTH | Status::LOCAL_OPERATION | Status::LOCAL_PROTECTION | Status::GENERAL
+        );
+        let is_working = || self.device_state() == Some(QpState::READY_TO_SEND);
         if status == Status::FLUSHED {
             self.fail_if(is_current, Cause::Unknown, || unexplained(self));
-        } else if !(is_long_datagram && self.device_state() == Some(QpState::READY_TO_SEND)) {
+        } else if !((is_scalable && !is_local) || ((is_scalable || is_long_datagram) && is_working())) {
             self.fail_if(is_current, Cause::Request(status), || status.error(op, entry.qp_num, entry.vendor_error));
         }
         None

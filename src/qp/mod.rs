@@ -11,6 +11,7 @@
 //! | send and receive on different threads | [`Qp::split`] |
 //! | serve many connections from one pool of receives | [`Srq`] |
 //! | send datagrams | [`QpBuilder::datagram`], [`Ah`], [`Destination`](crate::Destination) |
+//! | use AWS's EFA | [`QpBuilder::scalable`], [`Scalable`](crate::Scalable) |
 //! | let a peer fill one of your buffers | [`Loan`] |
 //! | find out why a queue pair failed | [`QpControl::failure`] |
 //! | use XRC, raw packets or thread domains | [`ext`] |
@@ -34,6 +35,7 @@ mod pages;
 mod pair;
 mod path;
 mod posting;
+mod scalable;
 pub(crate) mod settings;
 mod shared;
 mod srq;

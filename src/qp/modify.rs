@@ -24,7 +24,7 @@ impl<T: Transport> QpControl<T> {
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput), naming the attributes that are missing, not allowed in this
     /// transition, or out of range, and for [`QpState::RESET`], which is [`Qp::reset`](crate::Qp::reset);
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, and for [`QpState::DRAINING`] on mlx5;
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP and EFA, and for [`QpState::DRAINING`] on mlx5;
     /// [`QpFailed`](crate::ErrorKind::QpFailed).
     #[doc(alias = "ibv_modify_qp")]
     pub fn modify(&self, changes: &QpAttr) -> Result<()> {
@@ -37,7 +37,8 @@ impl<T: Transport> QpControl<T> {
             Some(QpState::RESET) => return Err(error!(InvalidInput, "to reset a queue pair, call Qp::reset")),
             _ => {}
         }
-        self.pd().context().require(Features::CONNECT_BY_HAND, "changing a queue pair by hand; use a CmId")?;
+        let advice = if T::ADDRESSED { "build a new one" } else { "use a CmId" };
+        self.pd().context().require(Features::CONNECT_BY_HAND, &format!("changing a queue pair by hand; {advice}"))?;
         if self.failure().is_none() {
             let from = QpState(self.shared().last_state()?);
             transition::check_mask(T::TYPE, from, target.unwrap_or(from), changes.mask)?;

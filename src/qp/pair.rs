@@ -62,7 +62,7 @@ impl<T: Transport> Qp<T> {
     /// [`CmId`](crate::CmId) that connects with that number as stale, and its listener sees nothing.
     ///
     /// # Errors
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP and on Intel's cards, where nothing changes;
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, EFA and Intel's cards, where nothing changes;
     /// [`CqTooSmall`](crate::ErrorKind::CqTooSmall) if the completion queue has no room for the flushed requests on
     /// top of a full queue pair: poll, and reset again.
     #[doc(alias = "IBV_QPS_RESET")]

@@ -35,7 +35,7 @@ pub(crate) struct Settings {
 pub(crate) fn attributes_of(kind: u32) -> u32 {
     const COMMON: u32 = IBV_QP_PORT | IBV_QP_PKEY_INDEX | IBV_QP_SQ_PSN;
     match kind {
-        IBV_QPT_UD => COMMON | IBV_QP_QKEY,
+        IBV_QPT_UD | IBV_QPT_DRIVER => COMMON | IBV_QP_QKEY,
         IBV_QPT_UC => COMMON | IBV_QP_ACCESS_FLAGS | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN,
         IBV_QPT_XRC_SEND => !(IBV_QP_QKEY | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER),
         IBV_QPT_XRC_RECV => !(IBV_QP_QKEY | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY),

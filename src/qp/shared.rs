@@ -201,10 +201,13 @@ impl QpShared {
 
     pub(super) fn send_limits(&self) -> Limits {
         let (device, Settings { max_send_sge, max_inline, mtu, .. }) = (self.context().capabilities(), self.settings);
+        let max_datagram = if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { device.max_message };
+        let max_one_sided = if self.kind == sys::IBV_QPT_DRIVER { device.max_one_sided } else { 0 };
         Limits {
             max_read_sge: max_send_sge.min(device.max_sge_rd),
             max_inline: max_inline.unwrap_or(0),
-            max_len: if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { device.max_message },
+            max_len: max_datagram.max(max_one_sided),
+            max_datagram,
             host_sources: self.kind == sys::IBV_QPT_RAW_PACKET,
             ..Limits::for_receives(self.pd(), &self.attachments, max_send_sge, false)
         }

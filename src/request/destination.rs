@@ -23,7 +23,8 @@ impl Route {
 }
 
 /// A remote queue pair or multicast group that one local queue pair can send datagrams to; from
-/// [`QpControl::destination`](crate::QpControl::destination). You may drop it while datagrams are in flight.
+/// [`QpControl::destination`](crate::QpControl::destination), or on SRD from
+/// [`QpControl::destination_of`](crate::QpControl::destination_of). You may drop it while requests to it are in flight.
 ///
 /// ```
 /// # use rdma_verbs::*;

@@ -23,6 +23,10 @@ pub(crate) struct Limits {
     pub(crate) max_read_sge: u32,
     pub(crate) max_inline: u32,
     pub(crate) max_len: u32,
+    /// The longest SEND to a destination.
+    pub(crate) max_datagram: u32,
+    /// The `IBV_SEND_*` flags that the provider refuses for a request with a destination.
+    pub(crate) refused_flags: u32,
     pub(crate) max_unsignalled: u32,
     /// Up to this length a request fits the device, and need not be signalled.
     pub(crate) max_ordinary_len: u32,
@@ -32,6 +36,8 @@ pub(crate) struct Limits {
     pub(crate) host_sources: bool,
     pub(crate) host_sinks: bool,
 }
+
+const UNUSUAL_FLAGS: u32 = sys::IBV_SEND_FENCE | sys::IBV_SEND_SOLICITED;
 
 /// What the list of a request with no bytes points to. siw and erdma use a READ's first segment whatever their count,
 /// so it must not be that of another request.
@@ -52,6 +58,14 @@ pub(crate) struct SgList {
 impl SgList {
     pub(crate) const EMPTY: Self =
         Self { sges: &raw const NO_BYTES, count: 0, len: 0, uses: Uses::NONE, lone: false, must_signal: false };
+
+    /// Has a list with no segment name `blank`, for a transport that needs one.
+    #[inline(always)]
+    pub(crate) fn pad(&mut self, blank: &ibv_sge) {
+        if self.count == 0 {
+            (self.sges, self.count) = (blank, 1);
+        }
+    }
 
     /// The segment of one buffer, for its `whole` capacity or its length.
     #[inline(always)]
@@ -75,13 +89,19 @@ pub(crate) enum Violation {
     Length(u64),
     OtherDomain,
     OtherQueue,
-    PastRemote { len: u32, remote: u64 },
+    PastRemote {
+        len: u32,
+        remote: u64,
+    },
     ReadSink,
     NotOnHost,
     NoReadDepth,
     AtomicResult(u32),
     AtomicTarget(u64),
     Lacks(Features),
+    Flags,
+    /// A WRITE on SRD is inline, or has several segments.
+    NotOneSegment,
 }
 
 impl Limits {
@@ -96,6 +116,8 @@ impl Limits {
             max_read_sge: 0,
             max_inline: 0,
             max_len,
+            max_datagram: device.max_message,
+            refused_flags: if quirks.refuses_send_flags { UNUSUAL_FLAGS } else { 0 },
             max_unsignalled: quirks.max_unsignalled,
             max_ordinary_len: max_len,
             needs_segment: quirks.needs_segment,
@@ -246,9 +268,15 @@ impl Limits {
         list: &SgList,
         can_read: &AtomicBool,
     ) -> Result<(), Violation> {
-        let Header { op, opcode, remote, route, .. } = *header;
+        let Header { op, opcode, flags, remote, route, .. } = *header;
         let atomic = matches!(op, Op::CompareSwap | Op::FetchAdd);
         let needs = match opcode {
+            // SRD always has immediate values.
+            _ if T::SCALABLE => match op {
+                Op::Read => Features::SCALABLE_READ,
+                Op::Write => Features::SCALABLE_WRITE,
+                _ => Features::empty(),
+            },
             sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM => Features::IMMEDIATES,
             sys::IBV_WR_SEND_WITH_INV => Features::SEND_WITH_INVALIDATE,
             _ if atomic => Features::ATOMICS,
@@ -256,17 +284,21 @@ impl Limits {
         };
         Err(if !self.features.contains(needs) {
             Violation::Lacks(needs)
-        } else if T::DATAGRAM && route.queue != self.queue {
+        } else if T::ADDRESSED && route.queue != self.queue {
             Violation::OtherQueue
-        } else if T::DATAGRAM && list.len > self.max_len {
+        } else if T::ADDRESSED && op == Op::Send && list.len > self.max_datagram {
             Violation::Length(list.len.into())
+        } else if T::ADDRESSED && flags & UNUSUAL_FLAGS & self.refused_flags != 0 {
+            Violation::Flags
+        } else if T::SCALABLE && op == Op::Write && (list.count > 1 || flags & sys::IBV_SEND_INLINE != 0) {
+            Violation::NotOneSegment
         } else if atomic && list.len != 8 {
             Violation::AtomicResult(list.len)
         } else if op != Op::Send && u64::from(list.len) > remote.len {
             Violation::PastRemote { len: list.len, remote: remote.len }
         } else if atomic && remote.addr % 8 != 0 {
             Violation::AtomicTarget(remote.addr)
-        } else if (atomic || op == Op::Read) && !can_read.load(Ordering::Relaxed) {
+        } else if !T::SCALABLE && (atomic || op == Op::Read) && !can_read.load(Ordering::Relaxed) {
             Violation::NoReadDepth
         } else {
             return Ok(());

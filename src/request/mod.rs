@@ -33,7 +33,9 @@ pub use destination::Destination;
 pub use pages::AttachedPages;
 pub use request::{PostError, Request};
 pub use segments::{Gather, Scatter};
-pub use transport::{Carries, Connected, Datagram, RawPacket, Reliable, Transport, Unreliable, XrcRecv, XrcSend};
+pub use transport::{
+    Carries, Connected, Datagram, RawPacket, Reliable, Scalable, Transport, Unreliable, XrcRecv, XrcSend,
+};
 
 pub(crate) use limits::{Limits, SgList, Violation, lone};
 pub(crate) use refusal::QueueInfo;

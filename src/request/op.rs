@@ -23,3 +23,7 @@ pub enum Atomic {}
 /// The operation `O`, on an extended reliable connection.
 #[derive(Debug)]
 pub struct ToSrq<O>(std::marker::PhantomData<O>);
+
+/// The WRITE or READ `O`, at a [`Destination`](crate::Destination).
+#[derive(Debug)]
+pub struct To<'a, O>(std::marker::PhantomData<&'a O>);

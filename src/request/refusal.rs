@@ -38,6 +38,11 @@ impl QueueInfo<'_> {
                 "cannot post a datagram of {len} bytes: the MTU on {device} is {} (split it, or use a connection)",
                 limits.max_len
             ),
+            Violation::Length(len) if op == Op::Send && limits.max_datagram < limits.max_len => error!(
+                MessageTooLarge,
+                "cannot post a SEND of {len} bytes: {device} takes at most {} in one (split it, or use a WRITE)",
+                limits.max_datagram
+            ),
             Violation::Length(len) => error!(
                 MessageTooLarge,
                 "cannot post {op} of {len} bytes: {device} takes at most {} in one request (split it into several)",
@@ -85,6 +90,21 @@ impl QueueInfo<'_> {
             }
             Violation::AtomicTarget(addr) => {
                 error!(InvalidInput, "cannot post {op}: the remote address {addr:#x} is not a multiple of 8")
+            }
+            Violation::Flags => error!(
+                Unsupported,
+                "cannot post {op} that is fenced or solicited: {device} has neither (in place of a fence, wait for the \
+                 earlier request's completion)"
+            ),
+            Violation::NotOneSegment => error!(
+                Unsupported,
+                "cannot post a WRITE that is inline or has several segments: on {device} it takes one Buf or one Span"
+            ),
+            Violation::Lacks(feature @ Features::SCALABLE_READ) => {
+                context.lacks(feature, "READ, which only some instance types have")
+            }
+            Violation::Lacks(feature @ Features::SCALABLE_WRITE) => {
+                context.lacks(feature, "WRITE, which needs rdma-core 46 or later and an instance type that has it")
             }
             Violation::Lacks(feature @ Features::ATOMICS) => context.lacks(feature, "atomics"),
             Violation::Lacks(feature @ Features::IMMEDIATES) => context.lacks(feature, "immediate values"),

@@ -90,6 +90,15 @@ impl<O, S> Request<O, S> {
         self
     }
 
+    /// For a WRITE or a READ on a [`Scalable`](crate::Scalable) queue pair: names the peer whose memory it reaches. Set
+    /// an immediate value first.
+    #[inline(always)]
+    #[doc(alias = "ibv_wr_set_ud_addr")]
+    pub fn to(mut self, peer: &Destination) -> Request<op::To<'_, O>, S> {
+        self.header.route = peer.route();
+        Request { header: self.header, data: self.data, op: PhantomData }
+    }
+
     /// For an [`XrcSend`](crate::XrcSend) queue pair: names the peer's shared receive queue by its
     /// [number](crate::Srq::xrc_number). A message goes to that queue, and a remote slice is looked up in that queue's
     /// domain. Set the other options first. Run on the mlx5 provider over a model, and not on a card.
@@ -193,7 +202,8 @@ macro_rules! outgoing_options {
             ///
             /// An unsignalled request costs less. Its buffers, and its failure if any, come with the completion of
             /// the next signalled request, so end each burst with one. The crate signals a request anyway once half
-            /// the queue's depth has gone unsignalled. On siw it signals every request of 4 KiB or more.
+            /// the queue's depth has gone unsignalled. On siw it signals every request of 4 KiB or more, and on
+            /// EFA every request.
             #[inline(always)]
             #[doc(alias("IBV_SEND_SIGNALED", "signaled"))]
             pub fn signalled(mut self, signalled: bool) -> Self {

@@ -1,5 +1,6 @@
 //! What every owner of a C object needs: a pointer that can cross threads, who destroys it, and error numbers.
 
+use std::ffi::{CStr, c_void};
 use std::fmt::Display;
 use std::ptr::NonNull;
 
@@ -93,5 +94,19 @@ pub(crate) fn check(code: i32) -> Result<(), i32> {
         0 => Ok(()),
         -1 => Err(errno()),
         _ => Err(code.saturating_abs()),
+    }
+}
+
+/// Looks `name` up in a library that is loaded already, and keeps that loaded.
+///
+/// # Safety
+/// `F` is the type of a pointer to that function.
+pub(crate) unsafe fn find_loaded<F>(library: &CStr, name: &CStr) -> Option<F> {
+    // SAFETY: the names are terminated, and the rest is the caller's promise.
+    unsafe {
+        // A null handle searches the whole program, where a library of another file name may be.
+        let library = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
+        let found = libc::dlsym(library, name.as_ptr());
+        (!found.is_null()).then(|| std::mem::transmute_copy::<*mut c_void, F>(&found))
     }
 }

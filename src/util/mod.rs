@@ -14,7 +14,7 @@ pub use handle::Ownership;
 pub(crate) use crate::sys::os::at_exit;
 pub(crate) use crate::sys::string;
 pub(crate) use fork::InChild;
-pub(crate) use handle::{Object, check, errno};
+pub(crate) use handle::{Object, check, errno, find_loaded};
 pub(crate) use macros::{c_enum, debug_as, rarely, trace};
 pub(crate) use range::within;
 pub(crate) use sync::{lock, tick};

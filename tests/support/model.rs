@@ -85,6 +85,19 @@ pub const ANYTHING: &[&str] = &["*"];
 
 /// As [`alone`], and `scripts/memcheck` accepts a leak of what was allocated in these libraries.
 pub fn alone_leaking(libraries: &[&str], work: impl FnOnce()) {
+    alone_with("mlx5", libraries, work);
+}
+
+/// As [`alone`], on a model whose devices are `efa_0` to `efa_3`.
+pub fn on_efa(work: impl FnOnce()) {
+    on_efa_leaking(&[], work);
+}
+
+pub fn on_efa_leaking(libraries: &[&str], work: impl FnOnce()) {
+    alone_with("efa", libraries, work);
+}
+
+fn alone_with(cards: &str, libraries: &[&str], work: impl FnOnce()) {
     if env::var_os(ALONE).is_some() {
         return work();
     }
@@ -93,6 +106,6 @@ pub fn alone_leaking(libraries: &[&str], work: impl FnOnce()) {
     let mut command = command(env::current_exe().unwrap());
     command.env("LSAN_OPTIONS", format!("suppressions={}", accepted.path().display()));
     command.args([std::thread::current().name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
-    let output = run(command.env(ALONE, "1"), 4 * PATIENCE).success().stdout;
+    let output = run(command.env(ALONE, "1").env("RDMA_VERBS_MODEL_CARDS", cards), 4 * PATIENCE).success().stdout;
     assert!(output.contains("1 passed"), "{output}");
 }

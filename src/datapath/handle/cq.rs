@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::domain::Doorbell;
 use super::mlx5dv::Mlx5dv;
@@ -77,6 +78,9 @@ pub(crate) struct CqHandle {
     wants_direct: bool,
     /// The reader of its ring, and the doorbell for those of its queue pairs that cannot have their own.
     pub(super) direct: Option<(DirectCq, Arc<Doorbell>)>,
+    /// It may hide entries of a queue pair that is gone, so no other may begin to report to it. This is set and acted
+    /// on under [`lock_numbers`](super::lock_numbers).
+    is_spent: AtomicBool,
     channel: Option<Arc<ChannelHandle>>,
     pub(crate) context: Context,
 }
@@ -109,7 +113,7 @@ impl CqHandle {
             // SAFETY: the queue is new.
             Some((unsafe { provider.take_over(raw.get()) }?, doorbell))
         });
-        Ok(Self { raw, extended, wants_direct, direct, channel, context: context.clone() })
+        Ok(Self { raw, extended, wants_direct, direct, is_spent: false.into(), channel, context: context.clone() })
     }
 
     /// The queue and its depth.
@@ -124,7 +128,10 @@ impl CqHandle {
         // SAFETY: the caller's promise.
         let depth = unsafe { (*raw.as_ptr()).cqe }.unsigned_abs();
         let (raw, context) = (Object::adopt(raw, ownership), context.clone());
-        (Self { raw, extended: None, wants_direct: false, direct: None, channel, context }, depth)
+        (
+            Self { raw, extended: None, wants_direct: false, direct: None, is_spent: false.into(), channel, context },
+            depth,
+        )
     }
 
     pub(crate) fn extended(&self) -> Option<u32> {
@@ -143,6 +150,15 @@ impl CqHandle {
     /// program which works on one works on all.
     pub(crate) fn refuse_direct(&self, what: impl Display) -> Result<()> {
         if self.wants_direct { Err(not_served(what)) } else { Ok(()) }
+    }
+
+    /// Notes that a queue pair was destroyed with requests that could still report here.
+    pub(crate) fn note_orphans(&self) {
+        self.is_spent.fetch_or(self.context.quirks().hides_stale_entries, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        self.is_spent.load(Ordering::Relaxed)
     }
 
     pub(crate) fn id(&self) -> CqId {

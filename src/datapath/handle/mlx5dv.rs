@@ -3,13 +3,14 @@
 //! libibverbs has loaded libmlx5 if there is such a device, so they are looked up at run time, and a program does not
 //! depend on that library.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
 use crate::datapath::direct::{CqLayout, DirectCq, HAS_BARRIERS, QpLayout};
 use crate::device::Context;
 use crate::sys;
+use crate::util::find_loaded;
 
 /// `struct mlx5dv_qp_init_attr`. The provider reads only the members that the mask names.
 #[repr(C)]
@@ -47,10 +48,10 @@ impl Mlx5dv {
         unsafe {
             let functions = *FUNCTIONS.get_or_init(|| {
                 Some(Self {
-                    is_supported: find(c"libmlx5.so.1", c"mlx5dv_is_supported")?,
-                    create_qp: find(c"libmlx5.so.1", c"mlx5dv_create_qp")?,
-                    init_obj: find(c"libmlx5.so.1", c"mlx5dv_init_obj")?,
-                    cmd_destroy_qp: find(c"libibverbs.so.1", c"ibv_cmd_destroy_qp"),
+                    is_supported: find_loaded(c"libmlx5.so.1", c"mlx5dv_is_supported")?,
+                    create_qp: find_loaded(c"libmlx5.so.1", c"mlx5dv_create_qp")?,
+                    init_obj: find_loaded(c"libmlx5.so.1", c"mlx5dv_init_obj")?,
+                    cmd_destroy_qp: find_loaded(c"libibverbs.so.1", c"ibv_cmd_destroy_qp"),
                 })
             });
             functions.filter(|functions| (functions.is_supported)((*context.as_raw()).device))
@@ -90,20 +91,6 @@ impl Mlx5dv {
 pub(super) fn allows_blue_flame() -> bool {
     let is_zero = |name| std::env::var_os(name).map(|value| value == "0");
     is_zero("MLX5_SHUT_UP_BF") != Some(false) && is_zero("MLX5_POST_SEND_PREFER_BF") != Some(true)
-}
-
-/// Looks `name` up in a library that is loaded already, and keeps that loaded.
-///
-/// # Safety
-/// `F` is the type of a pointer to that function.
-unsafe fn find<F>(library: &CStr, name: &CStr) -> Option<F> {
-    // SAFETY: the names are terminated, and the rest is the caller's promise.
-    unsafe {
-        // A null handle searches the whole program, where a library of another file name may be.
-        let library = libc::dlopen(library.as_ptr(), libc::RTLD_NOW | libc::RTLD_NOLOAD);
-        let found = libc::dlsym(library, name.as_ptr());
-        (!found.is_null()).then(|| std::mem::transmute_copy::<*mut c_void, F>(&found))
-    }
 }
 
 /// Whether the provider delivers short messages in the completion queue, and copies them to their receives as it polls.

@@ -3,6 +3,7 @@
 
 mod cq;
 mod domain;
+mod efadv;
 mod mlx5dv;
 mod qp;
 mod srq;

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use super::cq::CqHandle;
 use super::domain::{Doorbell, ThreadDomainHandle, XrcdHandle};
+use super::efadv;
 use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
 use crate::datapath::direct::{DirectRq, DirectSq, Ids, QpLayout};
 use crate::device::{Context, Features, Gid};
-use crate::memory::Pd;
+use crate::memory::{Pd, Shared};
 use crate::sys;
 use crate::util::{Object, Ownership, check, lock};
 
@@ -57,6 +58,8 @@ pub(crate) struct QpHandle {
     /// For each queue: the provider copies what arrives with the processor.
     pub(in crate::datapath) scatters: [bool; 2],
     rings: Option<Rings>,
+    /// On SRD, a request with no bytes needs a segment all the same, with a valid key. It names this region.
+    pub(crate) blank: Option<Shared>,
     parents: Parents,
 }
 
@@ -93,6 +96,7 @@ impl QpHandle {
             wr_api: false,
             scatters: [false; 2],
             rings: None,
+            blank: None,
             parents,
         }
     }
@@ -140,14 +144,20 @@ impl QpHandle {
         let unscattered = Mlx5dv::of(context).filter(|_| is_direct || is_unsafe);
         let attempt = |mut attr: sys::ibv_qp_init_attr_ex| {
             let _numbers = lock_numbers(context);
+            if parents.cqs.iter().any(|cq| cq.is_spent()) {
+                return Err(libc::ESTALE);
+            }
             // SAFETY: `parents` holds everything that `attr` points to. With only a domain in its mask,
             // `ibv_create_qp_ex` is `ibv_create_qp`.
             let mut handle = unsafe {
                 let raw = match unscattered {
-                    Some(provider) => (provider.create_qp)(context.as_raw(), &mut attr, &mut { NO_SCATTER_TO_CQE }),
-                    None => sys::ibv_create_qp_ex(context.as_raw(), &mut attr),
+                    Some(provider) => {
+                        Object::created((provider.create_qp)(context.as_raw(), &mut attr, &mut { NO_SCATTER_TO_CQE }))
+                    }
+                    None if kind == sys::IBV_QPT_DRIVER => efadv::create_qp(context, &mut attr),
+                    None => Object::created(sys::ibv_create_qp_ex(context.as_raw(), &mut attr)),
                 };
-                Self::new(Object::created(raw)?, parents)
+                Self::new(raw?, parents)
             };
             handle.wr_api = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
             handle.scatters[RECV] = scatters && unscattered.is_none();
@@ -213,6 +223,16 @@ impl QpHandle {
 
     pub(crate) fn pd(&self) -> &Pd {
         &self.parents.pd
+    }
+
+    pub(in crate::datapath) fn completes_in_any_order(&self) -> bool {
+        matches!(self.kind, sys::IBV_QPT_UD | sys::IBV_QPT_DRIVER) && !self.pd().context().quirks().ordered
+    }
+
+    /// The segment of a request with no bytes, on SRD.
+    pub(in crate::datapath) fn blank_segment(&self) -> sys::ibv_sge {
+        let region = self.blank.as_ref().map(Shared::registration);
+        region.map_or_else(Default::default, |region| sys::ibv_sge { addr: region.addr, length: 0, lkey: region.lkey })
     }
 
     /// The `wr_id`s of the queue on this `side`, if that is on the direct path.

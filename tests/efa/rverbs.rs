@@ -1,0 +1,85 @@
+//! `rverbs` on EFA.
+
+use std::process::Command;
+
+use serde_json::Value;
+
+use crate::support::model::on_efa;
+use crate::support::pair::PATIENCE;
+use crate::support::{Child, Finished, fresh_port, listens_on_tcp, run};
+use crate::{has_write, order, pair};
+
+fn command(words: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rverbs"));
+    command.args(words.split(' '));
+    command
+}
+
+fn rverbs(words: &str) -> Finished {
+    run(&mut command(words), PATIENCE)
+}
+
+/// A server, and its address.
+pub fn serve() -> (Child, String) {
+    let port = fresh_port();
+    let address = format!("127.0.3.1:{port}");
+    let mut server = Child::spawn(&mut command(&format!("serve {address}")));
+    server.wait_until("its listening socket", PATIENCE, |_| listens_on_tcp(port + 1));
+    (server, address)
+}
+
+#[test]
+fn info_names_the_protocol_and_its_limits() {
+    on_efa(|| {
+        let document: Value = serde_json::from_str(&rverbs("info --json").success().stdout).unwrap();
+        let device = &document["devices"][0];
+        assert_eq!([&device["protocol"], &device["ports"][0]["link_layer"]], ["efa", "efa"]);
+        assert_eq!(device["limits"]["max_one_sided"], 1 << 30);
+        assert!(device["features"].as_array().unwrap().contains(&"scalable".into()));
+    });
+}
+
+#[test]
+fn doctor_tries_what_the_device_has() {
+    on_efa(|| {
+        let operations = if has_write(&mut pair()[0]) { "by SEND, WRITE and READ," } else { "by SEND and READ," };
+        order("set efa_0 guid 0");
+        let report = rverbs("doctor -d efa_0").success().stdout;
+        assert!(report.contains(operations) && report.contains("neither RC nor rdma_cm"), "{report}");
+        order("set efa_1 timeouts 1");
+        let report = rverbs("doctor -d efa_1").stdout;
+        assert!(report.contains("FAULT") && report.contains("security group"), "{report}");
+    });
+}
+
+#[test]
+fn lat_and_bw_choose_srd_and_verify_their_bytes() {
+    on_efa(|| {
+        let ((_server, address), writes) = (serve(), has_write(&mut pair()[0]));
+        for (test, flags, transport) in [
+            ("lat", "-n 100", "srd"),
+            ("lat", "-n 100 --op read --sleep", "srd"),
+            ("lat", "-n 100 --op write --size 8,200k", "srd"),
+            ("lat", "-n 100 --transport ud", "ud"),
+            ("bw", "-n 2000 --op send --both --qps 2 --segments 2", "srd"),
+            ("bw", "-n 2000 --op read --size 1k --batch 8", "srd"),
+            ("bw", "-n 2000 --op write --size 1k --both --depth 16", "srd"),
+            ("bw", "-n 500 --transport ud --depth 8", "ud"),
+            ("bw", "-n 200", "srd"),
+        ] {
+            let end = rverbs(&format!("{test} {address} -d efa_1 --warmup 10ms --verify --json {flags}"));
+            if flags.contains("write") && !writes {
+                assert!(end.stderr.contains("has no WRITE") && end.stderr.contains("rdma-core 46"), "{end:?}");
+                continue;
+            }
+            let document: Value = serde_json::from_str(&end.success().stdout).unwrap();
+            assert_eq!(document["results"][0]["transport"], transport, "{document}");
+        }
+        for (flags, why) in
+            [("--transport rc", "--transport srd"), ("--op send --size 9k", "8928"), ("--signal 4", "--signal")]
+        {
+            let end = rverbs(&format!("bw {address} {flags}"));
+            assert!(end.stderr.contains(why), "{end:?}");
+        }
+    });
+}
