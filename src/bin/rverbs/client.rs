@@ -99,6 +99,10 @@ impl Client {
         }
     }
 
+    pub fn features(&self) -> Features {
+        self.local_port.context().capabilities().features
+    }
+
     /// As much of what was asked for at connecting as both devices send inline.
     pub fn max_inline(&self) -> u64 {
         self.offer.max_inline.into()
@@ -109,6 +113,21 @@ impl Client {
         let (name, can) = (self.local_port.context().name(), self.local_port.context().capabilities());
         let Spec { op, transport, size, segments, .. } = *spec;
         ensure!(op != Op::Atomic || can.has(Features::ATOMICS), "{name} has no atomics");
+        if can.has(Features::SCALABLE) {
+            ensure!(
+                matches!(transport, Transport::Srd | Transport::Ud),
+                "{name} is an EFA, which has no {transport}: use --transport srd"
+            );
+            ensure!(op != Op::Read || can.has(Features::SCALABLE_READ), "{name} has no READ on this instance type");
+            ensure!(
+                op != Op::Write || can.has(Features::SCALABLE_WRITE),
+                "{name} has no WRITE, which needs rdma-core 46 or later and an instance type that has it"
+            );
+            let most = if op == Op::Send { can.max_message } else { can.max_one_sided };
+            ensure!(size <= most.into(), "--size {size} is more than the {most} bytes that {name} takes in a {op}");
+        } else {
+            ensure!(transport != Transport::Srd, "{name} has no SRD, which only AWS's EFA has");
+        }
         ensure!(transport == Transport::Rc || can.has(Features::UNRELIABLE), "{name} has no {transport}, only RC");
         ensure!(
             transport != Transport::Ud || size <= self.mtu.into(),
@@ -194,6 +213,7 @@ fn dial(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
     };
     let Some(cause) = error.downcast_ref::<rdma_verbs::Error>() else { return Err(error) };
     match cause.kind() {
+        ErrorKind::NoDevice if local_port::is_efa(link.device.as_deref()) => dial_tcp(server, link),
         // The next request has the MTU that the server named.
         _ if cause.errno() == Some(Errno::MSGSIZE.raw_os_error()) => dial_rdma_cm(server, link),
         ErrorKind::Rejected | ErrorKind::ConnectionRefused if server.is_ipv6() => {
@@ -216,6 +236,7 @@ fn dial_tcp(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
 fn dial_rdma_cm(server: SocketAddr, link: &ConnectionArgs) -> Result<Dialled> {
     let source = link.device.as_deref().map(|name| local_port::source_address(name, server)).transpose()?.flatten();
     let id = resolve(source, server, link.timeout).map_err(|error| match error.kind() {
+        ErrorKind::NoDevice if local_port::is_efa(link.device.as_deref()) => error.into(),
         ErrorKind::NoDevice => anyhow!("{error}. Try `rverbs doctor`, or --tcp if the RDMA port has no IP address"),
         _ => error.into(),
     })?;

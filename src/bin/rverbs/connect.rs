@@ -61,6 +61,11 @@ pub fn by_hand(local_port: &LocalPort, resources: &mut TestResources, control: &
                 let to = qp.destination(&local_port.pd.create_ah(&qp.path_to(&peer)?)?, peer.qp_num, qp.qkey())?;
                 AnyQp::Ud(qp, to)
             }
+            spec::Transport::Srd => {
+                let qp = build(&builder.scalable(), &resources.events)?;
+                let to = qp.destination_of(&swap(&qp, resources.plan.role, control)?)?;
+                AnyQp::Srd(qp, to)
+            }
         };
         resources.add(pair)?;
     }

@@ -96,6 +96,7 @@ fn device(device: &Device) -> Result<DeviceInfo> {
         features: can.features.iter_names().map(|(name, _)| name.to_lowercase()).collect(),
         limits: vec![
             ("max_message", can.max_message.into()),
+            ("max_one_sided", can.max_one_sided.into()),
             ("max_sge", can.max_sge.into()),
             ("max_sge_rd", can.max_sge_rd.into()),
             ("max_read_depth", can.max_read_depth.into()),

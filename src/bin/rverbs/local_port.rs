@@ -67,10 +67,10 @@ impl LocalPort {
             let [near, far] =
                 [choice.near, choice.far].map(|ip| addresses.iter().any(|address| address.ip() == ip.to_canonical()));
             let unlike = choice.like.is_some_and(|(_, kind)| {
-                (kind == GidType::INFINIBAND.as_raw()) != (port.link_layer == LinkLayer::INFINIBAND)
+                (kind == GidType::INFINIBAND.as_raw()) != (port.link_layer != LinkLayer::ETHERNET)
             });
             let elsewhere = port.link_layer == LinkLayer::ETHERNET && addresses.is_empty();
-            let by_hand = context.capabilities().has(Features::CONNECT_BY_HAND);
+            let by_hand = works_by_hand(&context);
             ports.push(((unlike, !near, !far, !is_active(&port), !by_hand, elsewhere), context, port));
         }
         let (_, context, port) = ports.into_iter().min_by_key(|port| port.0).context("no RDMA device has a port")?;
@@ -118,13 +118,24 @@ impl LocalPort {
     }
 
     pub fn require_by_hand(&self, flag: &str) -> Result<()> {
-        let (name, able) = (self.context().name(), self.context().capabilities().has(Features::CONNECT_BY_HAND));
+        let (name, able) = (self.context().name(), works_by_hand(self.context()));
         ensure!(
             able,
             "{name} connects queue pairs only through rdma_cm, which picks the GID and the MTU: leave out {flag}"
         );
         Ok(())
     }
+}
+
+/// Whether the device's queue pairs can find each other without rdma_cm.
+pub fn works_by_hand(context: &Context) -> bool {
+    context.capabilities().features.intersects(Features::CONNECT_BY_HAND | Features::SCALABLE)
+}
+
+/// Whether the device named is an EFA, or else all of this machine's are.
+pub fn is_efa(device: Option<&str>) -> bool {
+    let ports = device.map_or_else(all_ports, named_ports);
+    ports.is_ok_and(|ports| ports.iter().all(|(_, port)| port.link_layer == LinkLayer::EFA))
 }
 
 pub fn is_active(port: &Port) -> bool {

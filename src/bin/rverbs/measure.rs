@@ -13,7 +13,7 @@ use crate::client::{Client, Test};
 use crate::cpu::Pinned;
 use crate::engine::Observer;
 use crate::report::{Report, Row};
-use crate::spec::{Length, Spec};
+use crate::spec::{Length, Op, Spec, Transport};
 use crate::tally::Tally;
 use crate::{output, units};
 
@@ -27,13 +27,19 @@ const STEPS: u64 = 10_000;
 const INTERRUPTED: u8 = 130;
 
 pub fn run(args: &MeasureArgs, flow: Option<FlowArgs>) -> Result<ExitCode> {
-    let mut specs = args.message.specs(flow)?;
+    // Mistakes are refused before anything connects.
+    let specs = args.message.specs(flow)?;
     let _pinned = args.link.cpu.map(Pinned::to).transpose()?;
     let suits_inline = |spec: &Spec| {
-        args.message.inline == Inline::Auto && spec.is_ping_pong() && spec.segments == 1 && spec.size <= WORTH_INLINING
+        let can = spec.transport != Transport::Srd || spec.op == Op::Send;
+        can && args.message.inline == Inline::Auto
+            && spec.is_ping_pong()
+            && spec.segments == 1
+            && spec.size <= WORTH_INLINING
     };
     let inline = specs.iter().filter(|spec| spec.inline || suits_inline(spec)).map(|spec| spec.size as u32).max();
     let mut client = Client::connect(&args.address.resolve()?, &args.link, inline.unwrap_or(0))?;
+    let mut specs = args.message.specs_on(client.features(), flow)?;
     for spec in &mut specs {
         spec.inline |= suits_inline(spec) && spec.size <= client.max_inline();
         client.check(spec)?;

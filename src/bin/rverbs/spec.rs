@@ -50,6 +50,14 @@ pub enum Transport {
     Uc,
     /// Unreliable datagram: SEND, up to the MTU
     Ud,
+    /// EFA's scalable reliable datagram: SEND, WRITE and READ
+    Srd,
+}
+
+impl Transport {
+    pub fn is_reliable(self) -> bool {
+        matches!(self, Self::Rc | Self::Srd)
+    }
 }
 
 /// One measurement at one size.
@@ -103,7 +111,15 @@ impl Spec {
             "--qps {} times --depth {depth} is past the limit of {MAX_IN_FLIGHT} messages in flight",
             self.qps
         );
-        ensure!(transport == Transport::Rc || !op.fetches(), "{transport} has no {op}: use --transport rc");
+        if transport == Transport::Srd {
+            ensure!(op != Op::Atomic, "SRD has no atomics");
+            ensure!(self.signal == 1, "on SRD every message is signalled: leave out --signal");
+            ensure!(
+                op == Op::Send || (segments, self.inline) == (1, false),
+                "on SRD a {op} is one segment that is not inline: leave out --segments and --inline always"
+            );
+        }
+        ensure!(transport.is_reliable() || !op.fetches(), "{transport} has no {op}: use --transport rc");
         ensure!(transport != Transport::Ud || op == Op::Send, "UD has no {op}: use --op send, or --transport uc");
         ensure!(
             op != Op::Atomic || (size, segments) == (8, 1),

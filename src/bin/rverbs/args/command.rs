@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, Parser, ValueEnum, ValueHint};
+use rdma_verbs::device::Features;
 
 use super::address::Address;
 use super::quantity::{self, Sizes};
@@ -121,12 +122,12 @@ pub struct MessageArgs {
     #[arg(short, long, ignore_case = true)]
     op: Option<Op>,
     /// One size, a list, or a range that doubles: 64, 4k,1M or 2..64k [default: 64 for lat, 64k for bw, 1k
-    /// for bw on UD]
+    /// for bw on UD, 8k for bw of SENDs on SRD]
     #[arg(short, long, value_name = "SIZES", value_parser = quantity::sizes)]
     size: Option<Sizes>,
-    /// The kind of queue pair
-    #[arg(short, long, default_value = "rc", ignore_case = true)]
-    transport: Transport,
+    /// The kind of queue pair [default: rc, and srd on EFA]
+    #[arg(short, long, ignore_case = true)]
+    transport: Option<Transport>,
     /// Gather each message from this many pieces
     #[arg(long, value_name = "N", default_value_t = 1)]
     segments: u32,
@@ -251,20 +252,29 @@ impl RepeatArgs {
 impl MessageArgs {
     /// The tests asked for, one a size: of bandwidth when there is a `flow`. Each has passed [`Spec::check`].
     pub fn specs(&self, flow: Option<FlowArgs>) -> anyhow::Result<Vec<Spec>> {
-        let test = if flow.is_some() { Kind::Bandwidth } else { Kind::Latency };
-        let writes = test == Kind::Bandwidth && self.transport != Transport::Ud;
+        self.specs_on(Features::RELIABLE, flow)
+    }
+
+    /// The same, with the defaults that suit a device with these `features`.
+    pub fn specs_on(&self, features: Features, flow: Option<FlowArgs>) -> anyhow::Result<Vec<Spec>> {
+        let (test, is_efa) = (flow.map_or(Kind::Latency, |_| Kind::Bandwidth), features.contains(Features::SCALABLE));
+        let transport = self.transport.unwrap_or(if is_efa { Transport::Srd } else { Transport::Rc });
+        let has_write = transport != Transport::Ud && (!is_efa || features.contains(Features::SCALABLE_WRITE));
+        let writes = test == Kind::Bandwidth && has_write;
         let op = self.op.unwrap_or(if writes { Op::Write } else { Op::Send });
         // A ping-pong has one message on the wire, but its unsignalled sends keep their places in the queue.
         let depth = if op.fetches() { 1 } else { self.signal.unwrap_or(16).clamp(1, 2048) * 2 };
         let FlowArgs { depth, batch, both } = flow.unwrap_or(FlowArgs { depth, batch: 1, both: false });
-        let usual_size = match (op, test, self.transport) {
+        let usual_size = match (op, test, transport) {
             (Op::Atomic, ..) => 8,
             (_, Kind::Latency, _) => 64,
             (.., Transport::Ud) => 1 << 10,
+            (Op::Send, _, Transport::Srd) => 8 << 10,
             _ => 64 << 10,
         };
-        let Self { transport, segments, qps, sleep, verify, remote_spin, .. } = *self;
-        let signal = self.signal.unwrap_or(if op.fetches() { 1 } else { (depth / 2).clamp(1, 16) });
+        let Self { segments, qps, sleep, verify, remote_spin, .. } = *self;
+        let signals_all = op.fetches() || is_efa || transport == Transport::Srd;
+        let signal = self.signal.unwrap_or(if signals_all { 1 } else { (depth / 2).clamp(1, 16) });
         let inline = self.inline == Inline::Always;
         let spec = |size| Spec {
             test,

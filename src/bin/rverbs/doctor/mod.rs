@@ -10,6 +10,7 @@ use anyhow::{Result, bail, ensure};
 use rdma_verbs::device::{Check, Context, diagnose};
 
 use self::finding::Finding;
+use crate::local_port::is_efa;
 
 /// Prints findings as they are made.
 #[derive(Default)]
@@ -29,7 +30,10 @@ impl Printer {
 }
 
 pub fn run(only: Option<&str>) -> Result<()> {
-    let (mut printer, findings) = (Printer::default(), diagnose());
+    let (mut printer, mut findings) = (Printer::default(), diagnose());
+    // EFA has no use for rdma_cm, and only that needs the GUID.
+    let concerns_rdma_cm = |check| matches!(check, Check::RdmaCm | Check::Guid);
+    findings.retain(|found| !(found.is_fault && concerns_rdma_cm(found.check) && is_efa(found.device.as_deref())));
     let passed = |check| findings.iter().any(|found| found.check == check && !found.is_fault);
     for found in findings.iter().filter(|found| found.device.is_none()) {
         printer.note(found.into())?;

@@ -63,6 +63,9 @@ pub fn address(context: &Context, port: &Port) -> Finding {
     let name = name(context, port);
     match routable_address(context, port) {
         Some(address) => Finding::good(format!("{name} is at {}", address.ip())),
+        None if port.link_layer == LinkLayer::EFA => Finding::good(format!(
+            "{name} is an EFA, which has neither RC nor rdma_cm, so tests use SRD and meet over TCP"
+        )),
         None if port.link_layer == LinkLayer::INFINIBAND => {
             Finding::good(format!("{name} has LID {} and no IP address, so measure it with --tcp", port.lid))
         }
@@ -77,19 +80,28 @@ pub fn address(context: &Context, port: &Port) -> Finding {
 pub fn loopback(context: &Context, port: &Port, has_rdma_cm: bool) -> Finding {
     let name = name(context, port);
     let address = routable_address(context, port).filter(|_| has_rdma_cm);
-    if address.is_none() && !context.capabilities().has(Features::CONNECT_BY_HAND) {
+    if address.is_none() && !local_port::works_by_hand(context) {
         return Finding::fault(format!("no transfer through {name} is possible without rdma_cm"));
     }
-    match transfer(format!("{}:{}", context.name(), port.number), address) {
+    let can = context.capabilities();
+    let is_efa = can.has(Features::SCALABLE);
+    // The oldest EFA devices have no completion events.
+    let small = if is_efa { Spec { transport: Transport::Srd, sleep: false, ..SMALL } } else { SMALL };
+    let needs =
+        [(Op::Send, Features::SCALABLE), (Op::Write, Features::SCALABLE_WRITE), (Op::Read, Features::SCALABLE_READ)];
+    let ops: Vec<_> = needs.into_iter().filter(|&(_, needed)| !is_efa || can.has(needed)).map(|(op, _)| op).collect();
+    match transfer(format!("{}:{}", context.name(), port.number), address, small, &ops) {
         Ok(bytes) => {
-            Finding::good(format!("{name} carried {bytes} bytes to itself by SEND, WRITE and READ, all verified"))
+            let names = ops.iter().map(Op::to_string).collect::<Vec<_>>().join(", ");
+            let names = names.rsplit_once(", ").map_or(names.clone(), |(most, last)| format!("{most} and {last}"));
+            Finding::good(format!("{name} carried {bytes} bytes to itself by {names}, all verified"))
         }
         Err(error) => Finding::fault(format!("a transfer through {name} failed: {error:#}")),
     }
 }
 
 /// Runs a real server and client in this process: through rdma_cm at `address`, or else with `--tcp` on localhost.
-fn transfer(device: String, address: Option<SocketAddr>) -> Result<u64> {
+fn transfer(device: String, address: Option<SocketAddr>, small: Spec, ops: &[Op]) -> Result<u64> {
     let limits = ServerSettings { max_memory: 1 << 20, max_clients: 1, timeout: TIMEOUT, quiet: true };
     let server = Server::bind(address.unwrap_or((Ipv4Addr::LOCALHOST, 0).into()), limits)?;
     let tcp = address.is_none();
@@ -104,8 +116,8 @@ fn transfer(device: String, address: Option<SocketAddr>) -> Result<u64> {
     server.serve_during(|| {
         let mut client = Client::connect(&[address], &link, 0)?;
         let mut bytes = 0;
-        for op in [Op::Send, Op::Write, Op::Read] {
-            let spec = Spec { op, ..SMALL };
+        for &op in ops {
+            let spec = Spec { op, ..small };
             let mut tally = Tally::new(spec);
             client
                 .test(spec, |test| test.run(Length::Count(MESSAGES), &Observer::default(), &mut tally))

@@ -11,6 +11,7 @@ use super::active::ActiveTest;
 use super::events::{EventKind, Purpose};
 use super::monitor::RunMonitor;
 use super::plan::CREDITS;
+use super::reorder::Reorder;
 use crate::spec::{Op, Spec, Transport};
 use crate::tally::Times;
 
@@ -28,7 +29,8 @@ struct LaneState {
     window: u32,
     /// The one message whose latency is being measured.
     probe: Option<(u64, Instant)>,
-    receives_done: u64,
+    /// On SRD, which of the peer's numbered messages have come.
+    arrivals: Reorder,
     /// The serial number that the peer's next message should have.
     expected: u64,
     /// Messages handled and not yet credited.
@@ -47,7 +49,12 @@ pub struct BandwidthTest<'a> {
 impl<'a> BandwidthTest<'a> {
     pub fn new(test: ActiveTest<'a>) -> Self {
         let window = if test.plan.is_credited() { test.plan.window() } else { u32::MAX };
-        Self { states: vec![LaneState { window, ..LaneState::default() }; test.lanes.len()], test, received: 0 }
+        let arrivals = Reorder::new(test.plan.window());
+        Self {
+            states: vec![LaneState { window, arrivals, ..LaneState::default() }; test.lanes.len()],
+            test,
+            received: 0,
+        }
     }
 
     /// The messages that came in the last run, if this end sees them.
@@ -131,7 +138,7 @@ impl<'a> BandwidthTest<'a> {
 
     fn means_loss(&self, silence: Duration) -> bool {
         let Spec { transport, verify, .. } = self.test.plan.spec;
-        transport != Transport::Rc && silence > if verify { SURELY_LOST } else { PRESUMED_LOST }
+        !transport.is_reliable() && silence > if verify { SURELY_LOST } else { PRESUMED_LOST }
     }
 
     /// Posts every batch that there is room for, and returns the number of messages.
@@ -169,11 +176,12 @@ impl<'a> BandwidthTest<'a> {
     #[inline]
     fn poll(&mut self, times: &mut Times) -> Result<bool> {
         let ActiveTest { plan, lanes, memory, events, flushing } = &mut self.test;
-        let Spec { op, size, sleep, verify, .. } = plan.spec;
+        let Spec { op, transport, size, sleep, verify, .. } = plan.spec;
         events.poll(sleep, |event| {
             let (lane, state) = (&mut lanes[event.lane], &mut self.states[event.lane]);
             match event.kind {
                 EventKind::Completed { purpose, messages } => {
+                    let messages = lane.count_after(purpose, messages);
                     if let Some((_, posted)) = state.probe.take_if(|probe| probe.0 < messages) {
                         times.saturating_record(posted.elapsed().as_nanos() as u64);
                     }
@@ -187,7 +195,7 @@ impl<'a> BandwidthTest<'a> {
                         Purpose::Flush => *flushing -= 1,
                     }
                 }
-                EventKind::Received { len, immediate } => {
+                EventKind::Received { slot, len, immediate } => {
                     if len == 0 {
                         state.window = (state.window + plan.credit()).min(plan.window());
                     } else {
@@ -196,19 +204,20 @@ impl<'a> BandwidthTest<'a> {
                         let skipped = immediate.map_or(0, |number| number.wrapping_sub(state.expected as u32) as i32);
                         let serial = state.expected.wrapping_add_signed(skipped.into());
                         if verify {
-                            memory.check(
-                                event.lane,
-                                if op == Op::Send { state.receives_done } else { serial },
-                                serial,
-                            )?;
+                            memory.check(event.lane, if op == Op::Send { slot } else { serial }, serial)?;
                         }
-                        // Lost messages have left the window too.
-                        state.owed = (state.owed + 1).saturating_add_signed(skipped).min(plan.window());
-                        state.expected = serial.wrapping_add(1);
+                        if transport == Transport::Srd {
+                            // A message that has been overtaken still needs its slot.
+                            let whole = state.arrivals.finish(serial);
+                            state.owed += (whole - std::mem::replace(&mut state.expected, whole)) as u32;
+                        } else {
+                            // Lost messages have left the window too.
+                            state.owed = (state.owed + 1).saturating_add_signed(skipped).min(plan.window());
+                            state.expected = serial.wrapping_add(1);
+                        }
                         self.received += 1;
                     }
-                    state.receives_done += 1;
-                    lane.receive(memory.in_slots)?;
+                    lane.receive(slot as usize)?;
                 }
             }
             while state.owed >= plan.credit() && state.credits_in_flight < CREDITS {

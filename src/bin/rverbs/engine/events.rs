@@ -42,15 +42,10 @@ impl Purpose {
 
 #[derive(Clone, Copy, Debug)]
 pub enum EventKind {
-    /// With it the lane's first `messages` have completed.
-    Completed {
-        purpose: Purpose,
-        messages: u64,
-    },
-    Received {
-        len: usize,
-        immediate: Option<u32>,
-    },
+    /// With it the lane's first `messages` have completed, or on EFA only the last of them.
+    Completed { purpose: Purpose, messages: u64 },
+    /// `slot` is the inbox's slot that the receive was posted for.
+    Received { slot: u64, len: usize, immediate: Option<u32> },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -99,9 +94,11 @@ fn poll<F: Fields>(
     for done in if sleep { cq.wait(NAP)? } else { cq.poll()? } {
         done.status()?;
         let kind = match done.op() {
-            Op::Recv => {
-                EventKind::Received { len: done.written().unwrap_or(done.received()), immediate: done.immediate() }
-            }
+            Op::Recv => EventKind::Received {
+                slot: done.token() >> COUNT_SHIFT,
+                len: done.written().unwrap_or(done.received()),
+                immediate: done.immediate(),
+            },
             _ => EventKind::Completed {
                 purpose: [Purpose::Data, Purpose::Credit, Purpose::Notice, Purpose::Flush][done.token() as usize & 3],
                 messages: done.token() >> COUNT_SHIFT,

@@ -8,12 +8,13 @@ use rdma_verbs::memory::{RemoteSlice, Shared};
 use rdma_verbs::qp::{Batch, Qp};
 use rdma_verbs::request::Destination;
 use rdma_verbs::request::{
-    Attached, Carries, Datagram, Gather, PostError, Reliable, Request, Span, Transport, Unreliable, op,
+    Attached, Carries, Datagram, Gather, PostError, Reliable, Request, Scalable, Span, Transport, Unreliable, op,
 };
 
 use super::events::Purpose;
 use super::memory::TestMemory;
 use super::plan::{Plan, Slots};
+use super::reorder::Reorder;
 use crate::spec::{Op, Spec};
 
 /// A queue pair whose transport is chosen at run time.
@@ -21,6 +22,7 @@ pub enum AnyQp {
     Rc(Qp<Reliable>),
     Uc(Qp<Unreliable>),
     Ud(Qp<Datagram>, Destination),
+    Srd(Qp<Scalable>, Destination),
 }
 
 /// Evaluates an expression that is the same for every transport.
@@ -30,6 +32,7 @@ macro_rules! on_any {
             AnyQp::Rc($qp) => $body,
             AnyQp::Uc($qp) => $body,
             AnyQp::Ud($qp, _) => $body,
+            AnyQp::Srd($qp, _) => $body,
         }
     };
 }
@@ -95,7 +98,8 @@ pub struct Lane<'a> {
     pub completed: u64,
     /// Messages since the last signalled one.
     pub unsignalled: u32,
-    receives_posted: u64,
+    /// Present if every message has a completion of its own, and those come in any order.
+    reorder: Option<Reorder>,
 }
 
 impl<'a> Lane<'a> {
@@ -127,9 +131,21 @@ impl<'a> Lane<'a> {
             spare: inbox.span(inbox.len() - 8..)?,
             remote,
         };
-        let mut lane = Self { pair, template, posted: 0, completed: 0, unsignalled: 0, receives_posted: 0 };
-        (0..plan.receives()).try_for_each(|_| lane.receive(plan.inbox()))?;
+        let reorder =
+            inbox.pd().context().capabilities().has(Features::SCALABLE).then(|| Reorder::new(plan.spec.depth));
+        let mut lane = Self { pair, template, posted: 0, completed: 0, unsignalled: 0, reorder };
+        (0..plan.receives()).try_for_each(|number| lane.receive(plan.inbox().index(number.into())))?;
         Ok(lane)
+    }
+
+    /// How many of the lane's messages have completed without a gap, after the completion of a request with this token.
+    #[inline]
+    pub fn count_after(&mut self, purpose: Purpose, messages: u64) -> u64 {
+        match &mut self.reorder {
+            None => messages,
+            Some(reorder) if purpose == Purpose::Data => reorder.finish(messages - 1),
+            Some(_) => self.completed,
+        }
     }
 
     #[inline]
@@ -143,17 +159,16 @@ impl<'a> Lane<'a> {
         self.in_flight() > self.unsignalled
     }
 
-    /// Posts one more receive. They go round the inbox's slots in order.
+    /// Posts a receive for this slot of the inbox.
     #[inline]
-    pub fn receive(&mut self, slots: Slots) -> Result<()> {
+    pub fn receive(&mut self, slot: usize) -> Result<()> {
         let template = &self.template;
         let into = if template.spec.op == Op::Send && !template.into.is_empty() {
-            template.segments(&template.into, slots.index(self.receives_posted))
+            template.segments(&template.into, slot)
         } else {
             std::slice::from_ref(&template.spare)
         };
-        self.receives_posted += 1;
-        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(template.index, 0)))?)
+        Ok(on_any!(self.pair, qp => qp.recv(into, Purpose::Data.token(template.index, slot as u64)))?)
     }
 
     /// Makes a message of one segment ready for RC, and posts it if `cue` then gives something. Without verifying there
@@ -194,14 +209,9 @@ impl<'a> Lane<'a> {
             AnyQp::Rc(qp) if op.fetches() => qp.batch(|batch| template.fetch(batch, messages, memory)),
             AnyQp::Rc(qp) => qp.batch(|batch| template.deliver(batch, messages, memory)),
             AnyQp::Uc(qp) => qp.batch(|batch| template.deliver(batch, messages, memory)),
-            AnyQp::Ud(qp, to) => qp.batch(|batch| {
-                for message in messages {
-                    with_data!(template, memory, message.serial, data => {
-                        batch.push(with_options!(Request::send_to(data, to), template, message))?;
-                    });
-                }
-                Ok(())
-            }),
+            AnyQp::Ud(qp, to) => qp.batch(|batch| template.send_to(batch, to, messages, memory)),
+            AnyQp::Srd(qp, to) if op == Op::Send => qp.batch(|batch| template.send_to(batch, to, messages, memory)),
+            AnyQp::Srd(qp, to) => qp.batch(|batch| template.reach(batch, to, messages, memory)),
         }?;
         Ok(())
     }
@@ -221,6 +231,7 @@ impl<'a> Lane<'a> {
             AnyQp::Rc(qp) => qp.send((), token),
             AnyQp::Uc(qp) => qp.send((), token),
             AnyQp::Ud(qp, to) => qp.send_to((), to, token),
+            AnyQp::Srd(qp, to) => qp.send_to((), to, token),
         }?;
         Ok(())
     }
@@ -311,6 +322,47 @@ impl<'a> RequestTemplate<'a> {
         }
         let to = self.remote.slice(memory.in_slots.offset(self.index, message.serial)..)?;
         batch.push(with_options!(Request::write(data, to), self, message))
+    }
+
+    #[inline]
+    fn send_to<'d, T: Carries<op::SendTo<'d>>>(
+        &'d self,
+        batch: &mut Batch<'_, 'd, T>,
+        to: &'d Destination,
+        messages: impl Iterator<Item = Outgoing>,
+        memory: &'d TestMemory,
+    ) -> Result<(), PostError> {
+        for message in messages {
+            with_data!(self, memory, message.serial, data => {
+                batch.push(with_options!(Request::send_to(data, to), self, message))?;
+            });
+        }
+        Ok(())
+    }
+
+    /// READs or WRITEs on SRD.
+    #[inline]
+    fn reach<'d>(
+        &'d self,
+        batch: &mut Batch<'_, 'd, Scalable>,
+        peer: &'d Destination,
+        messages: impl Iterator<Item = Outgoing>,
+        memory: &TestMemory,
+    ) -> Result<(), PostError> {
+        let (sources, sinks) = (memory.out_slots, memory.in_slots);
+        for message @ Outgoing { serial, count, .. } in messages {
+            if self.spec.op == Op::Read {
+                let from = self.remote.slice(sources.offset(self.index, serial)..)?;
+                let read = Request::read(self.into[sinks.index(serial)], from);
+                batch.push(read.token(Purpose::Data.token(self.index, count)).to(peer))?;
+            } else {
+                let to = self.remote.slice(sinks.offset(self.index, serial)..)?;
+                batch.push(
+                    with_options!(Request::write(self.from[sources.index(serial)], to), self, message).to(peer),
+                )?;
+            }
+        }
+        Ok(())
     }
 
     #[inline]

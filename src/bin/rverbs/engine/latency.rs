@@ -209,7 +209,7 @@ impl<'a> LatencyTest<'a> {
                 self.reap()?;
             }
             ensure!(
-                transport == Transport::Rc || self.test.plan.role == Role::Server || silence < monitor.timeout(),
+                transport.is_reliable() || self.test.plan.role == Role::Server || silence < monitor.timeout(),
                 "no answer came in {:?}: a packet was lost, and {transport} does not send it again",
                 monitor.timeout()
             );
@@ -228,7 +228,10 @@ impl<'a> LatencyTest<'a> {
         let Spec { op, size, sleep, .. } = K::spec(self.test.plan.spec);
         self.test.events.poll(sleep, |event| {
             match event.kind {
-                EventKind::Completed { messages, .. } => self.test.lanes[event.lane].completed = messages,
+                EventKind::Completed { purpose, messages } => {
+                    let lane = &mut self.test.lanes[event.lane];
+                    lane.completed = if K::PLAIN.is_some() { messages } else { lane.count_after(purpose, messages) };
+                }
                 EventKind::Received { len, .. } => {
                     ensure!(len as u64 == size, "a message of {len} bytes came in a test of {size}")
                 }
@@ -261,7 +264,7 @@ impl<'a> LatencyTest<'a> {
     #[inline(always)]
     fn next_round(&mut self) -> Result<()> {
         if self.test.plan.spec.op == Op::Send {
-            self.test.lanes[self.turn].receive(self.test.memory.in_slots)?;
+            self.test.lanes[self.turn].receive(0)?;
         }
         self.round += 1;
         self.turn = if self.turn + 1 == self.test.lanes.len() { 0 } else { self.turn + 1 };

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Result, ensure};
+use rdma_verbs::device::Features;
 use rdma_verbs::memory::{Access, Pd, RemoteSlice, Shared};
 
 use super::plan::{Plan, Slots};
@@ -26,10 +27,16 @@ impl TestMemory {
     pub fn new(pd: &Pd, plan: Plan) -> Result<Self> {
         let ([out_bytes, in_bytes], spec) = (plan.bytes(), plan.spec);
         let atomic = if spec.op == Op::Atomic { Access::REMOTE_ATOMIC } else { Access::empty() };
+        // Some EFA devices refuse the rights for operations that they lack.
+        let can = pd.context().capabilities();
+        let right =
+            |access, needed| if can.has(Features::SCALABLE) && !can.has(needed) { Access::empty() } else { access };
+        let read = right(Access::REMOTE_READ, Features::SCALABLE_READ);
+        let write = right(Access::REMOTE_WRITE, Features::SCALABLE_WRITE);
         let covered = spec.size as usize - usize::from(spec.is_ping_pong() && spec.op == Op::Write);
         let mut memory = Self {
-            outbox: pd.alloc_shared(out_bytes, Access::REMOTE_READ | atomic)?,
-            inbox: pd.alloc_shared(in_bytes, Access::REMOTE_READ | Access::REMOTE_WRITE)?,
+            outbox: pd.alloc_shared(out_bytes, read | atomic)?,
+            inbox: pd.alloc_shared(in_bytes, read | write)?,
             inline: vec![0; if spec.inline { out_bytes } else { 0 }],
             out_slots: plan.outbox(),
             in_slots: plan.inbox(),

@@ -8,6 +8,7 @@ mod latency;
 mod memory;
 mod monitor;
 mod plan;
+mod reorder;
 mod stopwatch;
 
 use anyhow::{Result, ensure};

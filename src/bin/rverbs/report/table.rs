@@ -2,7 +2,7 @@
 
 use super::layout::{Column, line, names, wrap};
 use super::row::{Clock, Figures, Path, Row};
-use crate::spec::{Kind, Spec, Transport};
+use crate::spec::{Kind, Spec};
 use crate::units;
 
 /// Wide enough to give every size exactly.
@@ -24,7 +24,7 @@ fn speed(Row { spec, figures: f }: &Row) -> Vec<Column> {
         }
         Kind::Bandwidth => {
             all.extend([throughput, Column::new("", "in bits", 9, units::bit_rate(f.bytes_per_second)), margin, rate]);
-            if spec.transport != Transport::Rc {
+            if !spec.transport.is_reliable() {
                 all.push(Column::new("", "lost", 12, f.lost.map_or("unknown".into(), |lost| lost.to_string())));
             }
             all.extend([time("latency", "median", f.median_ns), time("latency", "p99", f.p99_ns)]);
@@ -103,6 +103,7 @@ mod tests {
     use super::*;
     use crate::report::layout::WIDTH;
     use crate::report::row::tests::uniform;
+    use crate::spec::Transport;
     use crate::spec::tests::PLAIN;
 
     const SHAPES: [Spec; 3] =

@@ -21,7 +21,7 @@ use self::session::Incoming;
 use self::state::ServerState;
 use crate::args::{Address, ServerSettings, tcp_side};
 use crate::control::{self, Control, Message, TcpWire};
-use crate::output;
+use crate::{local_port, output};
 
 /// After a failure to accept, such as for want of descriptors, which would otherwise repeat at full speed.
 const PAUSE: Duration = Duration::from_millis(100);
@@ -37,6 +37,9 @@ pub fn run(address: &Address, settings: ServerSettings) -> Result<()> {
             server.address,
             tcp_side(server.address)
         )),
+        Err(_) if local_port::is_efa(None) => server
+            .state
+            .log(format_args!("EFA has no rdma_cm, so clients arrive by TCP at {}", tcp_side(server.address))),
         Err(error) => {
             output::note(format_args!("serving only --tcp clients, at {}: {error}", tcp_side(server.address)))
         }
