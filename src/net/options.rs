@@ -34,6 +34,7 @@ pub struct ConnectionOptions {
     pub(crate) connect_timeout: Duration,
     pub(crate) peer_timeout: Option<Duration>,
     pub(crate) linger: Duration,
+    pub(crate) direct: bool,
     /// If domains are shared: one for each device that has been used.
     pub(crate) domains: Option<Arc<Mutex<Vec<Pd>>>>,
 }
@@ -47,6 +48,7 @@ impl Default for ConnectionOptions {
             connect_timeout: Duration::from_secs(10),
             peer_timeout: Some(Duration::from_secs(10)),
             linger: Duration::from_secs(5),
+            direct: false,
             domains: None,
         }
     }
@@ -120,6 +122,18 @@ impl ConnectionOptions {
     /// and at most 24 MiB.
     pub fn shared_pd(mut self) -> Self {
         self.domains.get_or_insert_default();
+        self
+    }
+
+    /// Asks for the [direct path](crate::CqBuilder::direct), on which the crate writes and reads an mlx5 card's rings itself.
+    ///
+    /// A message then takes about half the instructions. Every call works as before, and the peer need not do the same. On
+    /// any other device the connection runs on the provider. Its `Debug` output shows which path it got.
+    ///
+    /// **The direct path has run over a model of the card, and not on a card.** Run `rverbs selftest` on your own card before
+    /// you rely on it.
+    pub fn direct(mut self) -> Self {
+        self.direct = true;
         self
     }
 

@@ -16,7 +16,8 @@ pub const BRIEF: Duration = Duration::from_millis(30);
 
 /// The defaults, with time limits that a loaded machine meets.
 pub fn options() -> ConnectionOptions {
-    ConnectionOptions::new().connect_timeout(PATIENCE).peer_timeout(2 * PATIENCE).linger(PATIENCE)
+    let options = ConnectionOptions::new().connect_timeout(PATIENCE).peer_timeout(2 * PATIENCE).linger(PATIENCE);
+    if crate::support::path::direct() { options.direct() } else { options }
 }
 
 pub fn listen(device: &TestDevice, options: &ConnectionOptions) -> Listener {

@@ -12,9 +12,12 @@ mod allowance;
 mod cancelled;
 mod common;
 mod cost;
+mod descriptors;
+mod direct;
 mod echo;
 mod ending;
 mod event_loop;
+mod growth;
 mod listener;
 mod messages;
 mod one_sided;
@@ -25,6 +28,8 @@ mod stranger;
 mod stream;
 #[cfg(feature = "tokio")]
 mod tasks;
+#[cfg(feature = "tracing")]
+mod traced;
 mod untrusted;
 #[cfg(feature = "tokio")]
 mod wake_ups;

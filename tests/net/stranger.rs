@@ -19,9 +19,12 @@ pub const SHUTDOWN: u8 = 8;
 pub const CLOSE: u8 = 9;
 pub const INVITE: u8 = 10;
 pub const LANDED: u8 = 11;
+pub const GRANT: u8 = 12;
+pub const SWITCH: u8 = 13;
 pub const FIRST: u8 = 1;
 pub const LAST: u8 = 2;
 pub const WHOLE: u8 = FIRST | LAST;
+pub const MORE_WINDOW: u8 = 8;
 
 /// It announces slots of 256 bytes, messages of up to 1 MiB, no window, and a beacon for `knock` to fill in.
 pub fn hello(version: u8, slots: u16) -> Vec<u8> {

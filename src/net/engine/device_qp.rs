@@ -62,7 +62,8 @@ impl Resources {
         let (size, max_receives) = (options.window_size(), if grows { MAX_RECEIVES } else { RECEIVES });
 
         let descriptors = Arc::new(Descriptors::new(&context, id.channel().clone())?);
-        let mut cq = context.cq(depth + max_receives).channel(&descriptors.completions).build()?;
+        let cq = context.cq(depth + max_receives).channel(&descriptors.completions);
+        let mut cq = if options.direct { cq.direct() } else { cq }.build()?;
         let segments = limits.max_sge.min(SEGMENTS as u32);
         let builder = pd.qp().send_depth(depth).recv_depth(max_receives).max_send_sge(segments).port(id.port());
         let mut qp = match builder.clone().max_inline(INLINE).build(&cq, &cq) {

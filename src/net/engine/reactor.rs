@@ -88,6 +88,10 @@ impl Engine {
         self.cq.context()
     }
 
+    pub fn is_direct(&self) -> bool {
+        self.cq.is_direct()
+    }
+
     pub fn is_iwarp(&self) -> bool {
         self.context().capabilities().protocol == device::Protocol::IWARP
     }

@@ -34,6 +34,7 @@ pub struct Socket {
     pub peer: SocketAddr,
     /// How long a blocking call polls before it sleeps.
     pub spin: Duration,
+    is_direct: bool,
 }
 
 impl Socket {
@@ -45,6 +46,7 @@ impl Socket {
             local: engine.id.local_addr().unwrap_or(engine.peer),
             peer: engine.peer,
             spin: engine.options.spin_on(engine.context()),
+            is_direct: engine.is_direct(),
             state: Mutex::new(State {
                 engine,
                 timeouts: [None; 2],
@@ -176,6 +178,11 @@ impl Socket {
     /// For the `Debug` of a type called `name`.
     pub fn describe(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let device = self.pd.context().name();
-        f.debug_struct(name).field("device", &device).field("local", &self.local).field("peer", &self.peer).finish()
+        f.debug_struct(name)
+            .field("device", &device)
+            .field("local", &self.local)
+            .field("peer", &self.peer)
+            .field("direct", &self.is_direct)
+            .finish()
     }
 }

@@ -1,0 +1,72 @@
+//! The events of the feature `tracing`.
+
+use std::fmt::{Debug, Write};
+use std::sync::{Arc, Mutex};
+
+use tracing::field::Field;
+use tracing::span::{Attributes, Id, Record};
+use tracing::{Event, Metadata, Subscriber};
+
+use crate::common::*;
+use crate::support::devices;
+
+/// Keeps the events of connections as lines of text.
+#[derive(Clone, Default)]
+struct Log(Arc<Mutex<Vec<String>>>);
+
+impl Subscriber for Log {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target().starts_with("rdma_verbs::net")
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let mut line = event.metadata().level().to_string();
+        event.record(&mut |field: &Field, value: &dyn Debug| write!(line, " {field}={value:?}").unwrap());
+        self.0.lock().unwrap().push(line);
+    }
+
+    fn new_span(&self, _: &Attributes<'_>) -> Id {
+        Id::from_u64(1)
+    }
+
+    fn record(&self, _: &Id, _: &Record<'_>) {}
+    fn record_follows_from(&self, _: &Id, _: &Id) {}
+    fn enter(&self, _: &Id) {}
+    fn exit(&self, _: &Id) {}
+}
+
+impl Log {
+    /// Checks that each event since the last call has the words for it, and that there are no others.
+    #[track_caller]
+    fn has(&self, expected: &[&[&str]]) {
+        let lines = std::mem::take(&mut *self.0.lock().unwrap());
+        let matches = lines.iter().zip(expected).all(|(line, words)| words.iter().all(|word| line.contains(word)));
+        assert!(matches && lines.len() == expected.len(), "{lines:#?}");
+    }
+}
+
+/// The server is accepted on another thread, which has no subscriber.
+#[test]
+fn opening_ending_and_failing_are_reported_and_messages_are_not() {
+    for device in devices() {
+        let log = Log::default();
+        let _subscribed = tracing::subscriber::set_default(log.clone());
+        let (client, server) = pair(&device);
+        let peer = &client.peer_addr().to_string();
+        log.has(&[&["DEBUG", "connection open", peer, &device.name]]);
+        client.send(b"unseen").unwrap();
+        expect(&server, b"unseen");
+        log.has(&[]);
+        client.close().unwrap();
+        log.has(&[&["sending ends", "Closed"], &["DEBUG", "connection closed", peer]]);
+        assert!(server.recv().unwrap().is_none());
+        assert!(log.0.lock().unwrap()[0].contains("the peer's sending ends"));
+        drop(server);
+        assert!(log.0.lock().unwrap().drain(..).all(|line| line.starts_with("DEBUG")));
+
+        let (client, server) = pair(&device);
+        server.abort().unwrap();
+        client.recv().unwrap_err();
+        log.has(&[&["connection open"], &["WARN", "aborted"], &["WARN", "connection failed", "without being closed"]]);
+    }
+}
