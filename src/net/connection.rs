@@ -149,7 +149,9 @@ impl Connection {
     /// [`TimedOut`], which loses no message. A peer that dies gives an error, never `None`.
     #[inline]
     pub fn recv(&self) -> Result<Option<Message>> {
-        self.0.run(Recv)
+        let mut message = None;
+        self.0.run(Recv(&mut message))?;
+        Ok(message)
     }
 
     /// Like [`recv`](Self::recv), without waiting.
@@ -157,7 +159,9 @@ impl Connection {
     /// # Errors
     /// Those of `recv`, and [`WouldBlock`].
     pub fn try_recv(&self) -> Result<Option<Message>> {
-        self.0.try_run(Recv)
+        let mut message = None;
+        self.0.try_run(Recv(&mut message))?;
+        Ok(message)
     }
 
     /// Receives the next message into the start of `range`, and returns its length.

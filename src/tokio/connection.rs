@@ -122,7 +122,9 @@ impl Connection {
 
     /// The next message, or `None` after the last; see [`recv`](crate::Connection::recv).
     pub async fn recv(&self) -> Result<Option<Message>> {
-        self.driver().run(Recv).await
+        let mut message = None;
+        self.driver().run(Recv(&mut message)).await?;
+        Ok(message)
     }
 
     /// Receives into a region, all of which the peer can then write to; see [`recv_into`](crate::Connection::recv_into).

@@ -1,11 +1,12 @@
 //! Running an operation in a task.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use super::watched::Watched;
 use crate::error::Result;
-use crate::net::engine::{Flush, Operation, OwnedSocket, Socket, Ticket};
+use crate::net::engine::{Flush, Operation, OwnedSocket, Ticket};
 
 /// A connection that is registered with the runtime.
 pub struct Driver {
@@ -13,20 +14,36 @@ pub struct Driver {
     pub socket: OwnedSocket,
 }
 
-/// Cancels an operation whose future is dropped, and lets go of its task.
-struct Running<'a, O: Operation> {
-    socket: &'a Socket,
+/// The future of an operation. Dropping it cancels the operation, and lets go of its task.
+pub struct Running<'a, O: Operation> {
+    driver: &'a Driver,
     operation: O,
     ticket: Ticket,
     is_done: bool,
+}
+
+/// Nothing in an operation is pinned.
+impl<O: Operation> Unpin for Running<'_, O> {}
+
+impl<O: Operation> Future for Running<'_, O> {
+    type Output = Result<O::Output>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let polled = this.driver.poll(cx, &mut this.ticket, &mut this.operation);
+        // An operation that failed in a step has been cancelled, and only a dying runtime fails outside of one.
+        this.is_done = polled.is_ready();
+        polled
+    }
 }
 
 impl<O: Operation> Drop for Running<'_, O> {
     #[inline]
     fn drop(&mut self) {
         if !self.is_done {
-            self.socket.waiters.remove(&mut self.ticket);
-            self.socket.cancel(&mut self.operation);
+            self.driver.socket.waiters.remove(&mut self.ticket);
+            self.driver.socket.cancel(&mut self.operation);
         }
     }
 }
@@ -74,15 +91,8 @@ impl Driver {
     }
 
     #[inline(always)]
-    pub fn run<O: Operation>(&self, operation: O) -> impl Future<Output = Result<O::Output>> {
-        let mut running = Running { socket: &self.socket, operation, ticket: Ticket::default(), is_done: false };
-        std::future::poll_fn(move |cx| {
-            let running = &mut running;
-            let polled = self.poll(cx, &mut running.ticket, &mut running.operation);
-            // An operation that failed in a step has been cancelled, and only a dying runtime fails outside of one.
-            running.is_done = polled.is_ready();
-            polled
-        })
+    pub fn run<O: Operation>(&self, operation: O) -> Running<'_, O> {
+        Running { driver: self, operation, ticket: Ticket::default(), is_done: false }
     }
 }
 

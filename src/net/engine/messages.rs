@@ -156,24 +156,17 @@ fn has_frames(engine: &Engine) -> bool {
     engine.protocol.receiver.has_frames() && engine.protocol.session.qp.queue.has_room()
 }
 
-/// Takes the next message.
-pub struct Recv;
+/// Puts the next message in an empty `Option`, which stays empty at the end of the data.
+pub struct Recv<'a>(pub &'a mut Option<Message>);
 
-impl Operation for Recv {
-    type Output = Option<Message>;
+impl Operation for Recv<'_> {
+    type Output = ();
     const SIDE: Side = Side::Recv;
     const ACTION: &'static str = "receive from";
 
     #[inline(always)]
-    fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>> {
-        let Protocol { session, receiver, .. } = &mut engine.protocol;
-        if let Some(message) = receiver.recv_short(session) {
-            return Ok(Some(Some(message)));
-        }
-        match receiver.recv(session)? {
-            None => Ok(at_end(engine)?.map(|()| None)),
-            message => Ok(Some(message)),
-        }
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        if engine.protocol.receiver.recv(&mut engine.protocol.session, self.0)? { Ok(Some(())) } else { at_end(engine) }
     }
 
     #[inline(always)]

@@ -1,6 +1,6 @@
 //! Runs the protocol on a device, for threads, event loops and tasks.
 //!
-//! Each public call is an [`Operation`], which is stepped on the engine until it is done. A step never waits for the peer.
+//! Each public call is an `Operation`, which is stepped on the engine until it is done. A step never waits for the peer.
 //!
 //! | File | Job |
 //! |---|---|
@@ -8,7 +8,7 @@
 //! | `descriptors` | What a connection sleeps on. |
 //! | `failure`, `liveness`, `reactor` | The `Engine`, which acts on completions, rdma_cm's events and time. |
 //! | `operation`, `messages`, `one_sided`, `close` | The operations. |
-//! | `waiters`, `readiness`, `socket` | A [`Socket`]: the engine behind a lock, and those who wait for it. |
+//! | `waiters`, `readiness`, `socket` | A `Socket`: the engine behind a lock, and those who wait for it. |
 //! | `blocking`, `linger`, `handshake` | Waiting in a thread, closing after a drop, and opening. |
 
 mod arena;
@@ -41,6 +41,5 @@ pub use operation::Side;
 pub use {
     handshake::no_answer,
     operation::Operation,
-    socket::Socket,
     waiters::{Ticket, Waiters},
 };

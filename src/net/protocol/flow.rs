@@ -351,11 +351,12 @@ impl FlowControl {
     #[inline(always)]
     pub fn receive_whole(&mut self, bytes: &[u8]) -> Option<Frame> {
         let (frame @ Frame::Carried(_, len), credit) = Frame::parse_whole(bytes)? else { return None };
-        let returned = self.new_credit(credit).ok()?;
         if self.phase != Phase::Open || !self.peer_has_slot() || len as u64 > self.ours.max_message {
             return None;
         }
-        self.add_credit(returned);
+        if (credit.slots, credit.window) != (self.tx.returned.slots as u16, self.tx.returned.window as u32) {
+            self.add_credit(self.new_credit(credit).ok()?);
+        }
         self.rx.used.slots += 1;
         self.rx.message = Incoming::None;
         self.rx.invitations.sent_in_pieces();

@@ -6,6 +6,7 @@ use super::queue_pair::{QueuePair, Source};
 use super::receiver::Receiver;
 use super::sender::{Outgoing, Sender};
 use super::session::Session;
+use super::sizes::GRANTED_SLOTS;
 use super::wire::{Frame, Hello};
 use super::zero_copy::ZeroCopy;
 use crate::error::Result;
@@ -25,7 +26,8 @@ pub struct Protocol<Q: QueuePair> {
 impl<Q: QueuePair> Protocol<Q> {
     /// `ours` describes `window` and the receives that `qp` has posted. Only the server knows the `peer`'s hello yet.
     pub fn new(qp: Q, window: Option<Q::Region>, ours: Hello, peer: Option<Hello>) -> Self {
-        let receiver = Receiver::new(window, (ours.slots + ours.slack).into());
+        let granted = if ours.grows { GRANTED_SLOTS as usize } else { 0 };
+        let receiver = Receiver::new(window, usize::from(ours.slots + ours.slack) + granted);
         Self { session: Session::new(qp, FlowControl::new(ours, peer)), sender: Sender::new(), receiver }
     }
 

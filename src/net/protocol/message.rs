@@ -8,7 +8,7 @@ use crate::error::{Result, error};
 use crate::util::lock;
 
 /// The longest message that is stored inside its [`Message`].
-const SHORT: usize = 64;
+pub const SHORT: usize = 64;
 /// The longest message whose memory is used again.
 const SMALL: usize = 1024;
 /// How many such allocations a connection keeps.
@@ -55,12 +55,13 @@ enum Bytes {
 pub struct Message(Bytes);
 
 impl Message {
-    /// A copy of `from`, if that is short enough to need no allocation.
+    /// Makes a message of at most [`SHORT`] bytes in place. `into` is empty.
     #[inline(always)]
-    pub(super) fn short(from: &[u8]) -> Option<Self> {
-        let mut bytes = [0; SHORT];
-        bytes.get_mut(..from.len())?.copy_from_slice(from);
-        Some(Self(Bytes::Short(bytes, from.len())))
+    pub(super) fn put_short(into: &mut Option<Self>, from: &[u8]) {
+        std::mem::forget(into.replace(Self(Bytes::Short([0; SHORT], from.len()))));
+        if let Some(Self(Bytes::Short(bytes, _))) = into {
+            bytes[..from.len()].copy_from_slice(from);
+        }
     }
 }
 

@@ -10,10 +10,11 @@
 //! | `flow`, `invitations` | Count credit, and check each of the peer's frames against the rules. |
 //! | `session` | Posts a frame and accounts for it. |
 //! | `sender`, `zero_copy`, `payload` | Cut messages into frames. |
-//! | `receiver`, `window`, `buffered`, `targets`, `message` | Put messages together from frames. |
+//! | `receiver`, `fifo`, `window`, `buffered`, `targets`, `message` | Put messages together from frames. |
 //! | `machine` | Joins both directions in a [`Protocol`]. |
 
 mod buffered;
+mod fifo;
 mod flow;
 mod invitations;
 mod machine;

@@ -3,10 +3,9 @@
 //! Reading makes credit and answers due, and they are posted at once. An error in posting one is ignored here, because a
 //! call that has taken a message must return it. The frame stays due, so the next attempt reports the error.
 
-use std::collections::VecDeque;
-
 use super::buffered::{Body, Buffered};
-use super::message::{Message, Pool};
+use super::fifo::Fifo;
+use super::message::{Message, Pool, SHORT};
 use super::queue_pair::{QueuePair, Region};
 use super::session::Session;
 use super::targets::{Prepared, Target};
@@ -18,7 +17,7 @@ use crate::memory::RemoteSlice;
 /// The state that the receiving calls of one connection share. All progress is here, so a cancelled call loses nothing.
 pub struct Receiver<Q: QueuePair> {
     /// Data frames that flow control has accepted, in their slots.
-    frames: VecDeque<(Frame, Q::Buf)>,
+    frames: Fifo<(Frame, Q::Buf)>,
     /// The slot of the last frame that was read, if posting its receive has been put off.
     deferred: Option<Q::Buf>,
     pub window: Window<Q::Region>,
@@ -39,7 +38,7 @@ pub struct Receiver<Q: QueuePair> {
 impl<Q: QueuePair> Receiver<Q> {
     pub fn new(window: Option<Q::Region>, slots: usize) -> Self {
         Self {
-            frames: VecDeque::with_capacity(slots),
+            frames: Fifo::new(slots),
             deferred: None,
             window: Window::new(window),
             partial: None,
@@ -81,31 +80,31 @@ impl<Q: QueuePair> Receiver<Q> {
         }
     }
 
-    /// Gives the oldest frame's slot back to the peer. If the peer is not short of slots and `may_defer` is set, the last
-    /// slot waits until the end of the next call, so that a reply leaves first.
+    /// Gives the slot of a piece that has been read back to the peer. If the peer is not short of slots, the last one waits
+    /// until the end of the next call, so that a reply leaves first.
     #[inline(always)]
-    fn free_slot(&mut self, session: &mut Session<Q>, may_defer: bool) {
-        let Some((_, buf)) = self.frames.pop_front() else { return };
+    fn free_slot(&mut self, session: &mut Session<Q>, buf: Q::Buf) {
         session.changed = true;
-        if may_defer && self.frames.is_empty() && self.deferred.is_none() && session.flow.may_keep_slot() {
+        if self.frames.is_empty() && self.deferred.is_none() && session.flow.may_keep_slot() {
             self.deferred = Some(buf);
         } else {
             session.qp.repost(buf);
             session.flow.free_slot();
-            if may_defer {
-                let _ = session.return_credit();
-            }
+            let _ = session.return_credit();
         }
     }
 
     /// Gives the oldest frame's slot and its part of the window back to the peer.
     fn free_frame(&mut self, session: &mut Session<Q>) {
-        match self.frames.front() {
-            Some((Frame::Carried(..), _)) => return self.free_slot(session, true),
-            Some(&(Frame::Placed(_, len), _)) => self.window.free(session, len),
+        let Some((frame, buf)) = self.frames.pop_front() else { return };
+        match frame {
+            Frame::Carried(..) => return self.free_slot(session, buf),
+            Frame::Placed(_, len) => self.window.free(session, len),
             _ => {}
         }
-        self.free_slot(session, false);
+        session.qp.repost(buf);
+        session.flow.free_slot();
+        session.changed = true;
         let _ = self.send_due(session);
     }
 
@@ -216,25 +215,27 @@ impl<Q: QueuePair> Receiver<Q> {
         self.partial = None;
     }
 
-    /// A shortcut for [`recv`](Self::recv): the next message, if it is whole in its slot and needs no allocation.
+    /// Puts the next message in `into`, which is empty, if all of the message has arrived. Returns whether it has.
+    ///
+    /// A short message holds its bytes, so returning it through every layer would copy them several times.
     #[inline(always)]
-    pub fn recv_short(&mut self, session: &mut Session<Q>) -> Option<Message> {
-        let (Frame::Carried(Position { first: true, last: true, .. }, _), buf) = self.frames.front()? else {
-            return None;
-        };
-        if self.partial.is_some() || !self.buffered.is_empty() {
-            return None;
+    pub fn recv(&mut self, session: &mut Session<Q>, into: &mut Option<Message>) -> Result<bool> {
+        if self.buffered.is_empty() && self.partial.is_none() {
+            let is_short = |(frame, _): &mut (Frame, _)| {
+                matches!(frame, Frame::Carried(Position { first: true, last: true, .. }, ..=SHORT))
+            };
+            if let Some((_, buf)) = self.frames.pop_front_if(is_short) {
+                Message::put_short(into, &buf[HEADER_LEN..]);
+                self.prepared.advance();
+                self.free_slot(session, buf);
+                return Ok(true);
+            }
+            if self.frames.is_empty() {
+                return Ok(false);
+            }
         }
-        let message = Message::short(buf.get(HEADER_LEN..)?)?;
-        self.prepared.advance();
-        self.free_slot(session, true);
-        Some(message)
-    }
-
-    /// The next message, if all of it has arrived.
-    #[inline(always)]
-    pub fn recv(&mut self, session: &mut Session<Q>) -> Result<Option<Message>> {
-        if self.buffered.is_empty() && self.frames.is_empty() { Ok(None) } else { self.recv_on_heap(session) }
+        *into = self.recv_on_heap(session)?;
+        Ok(into.is_some())
     }
 
     #[inline(never)]

@@ -42,6 +42,17 @@ impl<Q: QueuePair> Session<Q> {
 
     /// Posts a frame that has no bytes of a message, and returns whether there was room.
     pub fn send_control(&mut self, frame: Frame) -> Result<bool> {
+        self.post_control(frame)
+    }
+
+    /// The same code, compiled for the most common of those frames.
+    #[inline(never)]
+    fn send_credit(&mut self) -> Result<()> {
+        if self.is_active() { self.post_control(Frame::Credit).map(drop) } else { Ok(()) }
+    }
+
+    #[inline(always)]
+    fn post_control(&mut self, frame: Frame) -> Result<bool> {
         let is_sent = self.qp.has_control_room() && self.qp.send(&self.flow.encode(&frame), &&[][..], 0)?;
         if is_sent {
             self.flow.sent(&frame, true);
@@ -123,7 +134,7 @@ impl<Q: QueuePair> Session<Q> {
     /// Posts a `Credit` if one is due.
     #[inline(always)]
     pub fn return_credit(&mut self) -> Result<()> {
-        if self.flow.owes_credit() && self.is_active() { self.send_control(Frame::Credit).map(drop) } else { Ok(()) }
+        if self.flow.owes_credit() { self.send_credit() } else { Ok(()) }
     }
 
     /// Acknowledges the peer's `Grant`, if there is one.

@@ -246,7 +246,9 @@ impl End {
             let len = receiver.recv_into(session, &Target { region: self.sink.clone(), range: range.clone() }).unwrap();
             len.map(|len| self.sink.bytes.borrow()[range][..len].to_vec())
         } else {
-            receiver.recv_short(session).or_else(|| receiver.recv(session).unwrap()).map(Vec::from)
+            let mut message = None;
+            assert_eq!(receiver.recv(session, &mut message).unwrap(), message.is_some());
+            message.map(Vec::from)
         };
         if taken.is_none() {
             receiver.caught_up(session);
