@@ -1,6 +1,5 @@
 //! Helpers that every layer uses, and that know nothing of RDMA beyond rdma-core's calling conventions.
 
-#[allow(dead_code)]
 pub(crate) mod fd;
 pub(crate) mod fork;
 mod handle;
