@@ -1,6 +1,9 @@
 //! The queue pair of one path. No other file of the engine knows its transport, or how it is connected.
 //!
 //! The engine assumes no order between the requests of a channel, and treats any failed request as the end of it.
+//!
+//! On EFA the queue pair is an SRD one with a single peer. Destroying it stops the peer's late packets as it does on a
+//! connection, since the next queue pair with its number has another Q_Key.
 
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::BorrowedFd;
@@ -17,11 +20,12 @@ use crate::error::{Error, Result, error};
 use crate::memory::pool::InFlight;
 use crate::memory::{RemoteSlice, Shared};
 use crate::qp::{Endpoint, Qp};
-use crate::request::{Attached, AttachedPages, Request};
+use crate::request::{Attached, AttachedPages, Destination, Request, Scalable};
 
 const INFINIBAND: u8 = 1;
 const ROCE: u8 = 2;
 const IWARP: u8 = 3;
+const EFA: u8 = 4;
 
 /// The most work requests in flight on a channel.
 const DEPTH: u32 = 511;
@@ -29,6 +33,9 @@ const DEPTH: u32 = 511;
 /// The kind of network that a port is on. Ports of different kinds are never paired.
 pub(super) fn fabric(context: &Context, port: u8) -> Result<u8> {
     let (capabilities, link_layer) = (context.capabilities(), context.port(port)?.link_layer);
+    if capabilities.has(Features::SCALABLE) {
+        return context.require(Features::SCALABLE_READ, "READ, which only some instance types have").map(|()| EFA);
+    }
     if !capabilities.has(Features::RELIABLE) || capabilities.max_read_depth == 0 {
         return Err(error!(Unsupported, "{} has no reliable connections with READs", context.name()));
     }
@@ -37,6 +44,12 @@ pub(super) fn fabric(context: &Context, port: u8) -> Result<u8> {
         (_, LinkLayer::ETHERNET) => ROCE,
         _ => INFINIBAND,
     })
+}
+
+/// Fails unless the port has WRITE.
+pub(super) fn check_writes(nic: &Nic) -> Result<()> {
+    let needed = if nic.info.fabric == EFA { Features::SCALABLE_WRITE } else { Features::empty() };
+    nic.pd.context().require(needed, "pushing, which needs rdma-core 46 or later and an instance type with WRITE")
 }
 
 /// Fails if the port is known not to work.
@@ -54,9 +67,70 @@ enum Method {
     Listen { listener: CmId, token: u64 },
 }
 
+impl Method {
+    /// Connects `qp` to the peer's half. An identifier must live as long as the connection.
+    fn connect(self, qp: &Qp, address: &[u8], settings: &Settings) -> Result<Option<CmId>> {
+        let timeout = settings.path_timeout;
+        Ok(match self {
+            Self::ByHand => qp.connect(&Endpoint::from_bytes(address)?).map(|()| None)?,
+            Self::Call { from, to } => {
+                let (port, token) = address.split_first_chunk().ok_or_else(|| unexpected("an address has no port"))?;
+                let id = CmId::new(PortSpace::TCP)?;
+                id.bind((from, 0))?;
+                id.set_tos(settings.traffic_class)?;
+                id.resolve(SocketAddr::new(to, u16::from_be_bytes(*port)), timeout)?;
+                id.connect(qp, token, timeout)?;
+                Some(id)
+            }
+            Self::Listen { listener, token } => {
+                let deadline = Instant::now() + timeout;
+                let id = loop {
+                    let id = listener.next_request(deadline.saturating_duration_since(Instant::now()))?;
+                    if id.private_data().starts_with(&token.to_be_bytes()) {
+                        break id;
+                    }
+                    if Instant::now() > deadline {
+                        return Err(error!(TimedOut, "the peer did not connect within {timeout:?}"));
+                    }
+                };
+                id.accept(qp, &[], timeout)?;
+                Some(id)
+            }
+        })
+    }
+}
+
+/// A queue pair of either transport. Once connected, an SRD one has the [`Destination`] of its peer.
+enum Queue<Peer> {
+    Reliable(Qp),
+    Scalable(Qp<Scalable>, Peer),
+}
+
+/// Evaluates an expression that is the same for both transports. In it, `route(request)` addresses a request.
+macro_rules! on_either {
+    ($queue:expr, $qp:ident => $body:expr) => {
+        match $queue {
+            Queue::Reliable($qp) => $body,
+            Queue::Scalable($qp, _) => $body,
+        }
+    };
+    ($queue:expr, $qp:ident, $route:ident => $body:expr) => {
+        match $queue {
+            Queue::Reliable($qp) => {
+                let $route = std::convert::identity;
+                $body
+            }
+            Queue::Scalable($qp, peer) => {
+                let $route = |request: Request<_, _>| request.to(peer);
+                $body
+            }
+        }
+    };
+}
+
 /// A queue pair that is not connected yet.
 pub(super) struct Half {
-    qp: Qp,
+    qp: Queue<()>,
     cq: Cq,
     depth: u32,
     nic: Nic,
@@ -72,12 +146,16 @@ impl Half {
         let depth = DEPTH.min(context.capabilities().max_qp_depth);
         let cq = context.cq(depth + 1).build()?;
         let builder = nic.pd.qp().port(nic.port).send_depth(depth).recv_depth(1).max_inline(0);
-        let qp =
-            builder.ack_timeout(settings.path_timeout / 8).traffic_class(settings.traffic_class).build(&cq, &cq)?;
+        let builder = builder.ack_timeout(settings.path_timeout / 8).traffic_class(settings.traffic_class);
+        let qp = match nic.info.fabric {
+            EFA => Queue::Scalable(builder.scalable().build(&cq, &cq)?, ()),
+            _ => Queue::Reliable(builder.build(&cq, &cq)?),
+        };
         let mut address = nic.beacon.remote().to_bytes().to_vec();
         let ip = |of: &NicInfo| of.ip.ok_or_else(|| error!(NoDevice, "{} has no IP address", of.name));
         let method = if nic.info.fabric != IWARP {
-            address.extend(remote.ip.map_or_else(|| qp.endpoint(), |ip| qp.endpoint_towards(ip))?.to_bytes());
+            let own = on_either!(&qp, qp => remote.ip.map_or_else(|| qp.endpoint(), |ip| qp.endpoint_towards(ip)))?;
+            address.extend(own.to_bytes());
             Method::ByHand
         } else if is_client {
             Method::Call { from: ip(&nic.info)?, to: ip(remote)? }
@@ -93,37 +171,18 @@ impl Half {
     /// Connects to the half that has this `address`. It can block for about the path timeout.
     pub(super) fn connect(self, address: &[u8]) -> Result<Channel> {
         let Self { qp, cq, depth, nic, method, settings } = self;
-        let (beacon, timeout) = (RemoteSlice::from_bytes(address)?.slice(..BEACON_LEN)?, settings.path_timeout);
+        let beacon = RemoteSlice::from_bytes(address)?.slice(..BEACON_LEN)?;
         let address = &address[RemoteSlice::ENCODED_LEN..];
-        let id = match method {
-            Method::ByHand => qp.connect(&Endpoint::from_bytes(address)?).map(|()| None)?,
-            Method::Call { from, to } => {
-                let (port, token) = address.split_first_chunk().ok_or_else(|| unexpected("an address has no port"))?;
-                let id = CmId::new(PortSpace::TCP)?;
-                id.bind((from, 0))?;
-                id.set_tos(settings.traffic_class)?;
-                id.resolve(SocketAddr::new(to, u16::from_be_bytes(*port)), timeout)?;
-                id.connect(&qp, token, timeout)?;
-                Some(id)
-            }
-            Method::Listen { listener, token } => {
-                let deadline = Instant::now() + timeout;
-                let id = loop {
-                    let id = listener.next_request(deadline.saturating_duration_since(Instant::now()))?;
-                    if id.private_data().starts_with(&token.to_be_bytes()) {
-                        break id;
-                    }
-                    if Instant::now() > deadline {
-                        return Err(error!(TimedOut, "the peer did not connect within {timeout:?}"));
-                    }
-                };
-                id.accept(&qp, &[], timeout)?;
-                Some(id)
+        let (id, qp) = match qp {
+            Queue::Reliable(qp) => (method.connect(&qp, address, &settings)?, Queue::Reliable(qp)),
+            Queue::Scalable(qp, ()) => {
+                let peer = qp.destination_of(&Endpoint::from_bytes(address)?)?;
+                (None, Queue::Scalable(qp, peer))
             }
         };
         let capabilities = nic.pd.context().capabilities();
         Ok(Channel {
-            scratch: qp.attach(&nic.scratch)?,
+            scratch: on_either!(&qp, qp => qp.attach(&nic.scratch))?,
             needs_confirmation: nic.info.fabric == IWARP || !capabilities.has(Features::TRUE_READ_STATUS),
             reads_in_place: capabilities.has(Features::READ_INTO_BUF),
             depth: depth as usize,
@@ -137,7 +196,7 @@ impl Half {
 
 /// A connected queue pair, with a completion queue of its own.
 pub(super) struct Channel {
-    qp: Qp,
+    qp: Queue<Destination>,
     cq: Cq,
     _id: Option<CmId>,
     scratch: Attached<Shared>,
@@ -152,12 +211,12 @@ pub(super) struct Channel {
 
 impl Channel {
     pub(super) fn attach(&self, pages: &InFlight) -> Result<AttachedPages> {
-        self.qp.attach_pages(pages)
+        on_either!(&self.qp, qp => qp.attach_pages(pages))
     }
 
     /// A buffer for [`read_through`](Self::read_through).
     pub(super) fn alloc_buffer(&self, len: usize) -> Result<Attached<Shared>> {
-        self.qp.attach(&self.qp.pd().alloc_for_reads(len)?)
+        on_either!(&self.qp, qp => qp.attach(&qp.pd().alloc_for_reads(len)?))
     }
 
     /// Posts a READ or a WRITE for each slice. `pool` is the whole of the peer's pool. After an error some of the
@@ -172,18 +231,20 @@ impl Channel {
         let local = |slice: &Slice| slice.local..slice.local + slice.len as usize;
         let remote = |slice: &Slice| pool.slice(slice.remote..);
         let posted = if writes {
-            self.qp.batch(|batch| {
+            on_either!(&mut self.qp, qp, route => qp.batch(|batch| {
                 slices.iter().try_for_each(|it| {
-                    batch.push(Request::write(pages.source(it.run as usize, local(it))?, remote(it)?).token(token))
+                    let write = Request::write(pages.source(it.run as usize, local(it))?, remote(it)?);
+                    batch.push(route(write.token(token)))
                 })
-            })
+            }))
         } else {
-            self.qp.batch(|batch| {
+            on_either!(&mut self.qp, qp, route => qp.batch(|batch| {
                 for it in slices {
-                    batch.push(Request::read(pages.sink(it.run as usize, local(it))?, remote(it)?).token(token))?;
+                    let read = Request::read(pages.sink(it.run as usize, local(it))?, remote(it)?);
+                    batch.push(route(read.token(token)))?;
                 }
                 Ok(())
-            })
+            }))
         };
         Ok(posted?)
     }
@@ -196,18 +257,19 @@ impl Channel {
         pool: RemoteSlice,
         token: u64,
     ) -> Result<()> {
-        Ok(self.qp.batch(|batch| {
+        Ok(on_either!(&mut self.qp, qp, route => qp.batch(|batch| {
             slices.iter().try_for_each(|slice| {
                 let into = buffer.span(offset..offset + slice.len as usize)?;
                 offset += slice.len as usize;
-                batch.push(Request::read(into, pool.slice(slice.remote..)?).token(token))
+                batch.push(route(Request::read(into, pool.slice(slice.remote..)?).token(token)))
             })
-        })?)
+        }))?)
     }
 
     /// Posts a READ of `len` bytes of the peer's beacon.
     pub(super) fn probe(&mut self, len: usize, token: u64) -> Result<()> {
-        Ok(self.qp.read(self.scratch.span(..len)?, self.beacon, token)?)
+        let read = Request::read(self.scratch.span(..len)?, self.beacon).token(token);
+        Ok(on_either!(&mut self.qp, qp, route => qp.post(route(read)))?)
     }
 
     /// Passes the tokens of successful requests to `done`, and returns how many there were. If `arm` is set and there
@@ -237,6 +299,6 @@ impl Channel {
 
     /// Ends the channel. After `Ok`, neither its own requests nor the peer's touch local memory through it.
     pub(super) fn stop(self) -> Result<()> {
-        self.qp.destroy()
+        on_either!(self.qp, qp => qp.destroy())
     }
 }

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use super::channel::check_writes;
 use super::pending::{Pending, check_message, refuse};
 use super::plan::{self, Extent};
 use super::settings::MAX_OPEN;
@@ -143,8 +144,10 @@ impl Offer {
     }
 
     fn check(&self, pages: &InFlight, writes: bool) -> Result<()> {
+        let Shared { local, remote, .. } = &*self.0.shared;
+        let mut paired = local.nics.iter().filter(|nic| remote.nics.iter().any(|its| its.fabric == nic.info.fabric));
         match (writes, self.is_writable()) {
-            (true, true) => return Ok(()),
+            (true, true) => return paired.try_for_each(check_writes),
             (true, false) => return Err(error!(InvalidInput, "cannot push to an offer that was made for pulling")),
             (false, true) => return Err(error!(InvalidInput, "cannot pull from an offer that was made for pushing")),
             (false, false) if pages.is::<Frozen>() => {
@@ -152,11 +155,9 @@ impl Offer {
             }
             (false, false) => {}
         }
-        let Shared { local, remote, .. } = &*self.0.shared;
         if pages.access().contains(Access::REMOTE_WRITE) || (local.settings.copy_on_iwarp && pages.is::<Buf>()) {
             return Ok(());
         }
-        let mut paired = local.nics.iter().filter(|nic| remote.nics.iter().any(|its| its.fabric == nic.info.fabric));
         match paired.find(|nic| !nic.pd.context().capabilities().has(Features::READ_INTO_BUF)) {
             None => Ok(()),
             Some(nic) => Err(error!(

@@ -16,6 +16,8 @@ mod order;
 mod programs;
 #[cfg(feature = "cli")]
 mod rverbs;
+#[cfg(feature = "transfer")]
+mod transfer;
 
 use std::time::Duration;
 
