@@ -14,7 +14,13 @@ fn cost_poll_one_qp(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
 }
 
 #[inline(never)]
-fn cost_poll_many_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
+fn cost_poll_two_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
+    std::hint::black_box(2);
+    reap(cq, free, DEPTH)
+}
+
+#[inline(never)]
+fn cost_poll_thousand_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
     std::hint::black_box(MANY);
     reap(cq, free, DEPTH)
 }
@@ -52,5 +58,6 @@ fn measure(
 
 pub fn run(listener: &CmId, pd: &Pd, direct: bool) -> Result<()> {
     measure(listener, pd, (1, direct), cost_poll_one_qp)?;
-    measure(listener, pd, (MANY, direct), cost_poll_many_qps)
+    measure(listener, pd, (2, direct), cost_poll_two_qps)?;
+    measure(listener, pd, (MANY, direct), cost_poll_thousand_qps)
 }

@@ -6,23 +6,26 @@
 run_one() { # PLACE SOURCE BINARY TEST
     local log=$work/test-$BASHPID start=${EPOCHREALTIME/[.,]/} outcome=ok status=0 runner=() text
     [ "$1" = host ] || runner=("$model")
+    [ "$1" != direct ] || runner=(env RDMA_VERBS_DIRECT=1 "$model")
     timeout --foreground --kill-after 10 "${limit:-600}" "${runner[@]}" "${under[@]}" "$3" --exact "$4" "${flags[@]}" \
         < /dev/null &> "$log" || status=$?
     text=$(tr -d '\0' < "$log")
-    if ((status != 0)); then
+    if [[ $1 = direct && $status != 0 && $text == *'the direct path does not serve'* ]]; then
+        outcome='not served'
+    elif ((status != 0)); then
         outcome="FAILED with status $status"
     elif [[ $text != *'test result: ok. 1 passed'* ]]; then
         outcome=ignored
     fi
     [[ $outcome == FAILED* || ${flags[*]} == *--nocapture* ]] && text=$'\n'"  | ${text//$'\n'/$'\n  | '}" || text=
-    printf 'test %s %s on the %s ... %s (%d ms)%s\n' "${2%/main.rs}" "$4" "$1" "$outcome" \
+    printf 'test %s %s on the %s ... %s (%d ms)%s\n' "${2%/main.rs}" "$4" "${1/direct/direct path}" "$outcome" \
         $(((${EPOCHREALTIME/[.,]/} - start) / 1000)) "$text"
 }
 
 start_all() {
     # Most tests spend most of their time waiting.
     local place source binary name running=0 most=${threads:-$((2 * $(nproc)))}
-    for place in model host; do
+    for place in model direct host; do
         while IFS=$'\t' read -r source binary; do
             "$binary" --list --format terse "${filters[@]}" > "$work/names" || echo "test $source --list ... FAILED"
             while read -r name; do
@@ -36,7 +39,7 @@ start_all() {
 
 run_natively() {
     local model outcome=ok passed failed
-    [ -s "$work/host" ] || [ -s "$work/model" ] || return 0
+    [ -s "$work/host" ] || [ -s "$work/model" ] || [ -s "$work/direct" ] || return 0
     model=$(scripts/lib/model-build) || return
     start_all | tee "$work/native"
     passed=$(grep -ac '^test .* \.\.\. ok ' "$work/native" || true)

@@ -1,5 +1,6 @@
 //! Faults of the network, the peer and the process, for every layer on every device. `docs/testing.md` lists them.
 
+// scripts/test: direct=1
 // scripts/test: threads=1
 // scripts/test: timeout=900
 

@@ -1,5 +1,6 @@
 //! What only the mlx5 provider over the model can show: features that the soft devices lack, and ordered faults.
 
+// scripts/test: direct=1
 // scripts/test: on=model
 
 #[path = "../support/mod.rs"]

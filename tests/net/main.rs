@@ -1,6 +1,7 @@
 //! `Connection`, `Listener` and `Stream`, blocking and async, on every device.
 
 // Some tests count allocations, descriptors or processor time.
+// scripts/test: direct=1
 // scripts/test: threads=1
 // scripts/test: timeout=600
 

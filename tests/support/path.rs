@@ -1,13 +1,12 @@
 //! Running a test on the direct path, as `scripts/test --direct` does.
 
+use std::io::Write;
 use std::sync::Once;
 
 use rdma_verbs::{Context, CqBuilder};
 
-/// The status of a test that needs something which the direct path refuses.
-const NOT_SERVED: i32 = 77;
-
-/// Whether this run is of the direct path. If it is, a test that meets a refusal of that path ends at once.
+/// Whether this run is of the direct path. If it is, a test that meets a refusal of that path ends at once, and
+/// does not wait for its other threads. `scripts/test` knows it by the message, and reports it as not served.
 pub fn direct() -> bool {
     static HOOK: Once = Once::new();
     let direct = std::env::var_os("RDMA_VERBS_DIRECT").is_some();
@@ -15,7 +14,9 @@ pub fn direct() -> bool {
         let usual = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             if direct && panic.to_string().contains("the direct path does not serve") {
-                std::process::exit(NOT_SERVED);
+                // Past the test harness, which would keep the text.
+                std::io::stderr().write_all(format!("{panic}\n").as_bytes()).unwrap();
+                std::process::exit(1);
             }
             usual(panic);
         }));

@@ -1,5 +1,7 @@
 //! The verbs layer on real devices.
 
+// scripts/test: direct=1
+
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -1,5 +1,6 @@
 //! A seeded random walk through the verbs layer, held against a model. `docs/testing.md` describes it.
 
+// scripts/test: direct=1
 // scripts/test: threads=1
 
 #[path = "../support/mod.rs"]
