@@ -16,7 +16,8 @@ impl Context {
     pub(crate) fn destroy<T>(&self, object: &Object<T>, destroy: impl FnOnce(*mut T) -> i32) -> bool {
         object.destroy(|raw| match check(destroy(raw)) {
             Ok(()) => 0,
-            Err(libc::EIO) if self.handle().is_removed() && self.fails_within(TEARDOWN) => 0,
+            // A provider goes on counting the children that it failed to destroy, as mlx5 does in a thread domain.
+            Err(libc::EIO | libc::EBUSY) if self.handle().is_removed() && self.fails_within(TEARDOWN) => 0,
             Err(errno) => {
                 trace!(warn, device = self.name(), object = std::any::type_name::<T>(), errno, "cannot destroy");
                 errno.max(1)
