@@ -161,7 +161,8 @@ fn a_dmabuf_takes_short_messages_only_where_the_card_writes_them() {
             let ([mut a, mut b], file) = (across(&device, |qp| qp.max_recv_sge(segments)), dmabuf(64));
             let region = a.qp.attach(&a.pd.register_dmabuf(&file, 0, 64, Access::empty()).unwrap()).unwrap();
             let posted = a.qp.recv(region.span(..).unwrap(), 0);
-            if segments == 1 {
+            // On the direct path no message arrives inside its completion.
+            if segments == 1 && !a.cq.is_direct() {
                 fails(posted, ErrorKind::Unsupported, &["a receive into a DeviceRegion", "max_recv_sge"]);
                 continue;
             }

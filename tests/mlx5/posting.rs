@@ -70,8 +70,13 @@ fn spoil_posts(qp: &Qp) {
 
 #[test]
 fn requests_that_the_provider_rolls_back_return_their_buffers() {
-    let (mut client, _server) = devices()[0].pair();
+    let (mut client, mut server) = devices()[0].pair();
     spoil_posts(&client.qp);
+    if client.cq.is_direct() {
+        server.qp.recv(server.buf(&[0; 8]), 0).unwrap();
+        client.qp.send(client.buf(b"one"), 0).unwrap();
+        return assert_eq!(bytes(&server.done()), b"one", "the direct path never calls the provider");
+    }
     let refused = fails(client.qp.send(client.buf(b"one"), 0), ErrorKind::Exhausted, &["ibv_wr_complete"]);
     assert_eq!((refused.value.count(), client.qp.in_flight()), (1, 0));
 

@@ -42,7 +42,8 @@ fn a_local_queue_pair_is_in_the_parent_domain_and_takes_ordinary_buffers() {
 #[test]
 fn the_pd_of_a_local_queue_pair_makes_locked_queue_pairs() {
     for device in devices() {
-        let Node { pd, cq, .. } = node(&device.open(), |qp| qp);
+        let pd = device.open().alloc_pd().unwrap();
+        let cq = pd.context().cq(1024).build().unwrap();
         let local = pd.qp().build_local(&pd.thread_domain().unwrap(), &cq, &cq).unwrap();
         assert_eq!(domain_of(&local.pd().qp().build(&cq, &cq).unwrap()), pd.as_raw());
         let foreign = pd.context().alloc_pd().unwrap().thread_domain().unwrap();
