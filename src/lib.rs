@@ -5,10 +5,19 @@
 //! | Messages and one-sided operations, as easy as sockets | [`Connection`], [`Listener`] |
 //! | Bytes, with `io::Read` and `io::Write` | [`Stream`] |
 //! | Async | the module `tokio`, with the feature of that name |
-//! | Verbs | [`CmId`] or [`Device`], then [`Context`], [`Pd`], [`Cq`] and [`Qp`] |
+//! | Lists of pages, over several NICs | the module `transfer`, with the feature of that name |
+//! | Verbs | the modules below |
 //! | The counterpart of a C function | a search for its name; [`sys`] has the function itself |
 //!
 //! # The verbs layer
+//!
+//! A verbs program takes these steps, and each has a module that explains it. Every name in those modules is also at
+//! the crate's root.
+//!
+//! 1. Open a [`device`], or let [`cm`] find the one that reaches your peer.
+//! 2. Register [`memory`].
+//! 3. Create a completion queue ([`cq`]) and a queue pair ([`qp`]), and connect it.
+//! 4. Post a work [`request`], and poll for its [`completion`].
 //!
 //! Posting moves a [`Buf`] into the queue, and its [`Completion`] hands it back.
 //!
@@ -70,39 +79,50 @@
 //! A frozen, shared or device region is [attached](QpControl::attach) to a queue pair once, and requests then name
 //! [`Span`]s of it. A peer's memory is named by a [`RemoteSlice`].
 //!
-//! Handles are owned and `Send`, and can be dropped in any order. Devices differ, so test their [`Capabilities`]; what
-//! one lacks gives an [`Error`] that names the feature and the device.
+//! Handles are owned and `Send`, and can be dropped in any order. Devices differ, so test their [`Capabilities`].
+//! Using a feature that a device lacks gives an [`Error`] that names both.
 //!
-//! Sizes and offsets in bytes are `usize`. A call whose time passes fails with [`ErrorKind::TimedOut`], except that the
-//! `wait` of a queue or channel, which serves event loops too, gives nothing.
+//! Sizes and offsets in bytes are `usize`. A call that runs out of time fails with [`ErrorKind::TimedOut`]. The exception
+//! is `wait` on a queue or a channel, which returns an empty result, so that an event loop can call it with no timeout
+//! error to handle.
+
+#![deny(unsafe_code)]
 
 // Each of these uses only those before it.
+#[allow(unsafe_code)]
 pub mod sys;
 
 mod error;
 
 mod util;
 
+#[forbid(unsafe_code)]
 mod provider;
 
 pub mod device;
 
 pub mod memory;
 
+#[forbid(unsafe_code)]
 pub mod completion;
 
+#[allow(unsafe_code)]
 mod ledger;
 
+#[forbid(unsafe_code)]
 pub mod request;
 
+#[allow(unsafe_code)]
 mod datapath;
 
+#[forbid(unsafe_code)]
 pub mod cq;
 
 pub mod qp;
 
 pub mod cm;
 
+#[allow(unsafe_code)]
 mod raw;
 
 #[cfg(feature = "rdma-sys")]
@@ -124,6 +144,9 @@ mod readme {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/connections.md")]
 mod connections {}
+#[cfg(doctest)]
+#[doc = include_str!("../docs/direct.md")]
+mod direct {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}

@@ -93,6 +93,7 @@ mod blocking;
 mod channel;
 mod event;
 mod failure;
+#[allow(unsafe_code)]
 pub(crate) mod handle;
 mod handshake;
 mod id;

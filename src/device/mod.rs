@@ -29,8 +29,6 @@
 //! Devices differ a great deal, so test for the [`Features`] that you need and not for a vendor or a protocol. A call
 //! that needs a missing feature fails with [`Unsupported`](crate::ErrorKind::Unsupported), and the error names it.
 
-#![deny(unsafe_code)]
-
 mod capabilities;
 mod clock;
 mod context;

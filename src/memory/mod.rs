@@ -39,8 +39,6 @@
 //!
 //! [lent]: crate::SendQueue::lend
 
-#![deny(unsafe_code)]
-
 // These files, and two of `pool`, decide who owns which bytes and C objects. The others build on their safe functions.
 #[allow(unsafe_code)]
 mod backing;

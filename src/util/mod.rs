@@ -2,6 +2,7 @@
 
 pub(crate) mod fd;
 pub(crate) mod fork;
+#[allow(unsafe_code)]
 mod handle;
 mod macros;
 mod range;
