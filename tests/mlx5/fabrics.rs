@@ -13,9 +13,10 @@ use crate::{across, stays_quiet};
 #[test]
 fn there_is_a_card_of_each_link_type_with_every_modelled_feature() {
     let lacking = Features::SRQ_RESIZE | Features::DEVICE_MEMORY | Features::FLOW_STEERING | Features::RATE_LIMIT;
+    let of_efa = Features::SCALABLE | Features::SCALABLE_READ | Features::SCALABLE_WRITE;
     let links = devices().into_iter().map(|device| {
         let context = device.open();
-        assert_eq!(context.capabilities().features, Features::all() - lacking);
+        assert_eq!(context.capabilities().features, Features::all() - lacking - of_efa);
         context.port(1).unwrap().link_layer
     });
     assert!(Device::list().unwrap().iter().map(Device::name).eq(model::DEVICES));
