@@ -58,6 +58,22 @@ static struct names names_of(const struct device *device) {
     return names;
 }
 
+// rdma-core 28 knows no call for the GID table, and reads it here. The empty entries are left out.
+static void put_gids(const char *folder, const struct device *device) {
+    for (int index = 0; index < (int)device->gid_count; index++) {
+        char name[64], text[48] = "";
+        for (int at = 0; at < 8; at++) {
+            sprintf(text + strlen(text), ":%04x", ntohs(device->gids[index].gid.s6_addr16[at]));
+        }
+        snprintf(name, sizeof name, "ports/1/gids/%d", index);
+        put(folder, name, "%s", text + 1);
+        snprintf(name, sizeof name, "ports/1/gid_attrs/types/%d", index);
+        put(folder, name, device->gids[index].type == IBV_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
+        snprintf(name, sizeof name, "ports/1/gid_attrs/ndevs/%d", index);
+        if (device->ethernet) put(folder, name, "lo");
+    }
+}
+
 void sysfs_publish(const struct device *device) {
     struct names names = names_of(device);
     uint64_t guid = device->guid;
@@ -69,6 +85,7 @@ void sysfs_publish(const struct device *device) {
     put(names.device, "device/modalias", "pci:%ssd00000000bc02sc07i00",
         device->is_efa ? "v00001D0Fd0000EFA1sv00001D0F" : "v000015B3d0000101Bsv000015B3");
     put(names.device, "ports/1/pkeys/0", "0xffff");
+    put_gids(names.device, device);
     put(names.verbs, "abi_version", "1");
     put(names.verbs, "ibdev", "%s", device->name);
     put_node(names.verbs, names.node);

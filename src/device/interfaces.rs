@@ -44,6 +44,7 @@ pub(super) fn source_towards(peer: SocketAddr) -> Option<IpAddr> {
 
 /// The interface that has `address`, or that the route to `address` leaves by.
 pub(super) fn interface_towards(address: SocketAddr) -> Option<String> {
-    let source = source_towards(address)?;
-    addresses().into_iter().find(|address| address.ip == source).map(|address| address.interface)
+    let all = addresses();
+    let having = |ip| all.iter().find(|own| own.ip == ip).map(|own| own.interface.clone());
+    having(address.ip()).or_else(|| having(source_towards(address)?))
 }

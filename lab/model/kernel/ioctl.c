@@ -38,11 +38,22 @@ static int answer(struct method *method, uint16_t id, const void *bytes, size_t 
     return copy_out(method->caller->pid, found->data, bytes, MIN(size, found->len)) ? 0 : EFAULT;
 }
 
+// The provider of rdma-core 28 cannot allocate doorbell pages as it needs them, and gets its registers with the context.
+static void give_doorbells(struct method *method, struct mlx5_ib_alloc_ucontext_resp *out) {
+    struct mlx5_ib_alloc_ucontext_req_v2 wanted = {0};
+    const struct ib_uverbs_attr *given = attribute(method, UVERBS_ATTR_UHW_IN);
+    if (!copy_in(method->caller->pid, &wanted, given->data, MIN(sizeof wanted, given->len))) return;
+    if (wanted.lib_caps & MLX5_LIB_CAP_DYN_UAR) return;
+    out->tot_bfregs = wanted.total_num_bfregs;
+    out->num_dyn_bfregs = 1024;
+}
+
 static int get_context(struct method *method) {
     struct mlx5_ib_alloc_ucontext_resp driver;
     uint32_t vectors = COMPLETION_VECTORS;
     uint64_t support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
     int error = context_open(method->caller->file, &driver);
+    if (!devices[method->caller->file->node].is_efa) give_doorbells(method, &driver);
     size_t size = devices[method->caller->file->node].is_efa ? efa_describe_context(&driver) : sizeof driver;
     return error
                ?: answer(method, UVERBS_ATTR_UHW_OUT, &driver, size)

@@ -138,6 +138,8 @@ int create_qp(struct command *command) {
     answer_create_qp(command, &in, is_receiver ? add_opened(qp, xrcd) : object_add(context, qp, KIND_QP, release),
                      qp->number);
     ((struct mlx5_ib_create_qp_resp *)command->driver_out)->ece_options = qp->ece;
+    // Only a provider that got its doorbell registers with the context reads this. The first takes no copies of entries.
+    ((struct mlx5_ib_create_qp_resp *)command->driver_out)->bfreg_index = 1;
     return 0;
 }
 
