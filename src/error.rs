@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use crate::sys::late;
+
 /// The result of a call into this crate.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -11,8 +13,11 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum ErrorKind {
     /// The machine has no RDMA device, or none with that name or for that address.
+    ///
+    /// With the feature `dlopen`, a machine without libibverbs or librdmacm gives this kind too, with the
+    /// [`errno`](Error::errno) `ELIBACC`. So this is the one kind on which to fall back to TCP.
     NoDevice,
-    /// The device lacks the feature.
+    /// The device, or the installed rdma-core, lacks the feature.
     Unsupported,
     /// An argument is wrong, whatever state its object is in.
     InvalidInput,
@@ -73,7 +78,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     fn of_errno(errno: i32) -> Self {
         match errno {
-            libc::ENODEV | libc::EADDRNOTAVAIL => Self::NoDevice,
+            libc::ENODEV | libc::EADDRNOTAVAIL | libc::ELIBACC => Self::NoDevice,
             libc::EOPNOTSUPP | libc::ENOSYS | libc::EPROTONOSUPPORT => Self::Unsupported,
             libc::EINVAL => Self::InvalidInput,
             libc::ENOMEM | libc::EMFILE | libc::ENFILE | libc::ENOSPC | libc::ENOBUFS => Self::Exhausted,
@@ -237,6 +242,9 @@ impl Error {
     /// The C function `call` failed while the crate tried to do `action`.
     #[cold]
     pub(crate) fn os(errno: i32, call: &str, action: impl fmt::Display) -> Self {
+        if let Some(cause) = Self::lack_of_rdma_core(errno, call) {
+            return Self::explained(ErrorKind::of_errno(errno), errno, format!("cannot {action}: {cause}"));
+        }
         let advice = match errno {
             libc::EMFILE => "; raise the limit on open files with `ulimit -n`",
             libc::ENOMEM => "; free some resources, or raise the locked-memory limit with `ulimit -l`",
@@ -247,6 +255,20 @@ impl Error {
         };
         let cause = io::Error::from_raw_os_error(errno);
         Self::explained(ErrorKind::of_errno(errno), errno, format!("cannot {action}: {call}: {cause}{advice}"))
+    }
+
+    /// Names the library or the function whose absence has made `call` fail, if that is why it did.
+    fn lack_of_rdma_core(errno: i32, call: &str) -> Option<String> {
+        match errno {
+            libc::ELIBACC => [&late::VERBS, &late::CM].into_iter().find_map(|library| {
+                let (cause, late::Library { debs, rpms, .. }) = (library.load().err()?, library);
+                Some(format!("{cause} (install {debs} on Debian and Ubuntu, or {rpms} on Fedora and RHEL)"))
+            }),
+            libc::EOPNOTSUPP if late::is_lacking(call) => {
+                Some(format!("the installed rdma-core lacks {call} (install a newer one)"))
+            }
+            _ => None,
+        }
     }
 
     /// A system call or a call into std failed while the crate tried to do `action`.

@@ -108,7 +108,7 @@ fn refused(peer: Peer) -> Error {
 #[cold]
 pub(super) fn unavailable(errno: i32, call: &str) -> Error {
     let plain = Error::os(errno, call, "use rdma_cm");
-    if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM) {
+    if matches!(errno, libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::ELIBACC) {
         return plain;
     }
     Device::list().err().or_else(|| no_rdma_cm(errno)).unwrap_or(plain)

@@ -182,7 +182,8 @@ impl CmId {
     /// pair.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) if `vendor_id` is 0 or longer than 24 bits.
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `vendor_id` is 0 or longer than 24 bits.
+    /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the installed rdma-core has no ECE.
     #[doc(alias = "rdma_set_local_ece")]
     pub fn set_local_ece(&self, ece: Ece) -> Result<()> {
         if !(1..=0xff_ffff).contains(&ece.vendor_id) {

@@ -69,13 +69,18 @@ impl CmId {
         self.with_state(|state| state.reject(IdHandle::reject, private_data))
     }
 
-    /// Rejects this request, and tells the client that its [`Ece`](crate::Ece) options are the reason.
+    /// Rejects this request, and tells the client that its [`Ece`](crate::Ece) options are the reason. An
+    /// rdma-core without ECE cannot give the reason, and sends a plain rejection.
     ///
     /// # Errors
     /// As [`reject`](Self::reject).
     #[doc(alias = "rdma_reject_ece")]
     pub fn reject_ece(&self, private_data: &[u8]) -> Result<()> {
-        self.with_state(|state| state.reject(IdHandle::reject_ece, private_data))
+        let reject = |id: &IdHandle, data: &[u8]| match id.reject_ece(data) {
+            Err(libc::EOPNOTSUPP) => id.reject(data),
+            outcome => outcome,
+        };
+        self.with_state(|state| state.reject(reject, private_data))
     }
 
     /// Ends the connection at once, unless it has ended already. The queue pair enters the error state, so work

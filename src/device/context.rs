@@ -145,7 +145,7 @@ impl Context {
             return error;
         }
         let error = Error::os(errno, call, format_args!("{action} on {}", self.name()));
-        if error.kind() != ErrorKind::Unsupported {
+        if error.kind() != ErrorKind::Unsupported || sys::late::is_lacking(call) {
             return error;
         }
         let message = format!("cannot {action}: {} does not support that ({call})", self.name());

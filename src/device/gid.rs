@@ -6,7 +6,8 @@ use std::net::{IpAddr, Ipv6Addr};
 use super::context::Context;
 use super::handle::gid_bytes;
 use super::interfaces::{self, Address};
-use super::sysfs::gid_interface;
+use super::port::{LinkLayer, Port};
+use super::sysfs::{self, gid_interface};
 use crate::error::{Result, error};
 use crate::sys;
 use crate::util::c_enum;
@@ -181,14 +182,32 @@ impl Context {
     }
 
     fn gid_table(&self, port: u8) -> Result<Vec<sys::ibv_gid_entry>> {
-        self.port(port)?;
+        let attributes = self.port(port)?;
         let room: usize = self.ports()?.iter().map(|port| port.gid_table_len as usize).sum();
-        let mut table = self
-            .handle()
-            .query_gids(room)
-            .map_err(|errno| self.failed(errno, "ibv_query_gid_table", "read the GIDs"))?;
+        let mut table = match self.handle().query_gids(room) {
+            Err(_) if sys::late::is_lacking("ibv_query_gid_table") => self.gid_table_in_sysfs(&attributes),
+            table => table.map_err(|errno| self.failed(errno, "ibv_query_gid_table", "read the GIDs"))?,
+        };
         table.retain(|entry| entry.port_num == u32::from(port));
         Ok(table)
+    }
+
+    /// For an rdma-core that can give only a GID's address, and neither its type nor its interface.
+    fn gid_table_in_sysfs(&self, port: &Port) -> Vec<sys::ibv_gid_entry> {
+        // sysfs has one name for both of the other types.
+        let is_roce = port.link_layer == LinkLayer::ETHERNET && self.handle().identity().1 == sys::IBV_TRANSPORT_IB;
+        let other_type = if is_roce { GidType::ROCE_V1 } else { GidType::INFINIBAND };
+        let entry = |index| {
+            let (gid, is_v2) = sysfs::gid(self.name(), port.number, index)?;
+            Some(sys::ibv_gid_entry {
+                gid: Gid(gid.octets()).to_c(),
+                gid_index: index,
+                port_num: port.number.into(),
+                gid_type: if is_v2 { GidType::ROCE_V2.0 } else { other_type.0 },
+                ndev_ifindex: sys::os::interface_index(&gid_interface(self.name(), port.number, index)),
+            })
+        };
+        (0..port.gid_table_len).filter_map(entry).collect()
     }
 
     fn describe_gid(&self, entry: &sys::ibv_gid_entry, addresses: &[Address]) -> GidEntry {

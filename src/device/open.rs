@@ -21,7 +21,8 @@ impl Device {
     /// [`diagnose`](crate::diagnose) says why.
     ///
     /// # Errors
-    /// - [`NoDevice`](ErrorKind::NoDevice), with the reason, if there is no device.
+    /// - [`NoDevice`](ErrorKind::NoDevice), with the reason, if there is no device, or if the feature `dlopen`
+    ///   cannot load libibverbs.
     /// - [`PermissionDenied`](ErrorKind::PermissionDenied) without access to `/dev/infiniband`.
     /// - [`Exhausted`](ErrorKind::Exhausted) without three free file descriptors.
     #[doc(alias("ibv_get_device_list", "ibv_free_device_list"))]
@@ -47,7 +48,7 @@ impl Device {
         self.handle.guid()
     }
 
-    /// The kernel's index for the device, which survives renaming. Old kernels have none.
+    /// The kernel's index for the device, which survives renaming. Old kernels have none, and rdma-core 28 cannot tell it.
     #[doc(alias = "ibv_get_device_index")]
     pub fn index(&self) -> Option<u32> {
         self.handle.index()

@@ -1,6 +1,7 @@
 //! What the kernel shows of its devices in files, which needs neither a device node nor a provider library.
 
 use std::fs;
+use std::net::Ipv6Addr;
 use std::path::Path;
 
 pub(super) const DEVICES: &str = "/sys/class/infiniband";
@@ -16,6 +17,13 @@ pub(super) fn names(folder: impl AsRef<Path>) -> Vec<String> {
 /// A small file's text. A missing file has none.
 pub(super) fn read(file: impl AsRef<Path>) -> String {
     fs::read_to_string(file).unwrap_or_default().trim().to_owned()
+}
+
+/// The GID at `index` of a port's table and whether it is for RoCE v2, unless the entry is empty.
+pub(super) fn gid(device: &str, port: u8, index: u32) -> Option<(Ipv6Addr, bool)> {
+    let port = format!("{DEVICES}/{device}/ports/{port}");
+    let gid = read(format!("{port}/gids/{index}")).parse().ok().filter(|gid: &Ipv6Addr| !gid.is_unspecified())?;
+    Some((gid, read(format!("{port}/gid_attrs/types/{index}")) == "RoCE v2"))
 }
 
 /// The name of a GID's interface, in whichever network namespace that is. It is empty if there is none.

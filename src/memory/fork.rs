@@ -1,5 +1,7 @@
 //! Keeping registered memory in place across `fork`.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use super::handle::{fork_init, fork_status};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::sys;
@@ -22,11 +24,21 @@ c_enum! {
     }
 }
 
+/// Whether [`ForkSafety::enable`] has succeeded.
+static WAS_ENABLED: AtomicBool = AtomicBool::new(false);
+
 impl ForkSafety {
     /// The fork safety of this process.
+    ///
+    /// An old rdma-core, such as 28 or 33, cannot tell. The answer is then [`DISABLED`](Self::DISABLED), unless
+    /// [`enable`](Self::enable) or the environment has enabled it.
     #[doc(alias = "ibv_is_fork_initialized")]
     pub fn current() -> Self {
-        Self(fork_status())
+        let reported = Self(fork_status());
+        let is_in_environment =
+            || ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some());
+        let is_enabled = || WAS_ENABLED.load(Ordering::Relaxed) || is_in_environment();
+        if sys::late::is_lacking("ibv_is_fork_initialized") && is_enabled() { Self::ENABLED } else { reported }
     }
 
     /// Turns [`DISABLED`](Self::DISABLED) into [`ENABLED`](Self::ENABLED), and otherwise does nothing. Call it first in
@@ -43,7 +55,7 @@ impl ForkSafety {
         let Some(result) = fork_init() else {
             return Err(error!(Busy, "cannot enable fork safety while other threads may be running: {ADVICE}"));
         };
-        result.map_err(|errno| match errno {
+        result.map(|()| WAS_ENABLED.store(true, Ordering::Relaxed)).map_err(|errno| match errno {
             libc::EINVAL => {
                 let message = format!("cannot enable fork safety once memory has been registered: {ADVICE}");
                 Error::explained(ErrorKind::Busy, errno, message)

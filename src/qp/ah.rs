@@ -15,6 +15,8 @@ use crate::util::debug_as;
 
 impl Rate {
     /// The rate with this signalling speed in Mb/s, such as 40,000 or 103,125, if InfiniBand defines one.
+    ///
+    /// libibverbs has the table of rates. Where the feature `dlopen` cannot load it, both conversions give `None`.
     #[doc(alias("mbps_to_ibv_rate", "mult_to_ibv_rate"))]
     pub fn from_megabits(per_second: u32) -> Option<Self> {
         Some(Self(handle::rate_of_megabits(per_second.try_into().ok()?))).filter(|&rate| rate != Self::UNLIMITED)

@@ -9,6 +9,18 @@
 //!   `__bindgen_anon_1`, `__bindgen_anon_2` and so on.
 //! - Socket addresses, `timespec` and the pthread types are those of the `libc` crate.
 //!
+//! With the feature `dlopen`, each function of the two libraries is looked up at its first call. If that fails, the
+//! function sets `errno` to `ELIBACC` for a missing library, or to `EOPNOTSUPP` for a function that the installed
+//! version lacks. It then returns what the table says.
+//!
+//! | The function returns | Its result |
+//! |---|---|
+//! | a pointer to an object | null |
+//! | an `int` | -1, but 0 from [`ibv_query_qp_data_in_order`] |
+//! | an `ssize_t` | the negated `errno` |
+//! | an enum or another unsigned number | 0 |
+//! | a name | `"unknown"` |
+//!
 //! ```
 //! use rdma_verbs::sys;
 //!
@@ -24,6 +36,7 @@
 
 mod aliases;
 pub(crate) mod barrier;
+pub(crate) mod late;
 mod macros;
 pub(crate) mod os;
 mod text;
@@ -35,6 +48,8 @@ mod generated {
     use libc::{
         pthread_cond_t, pthread_mutex_t, sockaddr, sockaddr_in, sockaddr_in6, sockaddr_storage, socklen_t, timespec,
     };
+
+    use super::late::late;
 
     include!(concat!(env!("OUT_DIR"), "/bindings.rs"));
 }

@@ -1,5 +1,6 @@
 //! Safe forms of the few libc calls that neither std nor rustix offers.
 
+use std::ffi::CString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
 
 use super::text::string;
@@ -52,6 +53,12 @@ pub(crate) fn interface_name(index: u32) -> Option<String> {
     // SAFETY: `name` has the size that the call needs, and the result is null or `name`, terminated.
     let name = (index != 0).then(|| unsafe { string(libc::if_indextoname(index, name.as_mut_ptr())) });
     name.filter(|name| !name.is_empty())
+}
+
+/// The index of the interface that has this name in this thread's network namespace, or 0.
+pub(crate) fn interface_index(name: &str) -> u32 {
+    // SAFETY: the name is terminated.
+    CString::new(name).map_or(0, |name| unsafe { libc::if_nametoindex(name.as_ptr()) })
 }
 
 /// Registers `handler` to run when `main` returns or `exit` is called, and returns whether that worked. Other threads

@@ -11,8 +11,9 @@ pub mod resources;
 pub mod watched;
 
 use std::env;
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -116,6 +117,21 @@ pub fn on_model() -> bool {
 /// unless `RDMA_VERBS_FULL_SIZE` is set, as it is in `scripts/soak`.
 pub fn crowd(full: usize) -> usize {
     if in_lab() && env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
+}
+
+/// Whether the rdma-core that this process runs on has a function. It may not be the one that the tests were built with.
+pub fn rdma_core_has(function: &str) -> bool {
+    let name = CString::new(function).unwrap();
+    // SAFETY: the name is terminated. The first two calls take any value, and see to it that both libraries are loaded.
+    unsafe {
+        std::hint::black_box((sys::ibv_wc_status_str(0), sys::rdma_event_str(0)));
+        !libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()).is_null()
+    }
+}
+
+/// The folder of the libraries that `scripts/test --run-on` has put in the place of those of the build.
+pub fn other_rdma_core() -> Option<PathBuf> {
+    env::var_os("RDMA_VERBS_RUN_ON").map(|folder| std::fs::canonicalize(folder).unwrap())
 }
 
 /// A number from the environment.

@@ -10,6 +10,7 @@ use crate::device::handle::DeviceHandle;
 use crate::device::sysfs::{DEVICES, names, read};
 use crate::error::ErrorKind;
 use crate::provider::rdma_module_for;
+use crate::sys::late::{self, Library};
 
 const NODES: &str = "/sys/class/infiniband_verbs";
 
@@ -28,8 +29,9 @@ const NODES: &str = "/sys/class/infiniband_verbs";
 /// }
 /// ```
 pub fn diagnose() -> Vec<Finding> {
-    let mut findings = vec![kernel()];
-    if findings[0].is_fault {
+    let mut findings = Vec::from_iter(missing_library(Check::Library, &late::VERBS));
+    findings.push(kernel());
+    if findings.iter().any(|finding| finding.is_fault) {
         return findings;
     }
     findings.push(rdma_cm());
@@ -47,6 +49,19 @@ pub fn diagnose() -> Vec<Finding> {
         }
     }
     findings
+}
+
+fn missing_library(check: Check, library: &Library) -> Option<Finding> {
+    let cause = library.load().err()?;
+    Some(Finding::fault(check, format!("missing library: {cause}")).suggest(if uses_rpms() {
+        format!("sudo dnf install {}", library.rpms)
+    } else {
+        format!("sudo apt-get install {}", library.debs)
+    }))
+}
+
+fn uses_rpms() -> bool {
+    ["/etc/fedora-release", "/etc/redhat-release"].iter().any(|file| Path::new(file).exists())
 }
 
 fn kernel() -> Finding {
@@ -99,6 +114,9 @@ fn device_node(device: &str) -> Finding {
 }
 
 pub(super) fn rdma_cm() -> Finding {
+    if let Some(fault) = missing_library(Check::RdmaCm, &late::CM) {
+        return fault;
+    }
     let numbers = "/sys/class/misc/rdma_cm/dev";
     let found = node(Check::RdmaCm, "rdma_cm", numbers);
     if !found.is_fault || Path::new(numbers).exists() {
@@ -145,9 +163,8 @@ fn provider(device: &str, listed: &[DeviceHandle]) -> Finding {
     if listed.iter().any(|listed| listed.name() == device) {
         return Finding::good(Check::Provider, format!("{device} has its provider library"));
     }
-    let fedora = ["/etc/fedora-release", "/etc/redhat-release"].iter().any(|file| Path::new(file).exists());
     let text = format!("missing provider library: the kernel has {device}, but libibverbs has no driver for it");
-    Finding::fault(Check::Provider, text).suggest(if fedora {
+    Finding::fault(Check::Provider, text).suggest(if uses_rpms() {
         "sudo dnf reinstall libibverbs"
     } else {
         "sudo apt-get install --reinstall ibverbs-providers"

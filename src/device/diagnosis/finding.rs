@@ -10,7 +10,7 @@ use crate::error::ErrorKind;
 pub enum Check {
     /// Whether the kernel offers verbs to programs.
     Kernel,
-    /// Whether the kernel has rdma_cm, and this process can open `/dev/infiniband/rdma_cm`.
+    /// Whether the kernel has rdma_cm, and this process can load librdmacm and open `/dev/infiniband/rdma_cm`.
     RdmaCm,
     /// Whether the kernel has any device.
     Devices,
@@ -22,6 +22,8 @@ pub enum Check {
     Cgroup,
     /// Whether a device has a node GUID, which only rdma_cm needs.
     Guid,
+    /// Whether the feature `dlopen` can load libibverbs. Only a fault is reported.
+    Library,
 }
 
 /// The outcome of one check of [`diagnose`](crate::diagnose). `Display` gives the text and the remedy on one line.
