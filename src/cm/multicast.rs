@@ -149,7 +149,7 @@ impl Groups {
         let group = self.0.iter_mut().find(|group| group.cookie == event.cookie)?;
         trace!(debug, group = %group.address, status = event.status, "a multicast join was answered");
         let Some(peer) = event.datagram_peer.filter(|_| event.kind == sys::RDMA_CM_EVENT_MULTICAST_JOIN) else {
-            let action = format_args!("join {}", group.address);
+            let action = &format!("join {}", group.address);
             return Some(Err(Error::os(event.status.saturating_abs(), "rdma_join_multicast", action)));
         };
         if let (Some(qp), Some(gid)) = (group.qp.as_ref().and_then(WeakQp::upgrade), peer.path.gid) {

@@ -144,7 +144,7 @@ impl CqBuilder {
             ),
             Some((_, name)) => {
                 let name: String = name.split_inclusive([':', '(', ' ']).filter(|part| !part.ends_with(':')).collect();
-                let action = format_args!("create an extended completion queue with the fields {name}");
+                let action = &format!("create an extended completion queue with the fields {name}");
                 context.failed(errno, "ibv_create_cq_ex", action)
             }
             None => context.failed(errno, "ibv_create_cq", format_args!("create a completion queue of depth {depth}")),

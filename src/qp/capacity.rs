@@ -128,7 +128,7 @@ impl<T: Transport> Negotiation<'_, T> {
             return Error::explained(ErrorKind::Unsupported, errno, format!("{name} does not support {what}"));
         }
         let (send, recv) = (settings.send_depth, settings.recv_depth);
-        let action = format_args!("create a {transport} queue pair with depths {send} and {recv}");
+        let action = &format!("create a {transport} queue pair with depths {send} and {recv}");
         pd.context().failed(errno, "ibv_create_qp", action)
     }
 

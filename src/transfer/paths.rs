@@ -279,7 +279,7 @@ impl Paths {
                 jobs[key].strikes += 1;
                 if jobs[key].strikes >= MAX_STRIKES {
                     let tried =
-                        format_args!("{MAX_STRIKES} paths in a row failed under the transfer, last {}", self.name(at));
+                        format!("{MAX_STRIKES} paths in a row failed under the transfer, last {}", self.name(at));
                     jobs.give_up(key, error.context(tried));
                 }
             }

@@ -113,7 +113,7 @@ impl QpBuilder {
     #[doc(alias = "ibv_open_qp")]
     pub fn open_xrc_recv(&self, domain: &XrcDomain, qp_num: u32) -> Result<QpControl<XrcRecv>> {
         self.xrc_recv(domain, |parents| {
-            let action = format_args!("find queue pair {qp_num} in an XRC domain");
+            let action = &format!("find queue pair {qp_num} in an XRC domain");
             QpHandle::open(parents, qp_num).map_err(|errno| domain.context().failed(errno, "ibv_open_qp", action))
         })
     }

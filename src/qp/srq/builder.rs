@@ -67,7 +67,7 @@ impl SrqBuilder {
                     "an Srq in an XRC domain takes no datagrams: leave out SrqBuilder::datagram"
                 ));
             }
-            let action = format_args!("create an XRC shared receive queue of depth {depth}");
+            let action = &format!("create an XRC shared receive queue of depth {depth}");
             Ok((cq.clone(), cq.capacity.reserve(depth, action)?))
         });
         let reservation = reservation.transpose()?;
