@@ -13,6 +13,7 @@ mod differential;
 mod direct;
 mod ending;
 mod fabrics;
+mod hostile;
 mod memory;
 mod orders;
 mod posting;

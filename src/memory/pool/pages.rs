@@ -71,7 +71,10 @@ impl<K: Kind> Pool<K> {
     pub fn take_at(&self, indices: impl IntoIterator<Item = usize>) -> Result<Pages<K>> {
         // One more than the pool has is enough to be refused, so an endless iterator ends too.
         let most = if self.0.is_read_only() { usize::MAX } else { self.capacity() + 1 };
-        let indices = Vec::from_iter(indices.into_iter().take(most));
+        // So is the first index that is too high.
+        let (capacity, mut is_refused) = (self.capacity(), false);
+        let indices = indices.into_iter().take(most);
+        let indices = Vec::from_iter(indices.take_while(|&at| !std::mem::replace(&mut is_refused, at >= capacity)));
         self.0.take_these(&indices).map(|()| self.own(&indices))
     }
 
