@@ -14,6 +14,7 @@ mod network;
 mod output;
 mod peer;
 mod released;
+mod selftest;
 mod server;
 
 use std::net::{IpAddr, SocketAddr};

@@ -16,6 +16,7 @@ mod netdev;
 mod output;
 mod pattern;
 mod report;
+mod selftest;
 mod server;
 mod spec;
 mod stats;
@@ -48,6 +49,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Serve { address, settings } => server::run(&address, settings)?,
         Command::Info { json } => info::run(json)?,
         Command::Doctor { device } => doctor::run(device.as_deref())?,
+        Command::Selftest(args) => selftest::run(&args)?,
         Command::Completions { shell } => {
             // The generator panics if its output fails, so it does not get the real one.
             let mut script = Vec::new();

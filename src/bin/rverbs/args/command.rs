@@ -79,6 +79,9 @@ pub enum Command {
         #[arg(short, long, value_name = "NAME")]
         device: Option<String>,
     },
+    /// Check the provider's path and the direct path on this machine's own devices
+    #[command(after_help = "It needs no peer, and exits with 1 if a check fails. Paste its output into a bug report.")]
+    Selftest(super::selftest::SelftestArgs),
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  rverbs completions bash > ~/.local/share/bash-completion/completions/rverbs")]
     Completions { shell: clap_complete::Shell },

@@ -4,8 +4,10 @@ mod address;
 mod command;
 mod optional;
 mod quantity;
+pub mod selftest;
 
 pub use self::address::{Address, tcp_side};
 pub use self::command::{
     Command, ConnectionArgs, FlowArgs, Inline, MeasureArgs, OutputArgs, RepeatArgs, ServerSettings,
 };
+pub use self::selftest::SelftestArgs;

@@ -12,6 +12,7 @@ use std::io::{Write, stdout};
 use anyhow::{Context, Result};
 use serde::Serialize;
 
+pub use self::layout::wrap;
 pub use self::row::{Clock, Path, Row};
 use crate::args::OutputArgs;
 use crate::tally::Times;
