@@ -6,6 +6,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
+mod direct;
 mod doctor;
 mod faults;
 mod measure;
@@ -40,6 +41,10 @@ fn run(words: &str) -> Finished {
 
 fn has(device: &TestDevice, features: Features) -> bool {
     Context::open(&device.name).unwrap().capabilities().has(features)
+}
+
+fn has_direct_path(device: &TestDevice) -> bool {
+    Context::open(&device.name).unwrap().cq(1).direct().build().unwrap().is_direct()
 }
 
 /// The devices that can be measured with `--tcp`.

@@ -10,10 +10,6 @@ fn checks(document: &Value) -> &[Value] {
     document["ports"][0]["checks"].as_array().unwrap()
 }
 
-fn has_direct_path(device: &TestDevice) -> bool {
-    Context::open(&device.name).unwrap().cq(1).direct().build().unwrap().is_direct()
-}
-
 #[track_caller]
 fn assert_fits(finished: &Finished) {
     assert!(finished.stdout.lines().all(|line| line.chars().count() <= 100), "{}", finished.stdout);

@@ -41,11 +41,12 @@ pub struct Test<'a> {
 
 impl Client {
     /// Connects to the first of a server's addresses that answers. `inline` is the most bytes that a test would send inline.
-    pub fn connect(addresses: &[SocketAddr], link: &ConnectionArgs, inline: u32) -> Result<Self> {
+    /// `direct` asks both ends for the direct path.
+    pub fn connect(addresses: &[SocketAddr], link: &ConnectionArgs, inline: u32, direct: bool) -> Result<Self> {
         let mut failure = None;
         for &server in addresses {
             match dial(server, link) {
-                Ok(dialled) => return Self::negotiate(dialled, server, link, inline),
+                Ok(dialled) => return Self::negotiate(dialled, server, link, inline, direct),
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
@@ -53,22 +54,25 @@ impl Client {
     }
 
     fn negotiate(
-        (mut control, local_port, source): Dialled,
+        (mut control, mut local_port, source): Dialled,
         server: SocketAddr,
         link: &ConnectionArgs,
         inline: u32,
+        direct: bool,
     ) -> Result<Self> {
         let by_hand = link.tcp || link.mtu.is_some() || link.gid_index.is_some();
         let mut hello = || {
             if by_hand {
                 local_port.require_by_hand("--mtu and --gid-index")?;
             }
+            local_port.choose_path(direct)?;
             let answer = control.greet(&Message::Hello(Preferences {
                 cpu: link.remote_cpu,
                 device: link.remote_device.clone(),
                 gid_index: link.remote_gid_index,
                 like: Some((local_port.gid.gid.ip(), local_port.gid.kind.as_raw())),
                 inline: local_port.inline_up_to(inline)?,
+                direct,
             }))?;
             let offer = match answer {
                 Message::Welcome(offer) => Offer { device: printable(&offer.device), ..offer },
@@ -90,13 +94,21 @@ impl Client {
     }
 
     pub fn path(&self) -> Path {
+        let name = |is_direct| if is_direct { "direct" } else { "provider" };
         Path {
             server: self.server.to_string(),
             connection: if self.source.is_some() { "rdma_cm" } else { "tcp" },
             device: self.local_port.context().name().to_owned(),
             remote_device: self.offer.device.clone(),
             mtu: self.mtu,
+            data_path: self.local_port.direct.map(name),
+            remote_data_path: self.local_port.direct.map(|_| name(self.offer.direct == Some(true))),
         }
+    }
+
+    /// Whether the server was asked for the direct path, and is too old to understand.
+    pub fn server_ignores_direct(&self) -> bool {
+        self.local_port.direct.is_some() && self.offer.direct.is_none()
     }
 
     pub fn features(&self) -> Features {
@@ -157,7 +169,7 @@ impl Client {
             Message::Ready { ticket } => ticket,
             other => return Err(other.instead_of("Ready")),
         };
-        let mut resources = TestResources::new(&local_port.pd, Plan::new(spec, Role::Client))?;
+        let mut resources = TestResources::new(local_port, Plan::new(spec, Role::Client))?;
         control.send(&Message::Ready { ticket })?;
         let _ids = match source {
             Some(source) => connect::through_rdma_cm(local_port, &mut resources, |qp| {

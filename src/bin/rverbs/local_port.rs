@@ -15,6 +15,8 @@ pub struct LocalPort {
     pub port: Port,
     /// For queue pairs that are connected by hand.
     pub gid: GidEntry,
+    /// Whether tests run on the direct path, once that has been asked for.
+    pub direct: Option<bool>,
 }
 
 /// What steers the choice of a GID, strongest first.
@@ -54,7 +56,7 @@ impl LocalPort {
             let known: Vec<_> = gids.iter().map(|entry| format!("{} ({})", entry.index, entry.gid.ip())).collect();
             bail!("{name} has no GID at index {}: it has {}", choice.index.unwrap_or(0), known.join(", "));
         };
-        Ok(Self { pd, port, gid })
+        Ok(Self { pd, port, gid, direct: None })
     }
 
     /// For a TCP control connection: the port named, or else the best of those with the peer's kind of link. That is the
@@ -81,6 +83,12 @@ impl LocalPort {
 
     pub fn context(&self) -> &Context {
         self.pd.context()
+    }
+
+    /// Moves the tests to the direct path, if that is `wanted` and the device has it.
+    pub fn choose_path(&mut self, wanted: bool) -> Result<()> {
+        self.direct = wanted.then(|| has_direct_path(self.context())).transpose()?;
+        Ok(())
     }
 
     pub fn is_roce(&self) -> bool {
@@ -136,6 +144,10 @@ pub fn works_by_hand(context: &Context) -> bool {
 pub fn is_efa(device: Option<&str>) -> bool {
     let ports = device.map_or_else(all_ports, named_ports);
     ports.is_ok_and(|ports| ports.iter().all(|(_, port)| port.link_layer == LinkLayer::EFA))
+}
+
+pub fn has_direct_path(context: &Context) -> Result<bool> {
+    Ok(context.cq(1).no_channel().direct().build()?.is_direct())
 }
 
 pub fn is_active(port: &Port) -> bool {

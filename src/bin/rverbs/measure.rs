@@ -38,7 +38,10 @@ pub fn run(args: &MeasureArgs, flow: Option<FlowArgs>) -> Result<ExitCode> {
             && spec.size <= WORTH_INLINING
     };
     let inline = specs.iter().filter(|spec| spec.inline || suits_inline(spec)).map(|spec| spec.size as u32).max();
-    let mut client = Client::connect(&args.address.resolve()?, &args.link, inline.unwrap_or(0))?;
+    let mut client = Client::connect(&args.address.resolve()?, &args.link, inline.unwrap_or(0), args.message.direct)?;
+    if client.server_ignores_direct() {
+        output::note("The server's rverbs is too old for --direct, so its end stays on the provider.");
+    }
     let mut specs = args.message.specs_on(client.features(), flow)?;
     for spec in &mut specs {
         spec.inline |= suits_inline(spec) && spec.size <= client.max_inline();

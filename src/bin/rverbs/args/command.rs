@@ -149,6 +149,9 @@ pub struct MessageArgs {
     /// Keep the server's CPU busy even while it is only read or written, as perftest does
     #[arg(long, conflicts_with = "sleep")]
     remote_spin: bool,
+    /// Post and poll on the direct path, at each end whose device is an mlx5 (RC and UC)
+    #[arg(long)]
+    pub direct: bool,
     /// Check every byte that arrives (this costs time)
     #[arg(long)]
     verify: bool,
@@ -262,6 +265,10 @@ impl MessageArgs {
     pub fn specs_on(&self, features: Features, flow: Option<FlowArgs>) -> anyhow::Result<Vec<Spec>> {
         let (test, is_efa) = (flow.map_or(Kind::Latency, |_| Kind::Bandwidth), features.contains(Features::SCALABLE));
         let transport = self.transport.unwrap_or(if is_efa { Transport::Srd } else { Transport::Rc });
+        anyhow::ensure!(
+            !self.direct || matches!(transport, Transport::Rc | Transport::Uc),
+            "the direct path serves RC and UC, and not {transport}: leave out --direct"
+        );
         let has_write = transport != Transport::Ud && (!is_efa || features.contains(Features::SCALABLE_WRITE));
         let writes = test == Kind::Bandwidth && has_write;
         let op = self.op.unwrap_or(if writes { Op::Write } else { Op::Send });

@@ -64,6 +64,9 @@ pub struct Preferences {
     pub like: Option<(IpAddr, u32)>,
     /// The most bytes to send inline. The offer has as many of those as the server can.
     pub inline: u32,
+    /// Asks for the direct path. A server of version 0.1.0 ignores this.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub direct: bool,
 }
 
 /// The device that the server will use.
@@ -72,6 +75,9 @@ pub struct Offer {
     pub device: String,
     pub mtu: u32,
     pub max_inline: u32,
+    /// Whether the device has the direct path, if the client asked for it and the server knows of it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub direct: Option<bool>,
 }
 
 /// What one end did in one run.

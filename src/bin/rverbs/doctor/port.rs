@@ -114,7 +114,7 @@ fn transfer(device: String, address: Option<SocketAddr>, small: Spec, ops: &[Op]
     };
     let address = server.address();
     server.serve_during(|| {
-        let mut client = Client::connect(&[address], &link, 0)?;
+        let mut client = Client::connect(&[address], &link, 0, false)?;
         let mut bytes = 0;
         for &op in ops {
             let spec = Spec { op, ..small };

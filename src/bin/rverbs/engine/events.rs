@@ -62,8 +62,9 @@ pub enum AnyCq {
 
 impl AnyCq {
     /// Has timestamps if they are `wanted` and the device has them.
-    pub fn new(context: &Context, depth: u32, sleep: bool, wanted: bool) -> Result<Self> {
+    pub fn new(context: &Context, depth: u32, sleep: bool, wanted: bool, direct: bool) -> Result<Self> {
         let builder = if sleep { context.cq(depth) } else { context.cq(depth).no_channel() };
+        let builder = if direct { builder.direct() } else { builder };
         if wanted && context.capabilities().has(Features::TIMESTAMPS) {
             match builder.build_extended() {
                 Err(error) if error.kind() == ErrorKind::Unsupported => {}

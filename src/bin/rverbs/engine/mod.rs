@@ -12,7 +12,7 @@ mod reorder;
 mod stopwatch;
 
 use anyhow::{Result, ensure};
-use rdma_verbs::memory::{Pd, RemoteSlice, Shared};
+use rdma_verbs::memory::{RemoteSlice, Shared};
 use rdma_verbs::request::Attached;
 
 use self::active::ActiveTest;
@@ -27,6 +27,7 @@ use self::monitor::RunMonitor;
 pub use self::plan::{Plan, Role};
 use crate::control::{Control, Message, Outcome};
 use crate::cpu::Meter;
+use crate::local_port::LocalPort;
 use crate::spec::{Kind, Length, Op, Transport};
 use crate::tally::Times;
 
@@ -40,8 +41,8 @@ pub struct TestResources {
 }
 
 impl TestResources {
-    pub fn new(pd: &Pd, plan: Plan) -> Result<Self> {
-        let spec = plan.spec;
+    pub fn new(local_port: &LocalPort, plan: Plan) -> Result<Self> {
+        let (pd, spec) = (&local_port.pd, plan.spec);
         // Stamps time whole rounds, so checking the bytes would count, and a WRITE's arrival has no completion.
         let stamps = plan.role == Role::Client && spec.test == Kind::Latency && spec.op != Op::Write && !spec.verify;
         let depth = spec.qps * (plan.sends() + plan.receives().max(1));
@@ -50,7 +51,7 @@ impl TestResources {
             depth <= most,
             "the test needs room for {depth} completions and {name} has {most}: lower --qps or --depth"
         );
-        let events = AnyCq::new(pd.context(), depth, spec.sleep, stamps)?;
+        let events = AnyCq::new(pd.context(), depth, spec.sleep, stamps, local_port.direct == Some(true))?;
         Ok(Self { plan, pairs: Vec::new(), attached: Vec::new(), events, memory: TestMemory::new(pd, plan)? })
     }
 

@@ -18,6 +18,11 @@ pub struct Path {
     pub device: String,
     pub remote_device: String,
     pub mtu: u32,
+    /// `direct` or `provider`. Only `--direct` adds these two, so other results keep the columns of version 0.1.0.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub data_path: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_data_path: Option<&'static str>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]

@@ -75,12 +75,14 @@ pub fn settings(spec: &Spec) -> String {
 
 /// What stands above the first row of speed.
 pub fn heading(path: &Path, first: &Row) -> String {
-    let Path { server, connection, device, remote_device, mtu } = path;
+    let Path { server, connection, device, remote_device, mtu, data_path, remote_data_path } = path;
+    let [here, there] =
+        [data_path, remote_data_path].map(|name| name.map(|name| format!(" ({name} path)")).unwrap_or_default());
     let clock = if first.figures.clock == Clock::Device { "completion timestamps" } else { "the host's clock" };
     let interval = first.figures.confidence_percent.map(|level| format!(" ± is the {level}% confidence interval."));
     let sentences = [
         format!("{}: {}", first.spec.title(), settings(&first.spec)),
-        format!("{device} to {remote_device} at {server}, through {connection}, MTU {mtu}"),
+        format!("{device}{here} to {remote_device}{there} at {server}, through {connection}, MTU {mtu}"),
         format!("Latency is {}, by {clock}.{}", first.figures.latency.meaning(), interval.unwrap_or_default()),
     ];
     format!("{}\n\n{}", sentences.map(|sentence| wrap(&sentence)).join("\n"), names(&speed(first)))
@@ -124,8 +126,15 @@ mod tests {
     #[test]
     fn any_values_fit_and_stay_aligned() {
         let long = "x".repeat(4000);
-        let path =
-            Path { server: long.clone(), connection: "rdma_cm", device: long.clone(), remote_device: long, mtu: 4096 };
+        let path = Path {
+            server: long.clone(),
+            connection: "rdma_cm",
+            device: long.clone(),
+            remote_device: long,
+            mtu: 4096,
+            data_path: Some("direct"),
+            remote_data_path: Some("provider"),
+        };
         let reals = [0.0, 999.5, 1e15, f64::MAX, f64::MIN, f64::INFINITY, f64::NAN];
         for (spec, (real, whole)) in SHAPES.into_iter().flat_map(|spec| {
             reals.into_iter().zip([u64::MAX, 0, 999_999_999_999_999].into_iter().cycle()).map(move |both| (spec, both))

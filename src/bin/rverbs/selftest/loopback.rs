@@ -37,7 +37,7 @@ impl Loopback {
             let own = addresses.into_iter().min_by_key(|own| (netdev::is_link_local(own.ip()), own.is_ipv6()));
             Some(CmId::listening(own.context("the port has no IP address")?)?)
         };
-        let has_direct = context.cq(1).no_channel().direct().build()?.is_direct();
+        let has_direct = local_port::has_direct_path(context)?;
         Ok(Self { pd: context.alloc_pd()?, port: port.number, has_direct, listener })
     }
 

@@ -54,13 +54,14 @@ fn converse(
     };
     let _pinned = preferences.cpu.map(Pinned::to).transpose()?;
     let choice = GidChoice { index: preferences.gid_index, like: preferences.like, near, far: peer.ip() };
-    let local_port = match port {
+    let mut local_port = match port {
         Some((pd, port)) => LocalPort::new(pd, port, choice)?,
         None => LocalPort::beside_tcp(preferences.device.as_deref(), choice)?,
     };
+    local_port.choose_path(preferences.direct)?;
     let (device, mtu) = (local_port.context().name().to_owned(), local_port.port.mtu.bytes() as u32);
     let max_inline = local_port.inline_up_to(preferences.inline)?;
-    control.send(&Message::Welcome(Offer { device, mtu, max_inline }))?;
+    control.send(&Message::Welcome(Offer { device, mtu, max_inline, direct: local_port.direct }))?;
     let mut tests = 0;
     loop {
         match control.recv_patiently()? {
@@ -88,7 +89,7 @@ fn test(
         let (need, most) = (plan.memory(), server.settings.max_memory);
         anyhow!("the test needs {need} bytes at the server, which has {left} of its {most} free (--max-memory)")
     })?;
-    let mut resources = TestResources::new(&local_port.pd, plan)?;
+    let mut resources = TestResources::new(local_port, plan)?;
     let queue = TicketQueue::open(server);
     control.send(&Message::Ready { ticket: queue.ticket })?;
     match control.recv_patiently()? {
