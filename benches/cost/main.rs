@@ -4,6 +4,7 @@
 //! polled, so no spinning is counted.
 
 mod connection;
+mod efa;
 mod fan_in;
 mod raw;
 mod safe;
@@ -28,6 +29,9 @@ fn main() -> Result<()> {
     let ip: IpAddr = ip.parse().map_err(|_| Error::new(ErrorKind::InvalidInput, "not an IP address"))?;
     if mode == "connection" {
         return connection::run(ip);
+    }
+    if mode == "efa" {
+        return efa::run();
     }
     let listener = CmId::listening((ip, 0))?;
     let pd = listener.context()?.alloc_pd()?;
