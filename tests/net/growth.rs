@@ -6,9 +6,13 @@ use rdma_verbs::{Connection, ErrorKind, Features, Op, RemoteSlice};
 
 use crate::common::*;
 use crate::stranger::*;
-use crate::support::devices;
-use crate::support::pair::devices_with;
 use crate::support::resources::pinned_kib;
+use crate::support::{TestDevice, devices};
+
+/// The first test shows that nothing grows on the other devices.
+fn hardware() -> impl Iterator<Item = TestDevice> {
+    devices().into_iter().filter(|device| device.has(Features::OFFLOAD))
+}
 
 /// How many messages of `len` bytes the client can send while the server makes no call. The server then catches up.
 fn lead(client: &Connection, server: &Connection, len: usize) -> usize {
@@ -39,7 +43,7 @@ fn a_sender_that_keeps_waiting_gets_further_ahead_unless_the_window_is_fixed() {
 
 #[test]
 fn an_idle_connection_gives_its_larger_window_back() {
-    for device in devices_with(Features::OFFLOAD) {
+    for device in hardware() {
         let ((client, server), long) =
             (pair_with(&device, &options().peer_timeout(Duration::from_secs(2))), pattern(1 << 20, 1));
         let before = pinned_kib();
@@ -62,7 +66,7 @@ fn an_idle_connection_gives_its_larger_window_back() {
 
 #[test]
 fn growth_is_as_the_specification_says() {
-    for device in devices_with(Features::OFFLOAD) {
+    for device in hardware() {
         let hello = [&with_slack(hello(1, 8), 3)[..], b"GR\x01\0"].concat();
         let (mut peer, server) = Stranger::join_with(&listen(&device, &options()), &hello);
         assert_eq!(peer.hello[52..56], *b"GR\x01\0");
