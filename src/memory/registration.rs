@@ -58,11 +58,11 @@ impl Registration {
         self.handle.as_ref().map_or(std::ptr::null_mut(), |handle| handle.as_ptr())
     }
 
-    pub(super) fn access(&self) -> Access {
+    pub(crate) fn access(&self) -> Access {
         Access::from_bits_truncate(self.flags)
     }
 
-    pub(super) fn remote(&self) -> RemoteSlice {
+    pub(crate) fn remote(&self) -> RemoteSlice {
         RemoteSlice { addr: self.addr, len: self.len as u64, rkey: self.rkey }
     }
 }

@@ -8,15 +8,15 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
 use super::engine::{
-    Atomic, Close, Dial, Flush, Open, OwnedSocket, Read, ReadInto, Recv, RecvInto, Send, SendFrom, Shutdown, Side,
-    TrySend, Write, WriteFrom, prepare_recv,
+    Atomic, Close, Dial, Flush, Open, OwnedSocket, Read, ReadInto, ReadList, Recv, RecvInto, Send, SendFrom, Shutdown,
+    Side, TrySend, Write, WriteList, prepare_recv,
 };
 use super::options::ConnectionOptions;
 use super::protocol::Message;
-use crate::cm::{CmId, Redials, first_that_works};
+use crate::cm::{Redials, first_that_works};
 use crate::error::Result;
-use crate::memory::{Pd, RemoteSlice, Shared};
-use crate::request::Attachable;
+use crate::memory::{DeviceRegion, Pd, RemoteSlice, Shared};
+use crate::request::{Attachable, Writable};
 use crate::util::within;
 #[cfg(doc)]
 use crate::{device::Features, error::ErrorKind::*, memory::Access, memory::Frozen};
@@ -45,9 +45,10 @@ use crate::{device::Features, error::ErrorKind::*, memory::Access, memory::Froze
 /// | [`Protocol`](crate::ErrorKind::Protocol) | The peer broke the protocol. |
 ///
 /// # Dropping
-/// Dropping a connection [closes](Self::close) it, for at most [`ConnectionOptions::linger`]. If the peer's machine does
-/// not answer within 200 ms, the drop returns and a background thread waits instead. The peer keeps its access to your
-/// regions until that thread is done. To end that access at a known moment, call `close` or [`abort`](Self::abort).
+/// Dropping a connection [closes](Self::close) it, for at most [`ConnectionOptions::linger`]. If the peer's machine
+/// does not answer within 200 ms, the drop returns and a background thread waits instead. The peer keeps its access to
+/// your regions until that thread is done. To end that access at a known moment, call `close` or
+/// [`abort`](Self::abort).
 ///
 /// # Event loops
 /// Register the descriptor from [`AsFd`] for *reading*. After a `try_` method has failed with [`WouldBlock`], the
@@ -87,7 +88,9 @@ impl Connection {
 
     fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Self> {
         let (start, timeout) = (Instant::now(), options.connect_timeout);
-        let dial = Dial::new(CmId::resolved(address, timeout)?, options, start)?;
+        let id = options.client_id()?;
+        id.resolve(address, timeout)?;
+        let dial = Dial::new(id, options, start)?;
         let socket = dial.start(Some(timeout.saturating_sub(start.elapsed())))?;
         socket.run(Open)?;
         socket.opened();
@@ -96,9 +99,9 @@ impl Connection {
 
     /// Sends `message`, and returns once all of it has been posted. After an error the peer receives none of it.
     ///
-    /// The call waits while the peer is behind with reading. Meanwhile it buffers the peer's messages, up to this side's
-    /// [`max_message`](ConnectionOptions::max_message) bytes. So both sides can send that much, in messages of any size,
-    /// before either receives.
+    /// The call waits while the peer is behind with reading. Meanwhile it buffers the peer's messages, up to this
+    /// side's [`max_message`](ConnectionOptions::max_message) bytes. So both sides can send that much, in messages of
+    /// any size, before either receives.
     ///
     /// # Errors
     /// - [`MessageTooLarge`] if `message` is over the peer's limit, or [`TimedOut`]. The connection still works.
@@ -129,12 +132,12 @@ impl Connection {
 
     /// Sends a range of a registered region as one message, without copying it.
     ///
-    /// The region is a [`Frozen`] or a [`Shared`] in this connection's [`pd`](Self::pd). When the call has succeeded, you
-    /// can write to a shared region again. The device may still be reading a frozen one, so [`flush`](Self::flush) before
-    /// you thaw it.
+    /// The region is a [`Frozen`] or a [`Shared`] in this connection's [`pd`](Self::pd). When the call has succeeded,
+    /// you can write to a shared region again. The device may still be reading a frozen one, so [`flush`](Self::flush)
+    /// before you thaw it.
     ///
-    /// A message above 16 KiB is written straight to the range of the peer's [`recv_into`](Self::recv_into). So the call
-    /// waits until the peer receives, unless the peer has [prepared](Self::prepare_recv) a range.
+    /// A message above 16 KiB is written straight to the range of the peer's [`recv_into`](Self::recv_into). So the
+    /// call waits until the peer receives, unless the peer has [prepared](Self::prepare_recv) a range.
     ///
     /// # Errors
     /// Those of [`send`](Self::send), [`OutOfBounds`], and [`InvalidInput`] for a region of another domain.
@@ -167,27 +170,41 @@ impl Connection {
     /// Receives the next message into the start of `range`, and returns its length.
     ///
     /// The peer writes a long message from [`send_from`](Self::send_from) straight into the range. Any other message is
-    /// copied. After a timeout a message may still be arriving, so leave the range alone until a later call has received it.
+    /// copied. After a timeout a message may still be arriving, so leave the range alone until a later call has
+    /// received it.
     ///
     /// The peer learns the region's rkey, so it can write to the *whole* region until you drop the region.
     ///
     /// # Errors
     /// - Those of [`recv`](Self::recv), and [`OutOfBounds`].
     /// - [`MessageTooLarge`] once a message that is longer than the range has arrived. It stays for a later call.
-    /// - [`InvalidInput`] unless the region is in this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`], or if
-    ///   the range overlaps one that is [prepared](Self::prepare_recv) for another message.
+    /// - [`InvalidInput`] unless the region is in this connection's [`pd`](Self::pd) and has [`Access::REMOTE_WRITE`],
+    ///   or if the range overlaps one that is [prepared](Self::prepare_recv) for another message.
     pub fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
+        self.0.run(self.0.with(|engine| RecvInto::new(engine, region, range))?)
+    }
+
+    /// Like [`recv_into`](Self::recv_into), for memory that the processor cannot copy to, such as a GPU's.
+    ///
+    /// A message lands in the range only if it is longer than 16 KiB, comes from [`send_from`](Self::send_from), and
+    /// has not been buffered by a waiting [`send`](Self::send) or sent to a prepared range. Once a message has begun to
+    /// land, no other call can receive it, so after a timeout call this method again with the same range.
+    ///
+    /// # Errors
+    /// Those of `recv_into`, and [`Unsupported`] for a message that arrived in host memory. That message stays for
+    /// [`recv`](Self::recv).
+    pub fn recv_into_device(&self, region: &DeviceRegion, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
         self.0.run(self.0.with(|engine| RecvInto::new(engine, region, range))?)
     }
 
     /// Tells the peer ahead of time where to write a message, which saves [`send_from`](Self::send_from) a round trip.
     ///
-    /// The first call is for the next message, and each further call is for the message after that. Receive each message with
-    /// [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then.
+    /// The first call is for the next message, and each further call is for the message after that. Receive each
+    /// message with [`recv_into`](Self::recv_into) and the same range, and leave the range alone until then.
     ///
-    /// Up to four prepared messages can be in flight. If four in a row were short or came from [`send`](Self::send), the next
-    /// long one waits until this side receives. As with `recv_into`, the peer can write to the whole region. The connection
-    /// keeps the region alive until the message is received or the connection is dropped.
+    /// Up to four prepared messages can be in flight. If four in a row were short or came from [`send`](Self::send),
+    /// the next long one waits until this side receives. As with `recv_into`, the peer can write to the whole region.
+    /// The connection keeps the region alive until the message is received or the connection is dropped.
     ///
     /// ```no_run
     /// # fn demo(connection: &rdma_verbs::Connection) -> rdma_verbs::Result<()> {
@@ -208,7 +225,8 @@ impl Connection {
         self.0.with(|engine| prepare_recv(engine, region, range))
     }
 
-    /// Copies `data` to the start of `to` with RDMA WRITEs, and returns once it has arrived. The peer's code is not involved.
+    /// Copies `data` to the start of `to` with RDMA WRITEs, and returns once it has arrived. The peer's code is not
+    /// involved.
     ///
     /// # Errors
     /// - [`OutOfBounds`] if `to` is shorter than `data`.
@@ -223,7 +241,17 @@ impl Connection {
     /// # Errors
     /// Those of `write`, and [`InvalidInput`] for a region that is not in this connection's [`pd`](Self::pd).
     pub fn write_from(&self, region: &impl Attachable, range: impl RangeBounds<usize>, to: RemoteSlice) -> Result<()> {
-        self.0.run(self.0.with(|engine| WriteFrom::new(engine, region, range, to))?)
+        self.0.run(self.0.with(|engine| WriteList::one(engine, region, range, to))?)
+    }
+
+    /// WRITEs each range of `region` to the start of its remote slice, and returns once all have arrived.
+    ///
+    /// The WRITEs are in flight together, so this is much faster than a [`write_from`](Self::write_from) for each.
+    ///
+    /// # Errors
+    /// As `write_from`. The whole list is checked before anything is posted.
+    pub fn write_list(&self, region: &impl Attachable, list: &[(Range<usize>, RemoteSlice)]) -> Result<()> {
+        self.0.run(self.0.with(|engine| WriteList::new(engine, region, list))?)
     }
 
     /// Fills `into` from the start of `from` with RDMA READs. The peer's code is not involved.
@@ -243,8 +271,8 @@ impl Connection {
         self.read_scattered(region, &[within(range, region.len(), "region")?], from)
     }
 
-    /// Like [`read_into`](Self::read_into), but fills any number of ranges in order. It posts as few READs as the device's
-    /// limit on segments allows.
+    /// Like [`read_into`](Self::read_into), but fills any number of ranges in order. It posts as few READs as the
+    /// device's limit on segments allows.
     ///
     /// # Errors
     /// As `read_into`.
@@ -252,19 +280,39 @@ impl Connection {
         self.0.run(self.0.with(|engine| ReadInto::new(engine, region, ranges, from))?)
     }
 
+    /// READs the start of each remote slice into its range of `region`, and returns once all are here.
+    ///
+    /// The region is a [`Shared`] or a [`DeviceRegion`]. The READs are in flight together, so this is much faster than
+    /// a [`read_into`](Self::read_into) for each.
+    ///
+    /// ```no_run
+    /// # use rdma_verbs::{Connection, RemoteSlice, Result, Shared};
+    /// # fn demo(connection: &Connection, cache: &Shared, theirs: RemoteSlice) -> Result<()> {
+    /// const PAGE: usize = 16 << 10;
+    /// let page = |number: usize| number * PAGE..(number + 1) * PAGE;
+    /// connection.read_list(cache, &[(page(0), theirs.slice(page(7))?), (page(5), theirs.slice(page(2))?)])
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// As `read_into`. The whole list is checked before anything is posted.
+    pub fn read_list(&self, region: &impl Writable, list: &[(Range<usize>, RemoteSlice)]) -> Result<()> {
+        self.0.run(self.0.with(|engine| ReadList::new(engine, region, list))?)
+    }
+
     /// Atomically adds `amount` to the 64-bit word at the start of `at`, wrapping around. Returns the word's old value.
     ///
     /// # Errors
     /// - Those of [`write`](Self::write).
     /// - [`Unsupported`] without [`Features::ATOMICS`], and [`InvalidInput`] if the word is not aligned.
-    /// - Without [`Features::TRUE_READ_STATUS`], [`RequestFailed`](crate::ErrorKind::RequestFailed) if the network lost the
-    ///   result. The word may have changed, and the connection still works.
+    /// - Without [`Features::TRUE_READ_STATUS`], [`RequestFailed`](crate::ErrorKind::RequestFailed) if the network lost
+    ///   the result. The word may have changed, and the connection still works.
     pub fn fetch_add(&self, at: RemoteSlice, amount: u64) -> Result<u64> {
         self.0.run(Atomic::new(at, None, amount))
     }
 
-    /// Atomically replaces the 64-bit word at the start of `at` with `new` if it equals `expected`. Returns the word's old
-    /// value.
+    /// Atomically replaces the 64-bit word at the start of `at` with `new` if it equals `expected`. Returns the word's
+    /// old value.
     ///
     /// # Errors
     /// As [`fetch_add`](Self::fetch_add).
@@ -274,12 +322,12 @@ impl Connection {
 
     /// Waits until every message sent so far is in the peer's memory. The peer's code need not have received them.
     ///
-    /// It also waits for earlier sends and one-sided operations that are still in flight, including those that timed out. The
-    /// device has then finished with their regions, so you can reuse or thaw them.
+    /// It also waits for earlier sends and one-sided operations that are still in flight, including those that timed
+    /// out. The device has then finished with their regions, so you can reuse or thaw them.
     ///
     /// # Errors
-    /// [`TimedOut`], or [`Disconnected`] if the peer closed before everything had arrived. If the connection has ended or
-    /// failed, the device has still finished with the regions, unless the error is [`DeviceFailed`].
+    /// [`TimedOut`], or [`Disconnected`] if the peer closed before everything had arrived. If the connection has ended
+    /// or failed, the device has still finished with the regions, unless the error is [`DeviceFailed`].
     pub fn flush(&self) -> Result<()> {
         self.0.run(Flush::default())
     }
@@ -292,8 +340,8 @@ impl Connection {
         self.0.try_run(Flush::nonblocking())
     }
 
-    /// Ends sending. The peer receives the messages sent so far, and then `None`. You can still receive, and make one-sided
-    /// operations.
+    /// Ends sending. The peer receives the messages sent so far, and then `None`. You can still receive, and make
+    /// one-sided operations.
     ///
     /// # Errors
     /// [`TimedOut`], or [`Disconnected`] if the peer closed before everything had arrived.
@@ -303,9 +351,9 @@ impl Connection {
 
     /// Waits until everything sent is in the peer's memory, and ends the connection.
     ///
-    /// The peer can still receive those messages, and then gets `None`. On this side, calls that are waiting in other threads
-    /// fail with [`Disconnected`], and so do later calls. When `close` returns, the device has stopped using your regions, as
-    /// after [`abort`](Self::abort).
+    /// The peer can still receive those messages, and then gets `None`. On this side, calls that are waiting in other
+    /// threads fail with [`Disconnected`], and so do later calls. When `close` returns, the device has stopped using
+    /// your regions, as after [`abort`](Self::abort).
     ///
     /// # Errors
     /// As [`flush`](Self::flush). The connection and the device's access end even then.
@@ -315,11 +363,12 @@ impl Connection {
 
     /// Ends the connection at once, without waiting for the peer.
     ///
-    /// When `abort` returns, the device has stopped: neither the peer's one-sided operations nor your unfinished ones touch
-    /// any region again. Calls that are waiting in other threads fail with [`Disconnected`], and so do later calls.
+    /// When `abort` returns, the device has stopped: neither the peer's one-sided operations nor your unfinished ones
+    /// touch any region again. Calls that are waiting in other threads fail with [`Disconnected`], and so do later
+    /// calls.
     ///
-    /// Messages in flight may be lost. The peer receives those that have arrived, and then gets `Disconnected`. It gets `None`
-    /// only if an earlier `shutdown` or `close` has reached it.
+    /// Messages in flight may be lost. The peer receives those that have arrived, and then gets `Disconnected`. It gets
+    /// `None` only if an earlier `shutdown` or `close` has reached it.
     ///
     /// # Errors
     /// [`DeviceFailed`] if the device has not stopped within 2 s.
@@ -337,7 +386,8 @@ impl Connection {
         self.0.set_timeout(Side::Send, timeout.into());
     }
 
-    /// The protection domain in which to register this connection's regions. The peer can reach those that have remote rights.
+    /// The protection domain in which to register this connection's regions. The peer can reach those that have remote
+    /// rights.
     pub fn pd(&self) -> &Pd {
         &self.0.pd
     }

@@ -17,13 +17,14 @@ use crate::util::fd::sleep;
 
 /// Accepts [`Connection`]s. For a stream of bytes, call [`into_stream`](Connection::into_stream) on each.
 ///
-/// Handshakes run inside the accepting calls, so a client's `connect` returns only while you are accepting. They run side
-/// by side, so a client that is silent or speaks another protocol holds up no other. In an event loop, the listener's
-/// descriptor is readable when [`try_accept`](Self::try_accept) has something to do.
+/// Handshakes run inside the accepting calls, so a client's `connect` returns only while you are accepting. They run
+/// side by side, so a client that is silent or speaks another protocol holds up no other. In an event loop, the
+/// listener's descriptor is readable when [`try_accept`](Self::try_accept) has something to do.
 pub struct Listener(Acceptor);
 
 impl Listener {
-    /// Listens on an address of one RDMA device, or on the unspecified address for all. With port 0 the system picks a port.
+    /// Listens on an address of one RDMA device, or on the unspecified address for all. With port 0 the system picks a
+    /// port.
     ///
     /// # Errors
     /// - [`NoDevice`](ErrorKind::NoDevice) if no RDMA device has the address. That includes loopback addresses such as
@@ -43,12 +44,12 @@ impl Listener {
         Acceptor::new(&addresses, options).map(Self)
     }
 
-    /// Waits for the next connection. A client that fails its handshake is skipped, and [`take_error`](Self::take_error)
-    /// says why.
+    /// Waits for the next connection. A client that fails its handshake is skipped, and
+    /// [`take_error`](Self::take_error) says why.
     ///
     /// # Errors
-    /// - [`Exhausted`](ErrorKind::Exhausted) or [`LockedMemory`](ErrorKind::LockedMemory) if a client had to be turned away
-    ///   for lack of descriptors or memory. The listener still works.
+    /// - [`Exhausted`](ErrorKind::Exhausted) or [`LockedMemory`](ErrorKind::LockedMemory) if a client had to be turned
+    ///   away for lack of descriptors or memory. The listener still works.
     /// - [`DeviceFailed`](ErrorKind::DeviceFailed).
     pub fn accept(&self) -> Result<Connection> {
         self.accept_timeout(Duration::MAX)
@@ -92,7 +93,8 @@ impl Listener {
     /// The protection domain that its connections will share, so that you can register regions before accepting one.
     ///
     /// # Errors
-    /// [`InvalidInput`](ErrorKind::InvalidInput) without [`ConnectionOptions::shared_pd`], or on the unspecified address.
+    /// [`InvalidInput`](ErrorKind::InvalidInput) without [`ConnectionOptions::shared_pd`] or
+    /// [`ConnectionOptions::pd`], or on the unspecified address.
     pub fn pd(&self) -> Result<Pd> {
         self.0.pd()
     }

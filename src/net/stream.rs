@@ -13,8 +13,8 @@ use crate::error::Result;
 
 /// A reliable stream of bytes, which you use like a `TcpStream`.
 ///
-/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. Failure, dropping and event loops work as they
-/// do for a [`Connection`].
+/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. Failure, dropping and event loops work as
+/// they do for a [`Connection`].
 ///
 /// ```no_run
 /// use std::io::{Read, Write};

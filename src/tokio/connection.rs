@@ -5,27 +5,28 @@ use std::io::IoSlice;
 use std::net::SocketAddr;
 use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::driver::{Driver, Owner};
 use super::events::EventChannel;
 use super::timer::timeout;
-use crate::cm::{CmEventKind, CmId, PortSpace, Redials, unknown_name};
+use crate::cm::{CmEventKind, CmId, Redials, unknown_name};
 use crate::error::Result;
-use crate::memory::{Pd, RemoteSlice, Shared};
+use crate::memory::{DeviceRegion, Pd, RemoteSlice, Shared};
 use crate::net::engine::{
-    Atomic, Close, Dial, Flush, Open, Read, ReadInto, Recv, RecvInto, Send, SendFrom, Shutdown, Write, WriteFrom,
-    no_answer, prepare_recv,
+    Atomic, Close, Dial, Flush, Open, Read, ReadInto, ReadList, Recv, RecvInto, Send, SendFrom, Shutdown, Write,
+    WriteList, no_answer, prepare_recv,
 };
 use crate::net::{ConnectionOptions, Message};
-use crate::request::Attachable;
+use crate::request::{Attachable, Writable};
 use crate::util::within;
 
 /// The async form of [`Connection`](crate::Connection). Each method has the meaning and the errors of the blocking one.
 ///
-/// Any number of futures can be in flight, in one task or, through an `Arc`, in many. You can cancel any by dropping it:
+/// Any number of futures can be in flight, in one task or, through an `Arc`, in many. You can cancel any by dropping
+/// it:
 ///
 /// | Dropped future | Effect |
 /// |---|---|
@@ -35,15 +36,15 @@ use crate::util::within;
 /// | one-sided operations | Any part may still be carried out, until a `flush`. The connection keeps the regions alive. |
 /// | `close` | Sending has ended. The peer keeps its access until a `close` or `abort` returns. |
 ///
-/// Dropping the connection spawns a task that closes it, for at most [`ConnectionOptions::linger`]. The peer's one-sided
-/// operations reach your regions until that task has finished. [`abort`](Self::abort) ends them at once.
+/// Dropping the connection spawns a task that closes it, for at most [`ConnectionOptions::linger`]. The peer's
+/// one-sided operations reach your regions until that task has finished. [`abort`](Self::abort) ends them at once.
 pub struct Connection(Owner);
 
 /// Resolves `address` without blocking.
-async fn resolve(address: SocketAddr, timeout: Duration) -> Result<CmId> {
-    let id = CmId::new(PortSpace::TCP)?;
+async fn resolve(address: SocketAddr, options: &ConnectionOptions) -> Result<CmId> {
+    let id = options.client_id()?;
     let events = EventChannel::new(id.channel().clone())?;
-    id.start_resolve(address, timeout)?;
+    id.start_resolve(address, options.connect_timeout)?;
     loop {
         match events.next().await?.kind {
             CmEventKind::Resolved => return Ok(id),
@@ -55,7 +56,7 @@ async fn resolve(address: SocketAddr, timeout: Duration) -> Result<CmId> {
 
 async fn dial(address: SocketAddr, options: &ConnectionOptions) -> Result<Driver> {
     let start = Instant::now();
-    let dial = Dial::new(resolve(address, options.connect_timeout).await?, options, start)?;
+    let dial = Dial::new(resolve(address, options).await?, options, start)?;
     let socket = match dial.blocks() {
         true => tokio::task::spawn_blocking(|| dial.start(None)).await.map_err(std::io::Error::from)??,
         false => dial.start(None)?,
@@ -127,8 +128,18 @@ impl Connection {
         Ok(message)
     }
 
-    /// Receives into a region, all of which the peer can then write to; see [`recv_into`](crate::Connection::recv_into).
+    /// Receives into a region, all of which the peer can then write to; see
+    /// [`recv_into`](crate::Connection::recv_into).
     pub async fn recv_into(&self, region: &Shared, range: impl RangeBounds<usize>) -> Result<Option<usize>> {
+        self.driver().run(self.driver().socket.with(|engine| RecvInto::new(engine, region, range))?).await
+    }
+
+    /// Receives into a GPU's or another device's memory; see [`recv_into_device`](crate::Connection::recv_into_device).
+    pub async fn recv_into_device(
+        &self,
+        region: &DeviceRegion,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Option<usize>> {
         self.driver().run(self.driver().socket.with(|engine| RecvInto::new(engine, region, range))?).await
     }
 
@@ -149,7 +160,12 @@ impl Connection {
         range: impl RangeBounds<usize>,
         to: RemoteSlice,
     ) -> Result<()> {
-        self.driver().run(self.driver().socket.with(|engine| WriteFrom::new(engine, region, range, to))?).await
+        self.driver().run(self.driver().socket.with(|engine| WriteList::one(engine, region, range, to))?).await
+    }
+
+    /// WRITEs a list of ranges; see [`write_list`](crate::Connection::write_list).
+    pub async fn write_list(&self, region: &impl Attachable, list: &[(Range<usize>, RemoteSlice)]) -> Result<()> {
+        self.driver().run(self.driver().socket.with(|engine| WriteList::new(engine, region, list))?).await
     }
 
     /// Fills `into` from the peer's memory; see [`read`](crate::Connection::read).
@@ -165,6 +181,11 @@ impl Connection {
     /// READs into several ranges of a region; see [`read_scattered`](crate::Connection::read_scattered).
     pub async fn read_scattered(&self, region: &Shared, ranges: &[Range<usize>], from: RemoteSlice) -> Result<()> {
         self.driver().run(self.driver().socket.with(|engine| ReadInto::new(engine, region, ranges, from))?).await
+    }
+
+    /// READs a list of ranges; see [`read_list`](crate::Connection::read_list).
+    pub async fn read_list(&self, region: &impl Writable, list: &[(Range<usize>, RemoteSlice)]) -> Result<()> {
+        self.driver().run(self.driver().socket.with(|engine| ReadList::new(engine, region, list))?).await
     }
 
     /// Adds to a word in the peer's memory, and returns its old value; see [`fetch_add`](crate::Connection::fetch_add).

@@ -31,8 +31,8 @@ use crate::util::lock;
 /// # Ok(()) }
 /// ```
 ///
-/// A completion wakes one future, however many are waiting. A completion that no future is waiting for is kept, with its
-/// buffers, until a future takes it.
+/// A completion wakes one future, however many are waiting. A completion that no future is waiting for is kept, with
+/// its buffers, until a future takes it.
 pub struct Cq<F: Fields = ()> {
     state: Arc<Dispatcher<F>>,
     /// The same, for the runtime.

@@ -101,7 +101,8 @@ pub struct Owner(pub Arc<Driver>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        // Without a runtime, or if the runtime drops the task as it shuts down, the socket's own drop does this and blocks.
+        // Without a runtime, or if the runtime drops the task as it shuts down, the socket's own drop does this and
+        // blocks.
         let Some(runtime) = tokio::runtime::Handle::try_current().ok().filter(|_| self.0.socket.needs_closing()) else {
             return;
         };

@@ -19,8 +19,8 @@ const ZEROED: usize = 64 << 10;
 
 /// The async form of [`Stream`](crate::Stream), with `AsyncRead` and `AsyncWrite`.
 ///
-/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. `poll_shutdown` ends writing, and you can still
-/// read afterwards.
+/// Get one from [`connect`](Self::connect) or [`Connection::into_stream`]. `poll_shutdown` ends writing, and you can
+/// still read afterwards.
 #[derive(Debug)]
 pub struct Stream {
     connection: Connection,
@@ -142,8 +142,8 @@ macro_rules! impl_write {
                 cx: &mut Context<'_>,
                 data: &[IoSlice<'_>],
             ) -> Poll<io::Result<usize>> {
-                let this = self.get_mut();
-                this.connection.driver().poll(cx, &mut this.writer, &mut SendBytes::vectored(data)).map_err(io::Error::from)
+                let (this, mut write) = (self.get_mut(), SendBytes::vectored(data));
+                this.connection.driver().poll(cx, &mut this.writer, &mut write).map_err(io::Error::from)
             }
 
             fn is_write_vectored(&self) -> bool {

@@ -20,8 +20,10 @@ mod ending;
 mod event_loop;
 mod growth;
 mod listener;
+mod lists;
 mod messages;
 mod one_sided;
+mod placement;
 mod prepared;
 #[cfg(feature = "tokio")]
 mod property;

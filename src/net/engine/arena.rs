@@ -16,7 +16,7 @@ pub const HELD: u64 = u64::MAX;
 const SMALL: usize = 64;
 /// How many chances to grow an arena lets pass after it has failed to.
 const BACKOFF: u32 = 256;
-/// The most blocks that can be in flight, which is the deepest send queue.
+/// Room for this many blocks is allocated once, which is enough at the default depths of the send queue.
 const BLOCKS: usize = 64;
 
 #[derive(Debug)]

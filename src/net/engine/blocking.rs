@@ -32,8 +32,8 @@ impl Socket {
     /// The outer error is that of the waiting, and the inner one is the operation's.
     fn spin_then_sleep<O: Operation>(&self, operation: &mut O, limit: Option<Duration>) -> Result<Result<O::Output>> {
         let limits = self.pd.context().capabilities();
-        // An operation that finishes in its first steps never reads the clock. siw moves a short message without a thread
-        // of its own, so an early yield would only delay the message.
+        // An operation that finishes in its first steps never reads the clock. siw moves a short message without a
+        // thread of its own, so an early yield would only delay the message.
         let first_runs = if limits.protocol == Protocol::IWARP { 8 } else { 1 };
         let mut steps = if self.spin.is_zero() { 0 } else { first_runs * O::STEPS - 1 };
         // `yielded` is how long other threads have had the processor. That time is not spinning.

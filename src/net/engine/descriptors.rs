@@ -1,7 +1,8 @@
 //! The three descriptors that a connection sleeps on: its completion channel, its rdma_cm channel and a timerfd.
 //!
-//! The timerfd does the work of an eventfd too: setting it to expire at once wakes whoever watches it. Further descriptors
-//! are made only on demand: an epoll set for an event loop, and an eventfd for a thread that cannot have the timerfd.
+//! The timerfd does the work of an eventfd too: setting it to expire at once wakes whoever watches it. Further
+//! descriptors are made only on demand: an epoll set for an event loop, and an eventfd for a thread that cannot have
+//! the timerfd.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -202,7 +203,8 @@ impl Descriptors {
         }
     }
 
-    /// Sleeps until a channel is readable, the timer is due, `sleeper` is woken, `timeout` has passed or a signal comes.
+    /// Sleeps until a channel is readable, the timer is due, `sleeper` is woken, `timeout` has passed or a signal
+    /// comes.
     pub fn wait(&self, sleeper: &Sleeper, timeout: Option<Duration>) -> Result<Readable> {
         let (fd, limit) = match sleeper {
             Sleeper::Timer => (Some(self.timer.fd.as_fd()), None),
@@ -217,8 +219,8 @@ impl Descriptors {
     }
 }
 
-/// One descriptor for an event loop. This cannot fail, so without a free descriptor the loop gets the timerfd alone, which
-/// then expires at intervals.
+/// One descriptor for an event loop. This cannot fail, so without a free descriptor the loop gets the timerfd alone,
+/// which then expires at intervals.
 impl AsFd for Descriptors {
     fn as_fd(&self) -> BorrowedFd<'_> {
         let all = self.all.get_or_init(|| {

@@ -1,4 +1,4 @@
-//! The protocol's queue pair and regions, on a device.
+//! The protocol's queue pair, on a device.
 
 use std::sync::Arc;
 
@@ -6,6 +6,7 @@ use super::arena::Arena;
 use super::budget::Reservation;
 use super::descriptors::Descriptors;
 use super::numbered::NumberedQp;
+use super::sink::Sink;
 use crate::cm::CmId;
 use crate::cq::Cq;
 use crate::device::Features;
@@ -14,7 +15,7 @@ use crate::memory::{Access, Buf, RemoteSlice, Shared};
 use crate::net::options::ConnectionOptions;
 use crate::net::protocol::sizes::{self, MAX_GROWTH, MAX_RECEIVES, RECEIVES, SLACK, SLOT_SIZE, SLOTS};
 use crate::net::protocol::wire::{HEADER_LEN, Hello, PROBE_LEN};
-use crate::net::protocol::{Notice, Payload, QueuePair, Region};
+use crate::net::protocol::{Notice, Payload, QueuePair};
 use crate::qp::Qp;
 use crate::request::{Attached, Gather, Request};
 
@@ -22,7 +23,8 @@ use crate::request::{Attached, Gather, Request};
 const INLINE: usize = HEADER_LEN + 64;
 /// The most segments in one request.
 pub const SEGMENTS: usize = 3;
-/// The longest piece from a staging arena that has grown. A longer one would keep the receiver waiting for its first bytes.
+/// The longest piece from a staging arena that has grown. A longer one would keep the receiver waiting for its first
+/// bytes.
 const GROWN_PIECE: usize = 64 << 10;
 
 pub struct DeviceQp {
@@ -47,7 +49,7 @@ pub struct Resources {
     pub qp: DeviceQp,
     pub cq: Cq,
     pub descriptors: Arc<Descriptors>,
-    pub window: Option<Shared>,
+    pub window: Option<Sink>,
     pub read_arena: Arena,
     pub hello: Hello,
 }
@@ -55,13 +57,14 @@ pub struct Resources {
 impl Resources {
     /// Makes them for `id`, with every receive posted and the completion queue armed.
     pub fn new(id: &CmId, options: &ConnectionOptions) -> Result<Self> {
-        let context = id.context()?;
-        let (pd, limits, depth) = (options.pd(&context)?, context.capabilities(), context.quirks().connection_depth);
+        let pd = options.domain_on(&id.context()?)?;
+        let (context, limits) = (pd.context(), pd.context().capabilities());
+        let depth = options.send_depth.unwrap_or(context.quirks().connection_depth);
         // A software device is never fast enough to need more than the first sizes.
         let grows = options.window.is_none() && limits.has(Features::OFFLOAD);
         let (size, max_receives) = (options.window_size(), if grows { MAX_RECEIVES } else { RECEIVES });
 
-        let descriptors = Arc::new(Descriptors::new(&context, id.channel().clone())?);
+        let descriptors = Arc::new(Descriptors::new(context, id.channel().clone())?);
         let cq = context.cq(depth + max_receives).channel(&descriptors.completions);
         let mut cq = if options.direct { cq.direct() } else { cq }.build()?;
         let segments = limits.max_sge.min(SEGMENTS as u32);
@@ -71,9 +74,9 @@ impl Resources {
             built => built?,
         };
         // Other peers could reach a window in a shared domain, so in that case the slots get its memory.
-        let (window, slot_size) = match options.domains {
-            None => (Some(pd.alloc_shared(sizes::ring(size), Access::REMOTE_WRITE)?), SLOT_SIZE),
-            Some(_) => (None, sizes::slot_without_ring(size)),
+        let (window, slot_size) = match options.shares_domain() {
+            false => (Some(pd.alloc_shared(sizes::ring(size), Access::REMOTE_WRITE)?), SLOT_SIZE),
+            true => (None, sizes::slot_without_ring(size)),
         };
         for buf in pd.alloc(RECEIVES as usize * slot_size)?.into_bufs(slot_size)? {
             qp.recv(buf, 0)?;
@@ -101,17 +104,17 @@ impl Resources {
             receives: RECEIVES as usize,
             grown: Default::default(),
         };
-        Ok(Self { qp, cq, descriptors, window, read_arena, hello })
+        Ok(Self { qp, cq, descriptors, window: window.map(Sink::Host), read_arena, hello })
     }
 }
 
-/// The probe target is the end of its region. In a private domain the arena for READs gets the rest of that region, which
-/// saves a page: the peer can reach nothing in it but bytes that it has supplied itself.
+/// The probe target is the end of its region. In a private domain the arena for READs gets the rest of that region,
+/// which saves a page: the peer can reach nothing in it but bytes that it has supplied itself.
 fn probe_and_read_arena(qp: &Qp, options: &ConnectionOptions) -> Result<(Attached<Shared>, Arena)> {
     let (pd, sizes) = (qp.pd(), sizes::read_arena(options.window_size()));
     let is_private = pd.context().capabilities().has(Features::READ_INTO_BUF);
     let access = if is_private { Access::empty() } else { Access::REMOTE_WRITE };
-    let before = if options.domains.is_none() { sizes.0 } else { 0 };
+    let before = if options.shares_domain() { 0 } else { sizes.0 };
     let probe = qp.attach(&pd.alloc_shared(before + PROBE_LEN, Access::REMOTE_READ | Access::REMOTE_WRITE)?)?;
     let arena =
         if before > 0 { Arena::within(qp.attach(&*probe)?, sizes, access) } else { Arena::new(qp, sizes, access)? };
@@ -162,7 +165,7 @@ impl DeviceQp {
 
 impl QueuePair for DeviceQp {
     type Buf = Buf;
-    type Region = Shared;
+    type Region = Sink;
 
     #[inline(always)]
     fn has_room(&self) -> bool {
@@ -252,8 +255,10 @@ impl QueuePair for DeviceQp {
         true
     }
 
-    fn alloc_window(&mut self, len: usize) -> Option<Shared> {
-        self.grown[1].resize(len - self.window_len, || self.queue.qp.pd().alloc_shared(len, Access::REMOTE_WRITE).ok())
+    fn alloc_window(&mut self, len: usize) -> Option<Sink> {
+        self.grown[1]
+            .resize(len - self.window_len, || self.queue.qp.pd().alloc_shared(len, Access::REMOTE_WRITE).ok())
+            .map(Sink::Host)
     }
 
     fn scale_staging(&mut self, factor: usize) {
@@ -263,25 +268,5 @@ impl QueuePair for DeviceQp {
             let until = self.staging.busy_until();
             self.queue.retain(std::mem::replace(&mut self.staging, arena), until);
         }
-    }
-}
-
-impl Region for Shared {
-    fn remote(&self) -> RemoteSlice {
-        self.remote()
-    }
-
-    fn is_same(&self, other: &Self) -> bool {
-        self.as_ptr() == other.as_ptr()
-    }
-
-    #[inline]
-    fn read_at(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.read_at(offset, into)
-    }
-
-    #[inline]
-    fn write_at(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        self.write_at(offset, bytes)
     }
 }

@@ -22,8 +22,8 @@ impl Failure {
     pub fn unexplained(peer: SocketAddr) -> Error {
         error!(
             Disconnected,
-            "the connection to {peer} ended without being closed: the peer's process ended, it aborted the connection or \
-             gave it up, the link went down, or a device refused a READ or WRITE"
+            "the connection to {peer} ended without being closed: the peer's process ended, it aborted the connection \
+             or gave it up, the link went down, or a device refused a READ or WRITE"
         )
     }
 

@@ -10,7 +10,7 @@ use super::device_qp::Resources;
 use super::linger::OwnedSocket;
 use super::operation::{Operation, Side};
 use super::reactor::Engine;
-use crate::cm::{CmEventKind, CmId, unknown_name};
+use crate::cm::{CmEventKind, CmId, first_that_works, unknown_name};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::memory::Pd;
 use crate::net::options::ConnectionOptions;
@@ -96,7 +96,13 @@ pub struct Acceptor {
 impl Acceptor {
     pub fn new(addresses: &[SocketAddr], options: &ConnectionOptions) -> Result<Self> {
         options.check()?;
-        let (options, id) = (options.clone(), CmId::listening(addresses)?);
+        let listen = |address| {
+            let id = options.new_id()?;
+            id.set_reuse_addr(true)?;
+            id.bind(address)?;
+            id.listen(MAX_PENDING as u32).map(|()| id)
+        };
+        let (options, id) = (options.clone(), first_that_works(addresses, listen)?);
         let (has_work, all) = (EventFd::new()?, Epoll::new()?);
         all.add(&id, 0).and_then(|()| all.add(&has_work, 0))?;
         let local = id.local_addr().ok_or_else(|| unknown_name(None))?;
@@ -104,14 +110,14 @@ impl Acceptor {
     }
 
     pub fn pd(&self) -> Result<Pd> {
-        if self.options.domains.is_none() || self.local.ip().is_unspecified() {
+        if !self.options.shares_domain() || self.local.ip().is_unspecified() {
             return Err(error!(
                 InvalidInput,
-                "a listener has a domain only with ConnectionOptions::shared_pd and the address of one device; \
+                "a listener has a domain only with ConnectionOptions::shared_pd or pd, and the address of one device; \
                  otherwise use Connection::pd"
             ));
         }
-        self.options.pd(&self.id.context()?)
+        self.options.domain_on(&self.id.context()?)
     }
 
     pub fn take_error(&self) -> Option<Error> {

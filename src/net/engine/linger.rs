@@ -112,8 +112,8 @@ impl Drop for OwnedSocket {
         self.start_lingering();
         let has_grace = !is_silent(self.peer.ip());
         if self.linger_for(if has_grace { GRACE } else { Duration::ZERO }) {
-            // The user may reuse regions once the drop has returned. And a backlog waits for the peer's process, which is
-            // not what the thread is for.
+            // The user may reuse regions once the drop has returned. And a backlog waits for the peer's process, which
+            // is not what the thread is for.
             let is_busy = self.with(|engine| engine.queue().retains_regions() || engine.protocol.sender.has_backlog());
             if is_busy || adopt(&self.socket, has_grace).is_none() {
                 self.linger_for(Duration::MAX);
@@ -126,7 +126,8 @@ impl Drop for OwnedSocket {
 struct Orphans {
     /// By their keys in the set.
     sockets: BTreeMap<u64, Arc<Socket>>,
-    /// The machines that have let the grace time pass, each with the key of that connection. No drop waits for them again.
+    /// The machines that have let the grace time pass, each with the key of that connection. No drop waits for them
+    /// again.
     silent: BTreeMap<IpAddr, u64>,
     next_key: u64,
     set: Arc<Epoll>,

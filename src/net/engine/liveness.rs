@@ -18,8 +18,8 @@ pub enum Stage {
     Connecting,
     /// A server is waiting for `Ready`.
     Established,
-    /// A client on iWARP is waiting for any sign of life, and waits this long after its next probe. siw accepts a request
-    /// before it starts to read the socket, and overlooks what arrives in between until more does.
+    /// A client on iWARP is waiting for any sign of life, and waits this long after its next probe. siw accepts a
+    /// request before it starts to read the socket, and overlooks what arrives in between until more does.
     Probing(Duration),
     /// The handshake is over, whatever has happened since.
     Open,

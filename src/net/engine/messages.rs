@@ -1,10 +1,12 @@
-//! The operations that send and receive messages and bytes. The protocol does the work, and these add the engine's errors.
+//! The operations that send and receive messages and bytes. The protocol does the work, and these add the engine's
+//! errors.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::ops::RangeBounds;
 
 use super::operation::{Operation, Side};
 use super::reactor::Engine;
+use super::sink::Sink;
 use super::source::Registered;
 use crate::error::{Error, Result, error};
 use crate::memory::{Access, Shared};
@@ -175,33 +177,33 @@ impl Operation for Recv<'_> {
     }
 }
 
-fn target(engine: &Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<Target<Shared>> {
-    let pd = engine.protocol.session.qp.queue.qp.pd();
-    if region.pd().as_raw() != pd.as_raw() || !region.access().contains(Access::REMOTE_WRITE) {
+fn target(engine: &Engine, region: Sink, range: impl RangeBounds<usize>) -> Result<Target<Sink>> {
+    let (pd, registration) = (engine.protocol.session.qp.queue.qp.pd(), region.registration());
+    if registration.pd.as_raw() != pd.as_raw() || !registration.access().contains(Access::REMOTE_WRITE) {
         return Err(error!(
             InvalidInput,
-            "cannot receive into this region: make it with connection.pd().alloc_shared(len, Access::REMOTE_WRITE)"
+            "cannot receive into this region: register it in connection.pd(), with Access::REMOTE_WRITE"
         ));
     }
-    Ok(Target { region: region.clone(), range: within(range, region.len(), "region")? })
+    Ok(Target { range: within(range, registration.len, "region")?, region })
 }
 
 /// Names the target for a message that is to come.
 pub fn prepare_recv(engine: &mut Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<()> {
-    let target = target(engine, region, range)?;
+    let target = target(engine, region.into(), range)?;
     engine.protocol.receiver.prepare(&mut engine.protocol.session, target)
 }
 
 /// Takes the next message into one of the user's regions.
 pub struct RecvInto {
-    target: Target<Shared>,
+    target: Target<Sink>,
     /// Whether the receiver counts it among its waiting targets.
     is_waiting: bool,
 }
 
 impl RecvInto {
-    pub fn new(engine: &Engine, region: &Shared, range: impl RangeBounds<usize>) -> Result<Self> {
-        let target = target(engine, region, range)?;
+    pub fn new(engine: &Engine, region: impl Into<Sink>, range: impl RangeBounds<usize>) -> Result<Self> {
+        let target = target(engine, region.into(), range)?;
         engine.protocol.receiver.prepared.check_apart(&target, 1).map(|()| Self { target, is_waiting: false })
     }
 }

@@ -1,5 +1,7 @@
 //! A queue pair whose send requests are numbered, so that one count says how far the device has come.
 
+use std::ops::Range;
+
 use crate::device::Features;
 use crate::error::Result;
 use crate::memory::{RemoteSlice, Shared};
@@ -21,7 +23,6 @@ fn token(number: u64, sign_of_life: bool) -> u64 {
 
 pub struct NumberedQp {
     pub qp: Qp,
-    /// At most 64, the bits of `early`.
     depth: u64,
     /// The peer's probes READ the last bytes of this region, and this side's probes land there. They mean nothing.
     probe_region: Attached<Shared>,
@@ -30,8 +31,8 @@ pub struct NumberedQp {
     posted: u64,
     /// Every request before this one has succeeded.
     completed: u64,
-    /// A bit for each later one that has: on siw a WRITE can overtake a READ.
-    early: u64,
+    /// Later ones that have: on siw a WRITE can overtake a READ.
+    early: Vec<Range<u64>>,
     failed: u64,
     /// How many requests a flush need not wait for, such as credit and probes.
     overhead: u64,
@@ -44,7 +45,7 @@ pub struct NumberedQp {
 impl NumberedQp {
     pub fn new(qp: Qp, depth: u32, probe_region: Attached<Shared>) -> Self {
         let (posted, completed, early, failed, overhead, flushed, retained) = Default::default();
-        let (depth, peer_probe) = (depth.min(u64::BITS).into(), None);
+        let (depth, peer_probe) = (depth.into(), None);
         Self { qp, depth, probe_region, peer_probe, posted, completed, early, failed, overhead, flushed, retained }
     }
 
@@ -65,7 +66,7 @@ impl NumberedQp {
 
     /// Whether every request has come back, with success or not.
     pub fn is_idle(&self) -> bool {
-        self.completed + u64::from(self.early.count_ones()) + self.failed >= self.posted
+        self.completed + self.early.iter().map(|run| run.end - run.start).sum::<u64>() + self.failed >= self.posted
     }
 
     /// Whether the first `count` requests have succeeded.
@@ -116,8 +117,8 @@ impl NumberedQp {
         if len <= ONE_PACKET || self.has(Features::TRUE_READ_STATUS) { Ok(()) } else { self.probe() }
     }
 
-    /// Posts a READ of the peer's probe target. The peer's device answers once everything before it has arrived, whatever
-    /// the peer's process is doing.
+    /// Posts a READ of the peer's probe target. The peer's device answers once everything before it has arrived,
+    /// whatever the peer's process is doing.
     ///
     /// A READ of no bytes would need no target, but a siw that is busy sending answers one with the segment of its
     /// last request, which ends the connection (Linux 6.12; `many_tasks_on_many_threads_share_a_connection`).
@@ -129,8 +130,8 @@ impl NumberedQp {
         Ok(())
     }
 
-    /// How many requests must complete to show that everything posted so far has reached the peer's device. That may take
-    /// a new probe, so it is `None` unless the caller `may_post` and there is room.
+    /// How many requests must complete to show that everything posted so far has reached the peer's device. That may
+    /// take a new probe, so it is `None` unless the caller `may_post` and there is room.
     pub fn flush(&mut self, may_post: bool) -> Result<Option<u64>> {
         let work = self.posted - self.overhead;
         if self.flushed.0 < work {
@@ -143,17 +144,29 @@ impl NumberedQp {
         Ok(Some(self.flushed.1))
     }
 
-    /// Notes the success of `requests` requests, of which the last had `token`, and returns whether it is a sign of life.
+    /// Notes the success of `requests` requests, of which the last had `token`, and returns whether it is a sign of
+    /// life.
     #[inline]
     pub fn complete(&mut self, token: u64, requests: u32) -> bool {
-        let first = (token & !SIGN_OF_LIFE) + 1 - u64::from(requests);
-        self.early |= (u64::MAX >> (u64::BITS - requests)) << (first - self.completed);
-        let run = self.early.trailing_ones();
-        (self.completed, self.early) = (self.completed + u64::from(run), self.early.unbounded_shr(run));
+        let end = (token & !SIGN_OF_LIFE) + 1;
+        let run = end - u64::from(requests)..end;
+        if run.start == self.completed && self.early.is_empty() {
+            self.completed = end;
+        } else {
+            self.complete_out_of_order(run);
+        }
         if self.retains_regions() {
             self.release();
         }
         token & SIGN_OF_LIFE != 0
+    }
+
+    #[cold]
+    fn complete_out_of_order(&mut self, run: Range<u64>) {
+        self.early.push(run);
+        while let Some(next) = self.early.iter().position(|run| run.start == self.completed) {
+            self.completed = self.early.swap_remove(next).end;
+        }
     }
 
     /// Notes that `requests` requests have failed or were flushed.
@@ -163,8 +176,8 @@ impl NumberedQp {
         self.release();
     }
 
-    /// Keeps a region attached until `until` requests have completed or all have come back, and no longer: the peer keeps
-    /// its access to a region for as long as the region lives.
+    /// Keeps a region attached until `until` requests have completed or all have come back, and no longer: the peer
+    /// keeps its access to a region for as long as the region lives.
     pub fn retain(&mut self, region: impl Send + 'static, until: u64) {
         if !self.has_completed(until) && !self.is_idle() {
             self.retained.push((until, Box::new(region)));

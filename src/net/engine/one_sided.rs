@@ -12,7 +12,7 @@ use crate::device::Features;
 use crate::error::{Result, error};
 use crate::memory::{Access, RemoteSlice, Shared};
 use crate::net::protocol::Source;
-use crate::request::{Attachable, Request};
+use crate::request::{Attachable, Request, Writable};
 use crate::util::within;
 
 /// The first `len` bytes of `remote`.
@@ -87,39 +87,110 @@ impl Operation for Write<'_> {
     }
 }
 
-/// WRITEs a range of a region.
-pub struct WriteFrom<R: Attachable> {
-    source: Registered<R>,
-    /// How many bytes have been posted.
-    posted: usize,
-    to: RemoteSlice,
-    arrival: Arrival,
+/// A range of a region, and the remote slice that it is written to or read from.
+type Entry = (Range<usize>, RemoteSlice);
+
+/// Entries that have been checked, and how far they have been posted.
+struct List<R: Attachable, L> {
+    region: Registered<R>,
+    entries: L,
+    /// The entry that is being posted, and how many of its bytes have been.
+    next: (usize, usize),
 }
 
-impl<R: Attachable> WriteFrom<R> {
-    pub fn new(engine: &Engine, region: &R, range: impl RangeBounds<usize>, to: RemoteSlice) -> Result<Self> {
-        let source = Registered::new(&engine.protocol.session.qp, region, range)?;
-        Ok(Self { to: fit("WRITE", source.len(), to)?, source, posted: 0, arrival: Arrival::default() })
+impl<R: Attachable, L: AsRef<[Entry]>> List<R, L> {
+    fn new(engine: &Engine, action: &str, region: &R, entries: L) -> Result<Self> {
+        let region = Registered::new(&engine.protocol.session.qp, region, ..)?;
+        for (range, remote) in entries.as_ref() {
+            fit(action, within(range.clone(), region.len(), "region")?.len(), *remote)?;
+        }
+        Ok(Self { region, entries, next: (0, 0) })
+    }
+
+    /// Posts the entries with `post`, cut to the longest request. `None` while the send queue is full.
+    fn post(
+        &mut self,
+        engine: &mut Engine,
+        post: impl Fn(&mut Registered<R>, &mut DeviceQp, Range<usize>, RemoteSlice) -> Result<()>,
+    ) -> Result<Option<()>> {
+        while let Some((range, remote)) = self.entries.as_ref().get(self.next.0) {
+            let (index, posted) = self.next;
+            let len = (range.len() - posted).min(MAX_REQUEST);
+            if len > 0 {
+                ready!(may_post(engine)?);
+                let start = range.start + posted;
+                post(&mut self.region, engine.qp(), start..start + len, remote.slice(posted..)?)?;
+            }
+            self.next = if posted + len < range.len() { (index, posted + len) } else { (index + 1, 0) };
+        }
+        Ok(Some(()))
     }
 }
 
-impl<R: Attachable> Operation for WriteFrom<R> {
+/// WRITEs ranges of a region.
+pub struct WriteList<R: Attachable, L>(List<R, L>, Arrival);
+
+impl<R: Attachable, L: AsRef<[Entry]>> WriteList<R, L> {
+    pub fn new(engine: &Engine, region: &R, entries: L) -> Result<Self> {
+        Ok(Self(List::new(engine, "WRITE", region, entries)?, Arrival::default()))
+    }
+}
+
+impl<R: Attachable> WriteList<R, [Entry; 1]> {
+    pub fn one(engine: &Engine, region: &R, range: impl RangeBounds<usize>, to: RemoteSlice) -> Result<Self> {
+        Self::new(engine, region, [(within(range, region.registration().len, "region")?, to)])
+    }
+}
+
+impl<R: Attachable, L: AsRef<[Entry]>> Operation for WriteList<R, L> {
     type Output = ();
     const SIDE: Side = Side::Send;
     const ACTION: &'static str = "WRITE to";
 
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
-        while self.posted < self.source.len() {
-            ready!(may_post(engine)?);
-            let range = self.posted..self.source.len().min(self.posted + MAX_REQUEST);
-            self.source.write(engine.qp(), range.clone(), self.to.slice(self.posted..)?, None)?;
-            self.posted = range.end;
-        }
-        self.arrival.step(engine, self.source.until)
+        ready!(self.0.post(engine, |region, qp, range, to| region.write(qp, range, to, None).map(drop))?);
+        self.1.step(engine, self.0.region.until)
     }
 
     fn cancel(&mut self, engine: &mut Engine) {
-        self.source.release(engine.qp());
+        self.0.region.release(engine.qp());
+    }
+}
+
+/// Only iWARP needs this right, but a program should not work on one transport and fail on another.
+fn check_sink(region: &impl Attachable) -> Result<()> {
+    let has_right = region.registration().access().contains(Access::REMOTE_WRITE);
+    has_right
+        .then_some(())
+        .ok_or_else(|| error!(InvalidInput, "cannot READ into a region without Access::REMOTE_WRITE"))
+}
+
+/// READs into ranges of a region, each from a remote slice of its own.
+pub struct ReadList<'a, R: Writable>(List<R, &'a [Entry]>);
+
+impl<'a, R: Writable> ReadList<'a, R> {
+    pub fn new(engine: &Engine, region: &R, entries: &'a [Entry]) -> Result<Self> {
+        check_sink(region)?;
+        List::new(engine, "READ", region, entries).map(Self)
+    }
+}
+
+impl<R: Writable> Operation for ReadList<'_, R> {
+    type Output = ();
+    const SIDE: Side = Side::Send;
+    const ACTION: &'static str = "READ from";
+
+    fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
+        ready!(self.0.post(engine, |region, qp, range, from| {
+            qp.queue.read(region.span(range.clone())?, range.len(), from)?;
+            region.until = qp.queue.posted();
+            Ok(())
+        })?);
+        outcome(engine, self.0.region.until)
+    }
+
+    fn cancel(&mut self, engine: &mut Engine) {
+        self.0.region.release(engine.qp());
     }
 }
 
@@ -206,10 +277,7 @@ pub struct ReadInto {
 
 impl ReadInto {
     pub fn new(engine: &Engine, region: &Shared, ranges: &[Range<usize>], from: RemoteSlice) -> Result<Self> {
-        // Only iWARP needs this, but a program should not work on one transport and fail on another.
-        if !region.access().contains(Access::REMOTE_WRITE) {
-            return Err(error!(InvalidInput, "cannot READ into a region without Access::REMOTE_WRITE"));
-        }
+        check_sink(region)?;
         let ranges = ranges.iter().map(|range| within(range.clone(), region.len(), "region"));
         let mut ranges = ranges.collect::<Result<Vec<_>>>()?;
         ranges.retain(|range| !range.is_empty());

@@ -27,8 +27,9 @@ pub trait Operation {
     const SIDE: Side;
     /// Goes between "cannot" and the peer's address in an error.
     const ACTION: &'static str;
-    /// How many steps a blocking call makes between two looks at the clock. A step is pause enough: a spin-loop hint only
-    /// adds latency. A call for long messages makes fewer, and so yields sooner to a software device that is moving them.
+    /// How many steps a blocking call makes between two looks at the clock. A step is pause enough: a spin-loop hint
+    /// only adds latency. A call for long messages makes fewer, and so yields sooner to a software device that is
+    /// moving them.
     const STEPS: u32 = 16;
 
     /// Goes as far as it can. `None` asks to be called again when the engine has changed.

@@ -20,7 +20,8 @@ use crate::net::protocol::wire::{Hello, Refusal};
 use crate::net::protocol::{Phase, Protocol};
 use crate::util::trace;
 
-/// How long a device may take to give back the requests of a failed queue pair. It needs no answer from the peer for that.
+/// How long a device may take to give back the requests of a failed queue pair. It needs no answer from the peer for
+/// that.
 const STOP_LIMIT: Duration = Duration::from_secs(2);
 const STOP_PAUSE: Duration = Duration::from_micros(20);
 
@@ -120,7 +121,8 @@ impl Engine {
         if !self.has_failed() && phase < Phase::Closed { Ok(()) } else { Err(self.failure.report(self.peer, phase)) }
     }
 
-    /// Whether the peer has said that it sends no more. Without that a failure is an error, and never the end of the data.
+    /// Whether the peer has said that it sends no more. Without that a failure is an error, and never the end of the
+    /// data.
     #[inline(always)]
     pub fn peer_has_finished(&self) -> Result<bool> {
         match &self.failure.error {
@@ -214,7 +216,8 @@ impl Engine {
         self.send_due();
     }
 
-    /// Acts on the timer and on the channels that are `readable`. Once the queue is armed too, no descriptor is readable.
+    /// Acts on the timer and on the channels that are `readable`. Once the queue is armed too, no descriptor is
+    /// readable.
     pub fn serve(&mut self, readable: Readable) {
         let (has_expired, was_woken) = self.descriptors.take_timer(readable);
         // The events that the crate itself makes for the completion queue come through the timer.
@@ -313,8 +316,8 @@ impl Engine {
         if is_silent && self.queue().has_control_room() { self.queue().probe() } else { Ok(()) }
     }
 
-    /// Notes that the user has dropped the connection, which now fails unless it is finished within the linger time. The
-    /// peer is told of the end only if that `is_orderly`.
+    /// Notes that the user has dropped the connection, which now fails unless it is finished within the linger time.
+    /// The peer is told of the end only if that `is_orderly`.
     pub fn start_lingering(&mut self, is_orderly: bool) {
         if self.liveness.dropped.is_none() {
             trace!(debug, peer = %self.peer, is_orderly, "connection dropped");
@@ -426,8 +429,8 @@ impl Engine {
         if self.queue().qp.failure().is_some() { self.ended() } else { self.fail(error) }
     }
 
-    /// After a failure, waits until the device has given back every request. From then on the device touches no memory for
-    /// this connection, neither for those requests nor for the peer's.
+    /// After a failure, waits until the device has given back every request. From then on the device touches no memory
+    /// for this connection, neither for those requests nor for the peer's.
     #[cold]
     pub fn await_stop(&mut self) -> Result<()> {
         let start = Instant::now();
@@ -439,8 +442,8 @@ impl Engine {
             if self.failure.is_device_stuck {
                 return Err(error!(
                     DeviceFailed,
-                    "{} has not stopped the connection to {} within {STOP_LIMIT:?}, and may use its regions until it is \
-                     dropped",
+                    "{} has not stopped the connection to {} within {STOP_LIMIT:?}, and may use its regions until \
+                     it is dropped",
                     self.context().name(),
                     self.peer
                 ));

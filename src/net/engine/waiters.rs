@@ -28,8 +28,8 @@ struct Lists {
     spare: Vec<Option<Waker>>,
 }
 
-/// A set of wakers, which is itself a waker. All are woken together, so none that is cancelled, or is no longer polled, takes
-/// the wake-up with it.
+/// A set of wakers, which is itself a waker. All are woken together, so none that is cancelled, or is no longer polled,
+/// takes the wake-up with it.
 ///
 /// Waking or dropping a waker may run any code, so neither is done under a lock.
 #[derive(Debug, Default)]

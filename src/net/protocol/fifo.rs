@@ -1,4 +1,5 @@
-//! A queue of fixed capacity. It takes a third of the instructions of a `VecDeque`, and every message passes through it.
+//! A queue of fixed capacity. It takes a third of the instructions of a `VecDeque`, and every message passes through
+//! it.
 
 pub struct Fifo<T> {
     /// The length is a power of two.

@@ -37,8 +37,8 @@ impl<Q: QueuePair> Protocol<Q> {
         self.session.send_control(Frame::Ready).map(drop)
     }
 
-    /// Takes in a SEND, or a WRITE with an `immediate`. An error names the rule that the peer has broken, and the receive
-    /// is then not posted again.
+    /// Takes in a SEND, or a WRITE with an `immediate`. An error names the rule that the peer has broken, and the
+    /// receive is then not posted again.
     #[inline(always)]
     pub fn receive(&mut self, buf: Q::Buf, immediate: Option<u32>) -> Result<()> {
         self.receiver.free_deferred(&mut self.session);
@@ -121,8 +121,8 @@ impl<Q: QueuePair> Protocol<Q> {
         Ok(is_sent)
     }
 
-    /// Posts as many bytes of a stream as it can, and returns how many. If that is none, it buffers up to `limit` bytes of
-    /// the peer's: short writes use up the slots long before the window, and the user of a stream counts bytes.
+    /// Posts as many bytes of a stream as it can, and returns how many. If that is none, it buffers up to `limit` bytes
+    /// of the peer's: short writes use up the slots long before the window, and the user of a stream counts bytes.
     #[inline(always)]
     pub fn write(&mut self, data: impl Payload, limit: impl FnOnce() -> usize) -> Result<usize> {
         let left = data.left();

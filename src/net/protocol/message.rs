@@ -50,8 +50,8 @@ enum Bytes {
 
 /// A received message, which derefs to `[u8]`.
 ///
-/// Your code owns the bytes, and can keep them for any time without holding up the connection. When you drop a message of
-/// up to 1 KiB, the connection reuses its memory, so receiving small messages does not allocate.
+/// Your code owns the bytes, and can keep them for any time without holding up the connection. When you drop a message
+/// of up to 1 KiB, the connection reuses its memory, so receiving small messages does not allocate.
 pub struct Message(Bytes);
 
 impl Message {
@@ -110,6 +110,14 @@ impl From<Message> for Vec<u8> {
                 std::mem::take(&mut heap.bytes)
             }
         }
+    }
+}
+
+/// Needs the feature `bytes`. The `Bytes` takes over the message, and copies at most 64 bytes.
+#[cfg(feature = "bytes")]
+impl From<Message> for bytes::Bytes {
+    fn from(message: Message) -> Self {
+        Self::from_owner(message)
     }
 }
 

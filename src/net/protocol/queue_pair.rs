@@ -16,7 +16,8 @@ pub enum Notice<'a> {
 
 /// Carries frames and WRITEs to the peer, in order.
 ///
-/// No method waits. One that posts returns `Ok(false)`, and posts nothing, while it has no memory to stage the bytes in.
+/// No method waits. One that posts returns `Ok(false)`, and posts nothing, while it has no memory to stage the bytes
+/// in.
 pub trait QueuePair {
     /// The buffer of one receive.
     type Buf: Deref<Target = [u8]>;

@@ -1,7 +1,7 @@
 //! Putting messages together from the frames that have arrived, and handing them to the receiving calls.
 //!
-//! Reading makes credit and answers due, and they are posted at once. An error in posting one is ignored here, because a
-//! call that has taken a message must return it. The frame stays due, so the next attempt reports the error.
+//! Reading makes credit and answers due, and they are posted at once. An error in posting one is ignored here, because
+//! a call that has taken a message must return it. The frame stays due, so the next attempt reports the error.
 
 use super::buffered::{Body, Buffered};
 use super::fifo::Fifo;
@@ -80,8 +80,8 @@ impl<Q: QueuePair> Receiver<Q> {
         }
     }
 
-    /// Gives the slot of a piece that has been read back to the peer. If the peer is not short of slots, the last one waits
-    /// until the end of the next call, so that a reply leaves first.
+    /// Gives the slot of a piece that has been read back to the peer. If the peer is not short of slots, the last one
+    /// waits until the end of the next call, so that a reply leaves first.
     #[inline(always)]
     fn free_slot(&mut self, session: &mut Session<Q>, buf: Q::Buf) {
         session.changed = true;
@@ -139,7 +139,8 @@ impl<Q: QueuePair> Receiver<Q> {
     /// Reads frames up to the end of a message, buffers it, and returns whether it got that far. An offer is answered
     /// with `target`, or else with the prepared one, if the message fits.
     ///
-    /// It never stops before a message because of its length: only reading on shows whether the sender has abandoned it.
+    /// It never stops before a message because of its length: only reading on shows whether the sender has abandoned
+    /// it.
     fn assemble(&mut self, session: &mut Session<Q>, target: Option<&Target<Q::Region>>) -> Result<bool> {
         while let Some(&(frame, _)) = self.frames.front() {
             self.buffered.reserve()?;
@@ -185,8 +186,8 @@ impl<Q: QueuePair> Receiver<Q> {
         Ok(false)
     }
 
-    /// Moves messages from their slots to the heap, until `limit` bytes are unread there. A sender that cannot go on calls
-    /// this: the peer may be waiting to send too, and then neither would ever read.
+    /// Moves messages from their slots to the heap, until `limit` bytes are unread there. A sender that cannot go on
+    /// calls this: the peer may be waiting to send too, and then neither would ever read.
     pub fn buffer_up_to(&mut self, session: &mut Session<Q>, limit: usize) -> Result<()> {
         let limit = limit.saturating_add(self.read);
         while self.waiting_targets == 0 && self.buffered.bytes() < limit && self.assemble(session, None)? {}
@@ -291,7 +292,8 @@ impl<Q: QueuePair> Receiver<Q> {
         Ok(())
     }
 
-    /// Tells the peer of as many prepared targets as it can now. The peer offers a message that it has no invitation for.
+    /// Tells the peer of as many prepared targets as it can now. The peer offers a message that it has no invitation
+    /// for.
     fn invite(&mut self, session: &mut Session<Q>) {
         for (message, target) in self.prepared.numbered() {
             if session.flow.may_invite(message) && session.is_active() {
@@ -346,8 +348,8 @@ impl<Q: QueuePair> Receiver<Q> {
         Ok(filled)
     }
 
-    /// Frees the start of a piece in the window that a stream has read, so that it does not count against the writer. The
-    /// rest of the piece stands for the piece from now on.
+    /// Frees the start of a piece in the window that a stream has read, so that it does not count against the writer.
+    /// The rest of the piece stands for the piece from now on.
     fn free_what_was_read(&mut self, session: &mut Session<Q>) {
         if let Some((Frame::Placed(position, len), _)) = self.frames.front_mut().filter(|_| self.buffered.is_empty()) {
             let freed = self.read / ALIGN * ALIGN;

@@ -46,7 +46,8 @@ pub fn staging(window: usize) -> (usize, usize) {
     (PAGE, 2 * window.div_ceil(PIECES.into()))
 }
 
-/// Likewise the arena that READs into plain slices pass through. At first it leaves room in its page for the probe target.
+/// Likewise the arena that READs into plain slices pass through. At first it leaves room in its page for the probe
+/// target.
 pub fn read_arena(window: usize) -> (usize, usize) {
     (PAGE - 2 * ALIGN, (window / 16).saturating_sub(2 * ALIGN))
 }

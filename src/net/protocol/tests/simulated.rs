@@ -79,7 +79,8 @@ impl SimulatedQp {
         Memory { bytes, rkey: self.regions.len() as u32 - 1 }
     }
 
-    /// Carries out the oldest request, and returns whether there was one. It is an error if the peer's device would refuse.
+    /// Carries out the oldest request, and returns whether there was one. It is an error if the peer's device would
+    /// refuse.
     pub fn deliver(&mut self, peer: &mut Self) -> Result<bool, &'static str> {
         let Some(packet) = self.in_flight.pop_front() else { return Ok(false) };
         let mut bytes = packet.copied.clone();

@@ -325,8 +325,8 @@ impl World {
         sent.is_some()
     }
 
-    /// Makes `count` moves. The weights differ from one call to the next, so that some runs starve the reader, others the
-    /// network, and so on.
+    /// Makes `count` moves. The weights differ from one call to the next, so that some runs starve the reader, others
+    /// the network, and so on.
     pub fn run(&mut self, count: usize) {
         let weights = [8, 8, 8, 8, 8, 2, 2, 1].map(|most| [most, 2 * most, 8 * most][self.rng.usize(..3)]);
         let largest = [64, 2000, MAX_MESSAGE, MAX_MESSAGE][self.rng.usize(..4)];
