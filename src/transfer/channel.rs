@@ -144,7 +144,8 @@ impl Half {
         check_port(nic)?;
         let context = nic.pd.context();
         let depth = DEPTH.min(context.capabilities().max_qp_depth);
-        let cq = context.cq(depth + 1).build()?;
+        let cq = context.cq(depth + 1);
+        let cq = if settings.direct { cq.direct() } else { cq }.build()?;
         let builder = nic.pd.qp().port(nic.port).send_depth(depth).recv_depth(1).max_inline(0);
         let builder = builder.ack_timeout(settings.path_timeout / 8).traffic_class(settings.traffic_class);
         let qp = match nic.info.fabric {

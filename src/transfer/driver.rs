@@ -41,6 +41,8 @@ pub(super) struct Driver {
     /// When to look for a second control connection; `None` while a thread is making one.
     next_backup: Option<Instant>,
     ending: Option<Error>,
+    /// Always empty, and kept for its capacity.
+    fds: Vec<PollFd<'static>>,
 }
 
 impl Driver {
@@ -58,6 +60,7 @@ impl Driver {
             is_on_trial: is_client,
             next_backup: Some(Instant::now()),
             ending: None,
+            fds: Vec::new(),
         }
     }
 
@@ -141,7 +144,8 @@ impl Driver {
 
     /// Sleeps for up to `timeout`, and then takes the peer's frames.
     fn listen(&mut self, timeout: Duration) -> Result<()> {
-        let mut fds = vec![PollFd::new(&self.shared.doorbell, PollFlags::IN)];
+        let mut fds = recycle(std::mem::take(&mut self.fds));
+        fds.push(PollFd::new(&self.shared.doorbell, PollFlags::IN));
         self.control.watch(&mut fds);
         let sockets = 1..fds.len();
         let queues = self.paths.all.iter().filter_map(|path| path.link()?.channel.fd());
@@ -150,7 +154,9 @@ impl Driver {
         if !fds[0].revents().is_empty() {
             self.shared.doorbell.clear();
         }
-        if !sockets.is_empty() && fds[sockets].iter().all(|fd| fd.revents().is_empty()) {
+        let is_quiet = !sockets.is_empty() && fds[sockets].iter().all(|fd| fd.revents().is_empty());
+        self.fds = recycle(fds);
+        if is_quiet {
             return Ok(());
         }
         let mut frames = Vec::new();
@@ -206,7 +212,7 @@ impl Driver {
         match frame {
             Frame::Dial { attempt, address } => self.paths.on_dial(attempt, address, &mut self.jobs)?,
             Frame::Up { attempt } => self.paths.on_up(attempt, &mut self.jobs),
-            Frame::Down { attempt, failure } => self.paths.on_down(attempt, failure, &mut self.jobs),
+            Frame::Down { attempt, failure } => self.paths.on_down(attempt, failure, &mut self.jobs)?,
             Frame::Offer(terms) => self.on_offer(terms)?,
             Frame::Release { lease, report } => self.on_release(lease, report),
             Frame::Revoke { lease } => {
@@ -353,6 +359,11 @@ impl Driver {
             self.next_backup = spawn("transfer-dial", call).err().map(|_| Instant::now());
         }
     }
+}
+
+/// Empties a list, and keeps its allocation for other borrows.
+fn recycle<'a>(fds: Vec<PollFd<'_>>) -> Vec<PollFd<'a>> {
+    fds.into_iter().map_while(|_| None).collect()
 }
 
 /// Ends the session, also after a panic. The queue pairs go first, and only then does anybody get pages back.

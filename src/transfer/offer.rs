@@ -10,7 +10,7 @@ use super::channel::check_writes;
 use super::pending::{Pending, check_message, refuse};
 use super::plan::{self, Extent};
 use super::settings::MAX_OPEN;
-use super::shared::{Claim, Command, Order, Shared};
+use super::shared::{Claim, Command, Order, Outbox, Shared};
 use super::wire::Terms;
 use crate::device::Features;
 use crate::error::{Error, Refused, Result, error};
@@ -113,7 +113,7 @@ impl Offer {
         };
         let ending = Arc::default();
         let order = Order { pages, keys, slices, bytes, offer: self.0, ending: Arc::clone(&ending) };
-        let admit = |outbox: &mut super::shared::Outbox, _: &mut Order| {
+        let admit = |outbox: &mut Outbox, _: &mut Order| {
             let (count, most) = (outbox.transfers, settings.max_bytes);
             // One transfer on its own may have any length.
             if count >= MAX_OPEN || (count > 0 && outbox.bytes.saturating_add(bytes) > most) {

@@ -23,7 +23,7 @@ use super::pairing::{Pair, Pairing};
 use super::settings::spawn;
 use super::shared::{Command, Shared};
 use super::stats::PathStats;
-use super::wire::{Attempt, Frame, unexpected};
+use super::wire::{Attempt, Frame, NicInfo, unexpected};
 use crate::error::{Error, Result, error};
 use crate::util::{lock, trace};
 
@@ -149,12 +149,7 @@ impl Paths {
 
     pub(super) fn on_dial(&mut self, attempt: Attempt, address: Vec<u8>, jobs: &mut Jobs) -> Result<()> {
         if !self.is_client {
-            let pair = (attempt.server_nic.into(), attempt.client_nic.into());
-            let at = match self.all.iter().position(|path| path.pair == pair) {
-                Some(at) => at,
-                None if self.untried.contains(&pair) => self.add(pair, false),
-                None => return Err(unexpected("it dialled a path that does not exist")),
-            };
+            let at = self.named_by_client(attempt)?;
             if !self.all[at].is_down() {
                 return Err(unexpected("it dialled a path that was not down"));
             }
@@ -230,9 +225,26 @@ impl Paths {
         trace!(debug, peer = %self.shared.remote.address, path = self.name(at), "transfer: path is up");
     }
 
-    pub(super) fn on_down(&mut self, attempt: Attempt, failure: Option<String>, jobs: &mut Jobs) {
-        if let Some(at) = self.find(attempt) {
+    pub(super) fn on_down(&mut self, attempt: Attempt, failure: Option<String>, jobs: &mut Jobs) -> Result<()> {
+        let mut at = self.find(attempt);
+        if at.is_none() && !self.is_client && failure.is_some() {
+            // The client could not even dial. Transfers must not wait for that path, and their errors name the cause.
+            let named = self.named_by_client(attempt)?;
+            at = Some(named).filter(|&at| self.all[at].is_down() && self.all[at].attempt != attempt.number);
+        }
+        if let Some(at) = at {
             self.stop(at, failure.map(|text| error!(Unreachable, "the peer reports: {text}").into()), jobs);
+        }
+        Ok(())
+    }
+
+    /// The server learns of a path from the client's first frame about it.
+    fn named_by_client(&mut self, attempt: Attempt) -> Result<usize> {
+        let pair = (attempt.server_nic.into(), attempt.client_nic.into());
+        match self.all.iter().position(|path| path.pair == pair) {
+            Some(at) => Ok(at),
+            None if self.untried.contains(&pair) => Ok(self.add(pair, false)),
+            None => Err(unexpected("it named a path that does not exist")),
         }
     }
 
@@ -244,7 +256,8 @@ impl Paths {
     /// Stops every path that the peer may be using. They are connected again at once, and no transfer fails by it.
     pub(super) fn cut(&mut self, jobs: &mut Jobs) {
         for at in 0..self.all.len() {
-            if self.all[at].link().is_some() {
+            // The server uses a path only after the client's `Up`.
+            if self.all[at].is_up() || (self.all[at].link().is_some() && !self.is_client) {
                 self.outgoing.push(Frame::Down { attempt: self.attempt(at), failure: None });
                 self.stop(at, None, jobs);
             }
@@ -351,7 +364,7 @@ impl Paths {
 
     /// Dials spare pairs of which neither port has a path, or one under way that has not failed before.
     fn try_spares(&mut self, is_due: impl Fn(&Path) -> bool, jobs: &mut Jobs) {
-        loop {
+        while self.all.iter().any(|path| path.is_planned && !path.is_working()) {
             let has_promise = |path: &&Path| match path.is_planned {
                 true => path.is_working() || path.pause.is_zero(),
                 false => !path.is_down(),
@@ -405,7 +418,7 @@ impl Paths {
     pub(super) fn none_left(&self) -> Error {
         let (stats, address) = (lock(&self.shared.stats).clone(), self.shared.remote.address);
         if stats.is_empty() {
-            let names = |nics: &[super::wire::NicInfo]| Vec::from_iter(nics.iter().map(|nic| &*nic.name)).join(", ");
+            let names = |nics: &[NicInfo]| Vec::from_iter(nics.iter().map(|nic| &*nic.name)).join(", ");
             let (own, its) = (names(&self.shared.local.infos()), names(&self.shared.remote.nics));
             return error!(
                 Unreachable,

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::jobs::Jobs;
-use super::paths::Paths;
+use super::paths::{Path, Paths};
 
 /// What the choice of a path depends on.
 #[derive(Clone, Copy)]
@@ -30,8 +30,7 @@ fn choose(paths: impl Iterator<Item = Candidate>) -> Option<(usize, bool)> {
 
 /// Posts a stripe of each job in turn, until the paths are full or nothing waits.
 pub(super) fn post_waiting(paths: &mut Paths, jobs: &mut Jobs, now: Instant) {
-    let load =
-        |path: &super::paths::Path| path.link().filter(|link| path.is_up() && link.has_room()).map(|link| link.bytes);
+    let load = |path: &Path| path.link().filter(|link| path.is_up() && link.has_room()).map(|link| link.bytes);
     let mut passed = 0;
     while passed < jobs.turns.len() && paths.all.iter().any(|path| load(path).is_some()) {
         let Some(key) = jobs.turns.pop_front() else { return };

@@ -24,6 +24,7 @@ pub(super) struct Settings {
     pub(super) max_bytes: usize,
     pub(super) traffic_class: u8,
     pub(super) copy_on_iwarp: bool,
+    pub(super) direct: bool,
 }
 
 impl Default for Settings {
@@ -38,6 +39,7 @@ impl Default for Settings {
             max_bytes: usize::try_from(64u64 << 30).unwrap_or(usize::MAX),
             traffic_class: 0,
             copy_on_iwarp: false,
+            direct: false,
         }
     }
 }

@@ -17,6 +17,7 @@ mod peer;
 mod released;
 mod selftest;
 mod server;
+mod transfer;
 
 use std::net::{IpAddr, SocketAddr};
 use std::process::Command;

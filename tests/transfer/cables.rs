@@ -18,6 +18,12 @@ const LAY: &str = "
             rdma link add rxe_$n$end type rxe netdev rail$n$end
         done
     done";
+/// Two addresses of one machine do not answer each other's ARP requests, and a link forgets its neighbours when it goes down.
+const INTRODUCE: &str = "
+    for n in 1 2; do
+        ip neigh replace 10.0.$n.2 dev rail${n}a lladdr $(cat /sys/class/net/rail${n}b/address)
+        ip neigh replace 10.0.$n.1 dev rail${n}b lladdr $(cat /sys/class/net/rail${n}a/address)
+    done";
 const REMOVE: &str =
     "for n in 1 2; do rdma link delete rxe_${n}a; rdma link delete rxe_${n}b; ip link delete rail${n}a; done";
 
@@ -26,6 +32,7 @@ fn a_cable_is_pulled_under_a_transfer_and_the_first_control_connection() {
     apart(
         || Change::new(LAY, REMOVE),
         || {
+            sh(INTRODUCE);
             let settings =
                 |devices| builder(devices).path_timeout(Duration::from_secs(2)).window(64 * PAGE).slice_size(4 * PAGE);
             let [a, b] = session_at(
@@ -46,7 +53,7 @@ fn a_cable_is_pulled_under_a_transfer_and_the_first_control_connection() {
             sh("tc qdisc add dev rail1a root netem delay 300ms");
             let started = start_pull(&a, &b, 1024, 1);
             eventually("the transfer has begun", || total(&b, |path| path.bytes) > 0);
-            let _cut = Change::new(
+            let cut = Change::new(
                 "ip link set rail1a down; ip rule add pref 100 lookup local; ip rule add pref 1 to 10.0.1.1 blackhole; ip rule delete pref 0",
                 "ip rule add pref 0 lookup local; ip rule delete pref 1; ip rule delete pref 100
              tc qdisc delete dev rail1a root; ip link set rail1a up",
@@ -58,8 +65,13 @@ fn a_cable_is_pulled_under_a_transfer_and_the_first_control_connection() {
             b.peer.send(b"still here").unwrap();
             assert_eq!(a.peer.recv(PATIENCE).unwrap(), b"still here");
 
-            drop(_cut);
-            eventually("the path is up again", || path().is_up);
+            drop(cut);
+            sh(INTRODUCE);
+            let start = std::time::Instant::now();
+            while !path().is_up {
+                assert!(start.elapsed() < PATIENCE / 2, "{:?}", b.peer.paths());
+                std::thread::sleep(Duration::from_millis(20));
+            }
             pull(&a, &b, 256, 2);
             assert!(path().bytes > failed.bytes);
         },

@@ -140,6 +140,11 @@ fn ten_thousand_random_cancellations_lose_no_page_and_corrupt_none() {
 }
 
 #[test]
+fn random_cancellations_on_the_direct_path_lose_no_page_and_corrupt_none() {
+    on_two_paths(1024, |builder| narrow(builder).direct(), |sides| give_up_at_random(sides, 1000, 2));
+}
+
+#[test]
 fn a_peer_cannot_read_a_pool_without_the_right() {
     for [a, _b] in sessions(1) {
         let private = a.engine.pool(PAGE).alloc(1).unwrap();

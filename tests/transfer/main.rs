@@ -9,6 +9,7 @@ mod setup;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod allocation;
 mod cables;
 mod common;
 mod leases;

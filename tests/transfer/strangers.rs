@@ -76,6 +76,7 @@ fn version_1_is_understood_and_a_peer_that_breaks_it_loses_only_its_session() {
         let mut answer = Vec::new();
         stream.read_to_end(&mut answer).unwrap();
         assert_eq!(answer[4..11], *b"\x02RVXF\0\x01");
+        drop(stream);
     }
 }
 

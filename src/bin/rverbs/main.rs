@@ -21,6 +21,7 @@ mod server;
 mod spec;
 mod stats;
 mod tally;
+mod transfer;
 mod units;
 
 use std::io::Write;
@@ -47,6 +48,7 @@ fn run(command: Command) -> Result<ExitCode> {
         Command::Lat(args) => return measure::run(&args, None),
         Command::Bw { measure, flow } => return measure::run(&measure, Some(flow)),
         Command::Serve { address, settings } => server::run(&address, settings)?,
+        Command::Transfer(args) => transfer::run(&args)?,
         Command::Info { json } => info::run(json)?,
         Command::Doctor { device } => doctor::run(device.as_deref())?,
         Command::Selftest(args) => selftest::run(&args)?,

@@ -8,6 +8,7 @@ use rdma_verbs::device::Features;
 
 use super::address::Address;
 use super::quantity::{self, Sizes};
+use super::transfer::{self, TransferArgs};
 use crate::spec::{Kind, Length, Op, Spec, Transport};
 use crate::stats::Confidence;
 
@@ -63,6 +64,9 @@ pub enum Command {
         #[command(flatten)]
         flow: FlowArgs,
     },
+    /// Pull scattered pages over every path at once, and report each path
+    #[command(after_help = transfer::EXAMPLES)]
+    Transfer(TransferArgs),
     /// Show devices, ports, GIDs and capabilities
     #[command(after_help = "Example:\n  rverbs info --json | jq '.devices[].ports[].gids'")]
     Info {
