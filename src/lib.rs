@@ -74,6 +74,9 @@
 //! | READ from a peer, on every transport | [`Shared`] | [`Pd::alloc_for_reads`] |
 //! | Let a peer fill a `Buf`, with no copy | [`Loan`] | [`Qp::lend`] |
 //! | Use a GPU's memory | [`DeviceRegion`] | [`Pd::register_dmabuf`] |
+//! | Register constant bytes or a mapped file in place | [`Frozen`] | [`Pd::register_read_only`] |
+//! | Use a tensor, or other memory that you do not own | [`DeviceRegion`] | [`Pd::register_foreign`] |
+//! | Move the same pages through several devices | [`pool::Pool`] | [`pool::PoolBuilder`] |
 //! | Send a few bytes with no registration | `&[u8]` | up to [`QpControl::max_inline`] |
 //!
 //! A frozen, shared or device region is [attached](QpControl::attach) to a queue pair once, and requests then name
@@ -150,6 +153,9 @@ mod direct {}
 #[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}
+#[cfg(all(doctest, feature = "transfer"))]
+#[doc = include_str!("../docs/transfer.md")]
+mod transfer_page {}
 
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use raw::{RawCq, RawQp};

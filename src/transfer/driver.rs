@@ -1,7 +1,7 @@
 //! The thread that serves one peer. It owns the control channel, the paths, and the pages of all that is unfinished.
 
 use std::collections::HashMap;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -325,7 +325,7 @@ impl Driver {
             return;
         }
         let (nics, used) = (&self.shared.local.nics, self.control.local_ips());
-        if used.iter().any(|ip| ip.is_loopback()) {
+        if used.iter().any(|&ip| ip == Ipv4Addr::LOCALHOST || ip == Ipv6Addr::LOCALHOST) {
             return self.next_backup = None;
         }
         let mut up = self.paths.all.iter().filter(|path| path.is_up()).map(|path| path.pair.0).peekable();

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::control::Control;
+use super::control::{Control, greet};
 use super::driver::Driver;
 use super::lease::{Lease, Ticket};
 use super::offer::Offer;
@@ -34,15 +34,16 @@ pub struct Peer {
 impl Peer {
     /// Starts a session on a connection whose client has been heard. A server's `welcome` goes out first.
     pub(super) fn start(local: &Arc<Local>, remote: Remote, stream: TcpStream, welcome: Option<Frame>) -> Result<Self> {
-        let mut control = Control::new(stream, local.settings.patience)?;
         let (outbox, inbox, stats) = (Mutex::default(), Signal::default(), Mutex::default());
         let shared = Arc::new(Shared { local: local.clone(), remote, outbox, doorbell: EventFd::new()?, inbox, stats });
-        let counted = Self::check_room(local, |peers| *peers += 1);
-        if let Err(error) = counted {
-            control.send(&Frame::Close { reason: error.to_string() });
-            return control.flush().and(Err(error));
+        if let Err(error) = Self::check_room(local, |peers| *peers += 1) {
+            let _ = greet(&stream, &Frame::Close { reason: error.to_string() });
+            return Err(error);
         }
-        welcome.iter().for_each(|welcome| control.send(welcome));
+        // The greetings are no part of the streams whose positions the control channel counts.
+        let greeted = welcome.iter().try_for_each(|welcome| greet(&stream, welcome));
+        let control = greeted.and_then(|()| Control::new(stream, local.settings.patience));
+        let control = control.inspect_err(|_| *lock(&local.peers) -= 1)?;
         let driver = Driver::new(shared.clone(), control, welcome.is_none());
         Ok(Self { shared, thread: Some(spawn("transfer", || driver.run())?) })
     }

@@ -1,8 +1,12 @@
 //! Faults that the model makes to order. The server has mlx5_0 and mlx5_1, and the client mlx5_2 and mlx5_3.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
-use rdma_verbs::ErrorKind;
+use rdma_verbs::transfer::Engine;
+use rdma_verbs::{Access, ErrorKind};
 
 use crate::common::*;
 use crate::support::model::{self, order};
@@ -209,6 +213,42 @@ fn two_ports_whose_partners_are_down_find_each_other() {
             });
         });
     }
+}
+
+#[test]
+fn a_session_outlives_the_connection_that_it_began_with() {
+    if !on_model() {
+        return;
+    }
+    let [server, client] = ["mlx5_1", "mlx5_3"].map(|device| builder(&[device]).build().unwrap());
+    let (listener, relay) = (server.listen("127.0.1.1:0").unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let (address, is_dead) = (relay.local_addr().unwrap(), &AtomicBool::new(false));
+    std::thread::scope(|scope| {
+        let connected = scope.spawn(|| client.connect(address, b"", PATIENCE).unwrap());
+        let ends = [relay.accept().unwrap().0, TcpStream::connect(listener.local_addr()).unwrap()];
+        for side in 0..2 {
+            let (mut from, mut to) = (ends[side].try_clone().unwrap(), ends[1 - side].try_clone().unwrap());
+            scope.spawn(move || {
+                let mut bytes = [0; 100];
+                while let Ok(len @ 1..) = from.read(&mut bytes) {
+                    let _ = to.write_all(&bytes[..if is_dead.load(Relaxed) { 0 } else { len }]);
+                }
+            });
+        }
+        let side = |engine: &Engine, peer| {
+            let pool = engine.pool(PAGE).access(Access::REMOTE_READ).alloc(8).unwrap();
+            Side { engine: engine.clone(), peer, pool }
+        };
+        let a = side(&server, listener.accept(PATIENCE).unwrap().admit().unwrap());
+        let b = side(&client, connected.join().unwrap());
+        for round in 1..20 {
+            is_dead.store(round >= 10, Relaxed);
+            pull(&a, &b, 8, round);
+            pull(&b, &a, 8, round);
+            // Time for the second connection.
+            std::thread::sleep(Duration::from_millis(if round == 9 { 500 } else { 0 }));
+        }
+    });
 }
 
 #[test]
