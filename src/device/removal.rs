@@ -16,8 +16,9 @@ impl Context {
     pub(crate) fn destroy<T>(&self, object: &Object<T>, destroy: impl FnOnce(*mut T) -> i32) -> bool {
         object.destroy(|raw| match check(destroy(raw)) {
             Ok(()) => 0,
-            // A provider goes on counting the children that it failed to destroy, as mlx5 does in a thread domain.
-            Err(libc::EIO | libc::EBUSY) if self.handle().is_removed() && self.fails_within(TEARDOWN) => 0,
+            Err(libc::EIO) if self.handle().is_removed() && self.fails_within(TEARDOWN) => 0,
+            // mlx5's provider still counts the queue pairs that the kernel has destroyed as users of their domains.
+            Err(libc::EBUSY) if self.dispatcher().has_failed() && self.handle().is_removed() => 0,
             Err(errno) => {
                 trace!(warn, device = self.name(), object = std::any::type_name::<T>(), errno, "cannot destroy");
                 errno.max(1)
