@@ -64,7 +64,8 @@ pub struct End<T: Service> {
 
 impl<T: Service> End<T> {
     fn new(trial: &Trial, shape: Shape, direct: bool) -> Result<Self> {
-        let (pd, cq) = (&trial.loopback.pd, trial.cq(2 * shape.depth, direct));
+        // A reset needs room for its flushed requests, beside that for both work queues.
+        let (pd, cq) = (&trial.loopback.pd, trial.cq(3 * shape.depth, direct));
         let cq = if shape.has_channel { cq } else { cq.no_channel() }.build()?;
         ensure!(cq.is_direct() == direct, "a completion queue is not on the path that was asked for");
         let builder = pd.qp().port(trial.loopback.port).send_depth(shape.depth).recv_depth(shape.depth);
