@@ -156,7 +156,7 @@ impl ConnectionOptions {
     }
 
     /// Sets the local address that a client connects from, and with it the device. By default the routing table
-    /// decides.
+    /// decides. Connecting fails with [`NoDevice`](crate::ErrorKind::NoDevice) if no RDMA device has the address.
     ///
     /// A listener ignores this option, and uses the address that it is bound to.
     pub fn local_ip(mut self, ip: IpAddr) -> Self {
@@ -223,7 +223,13 @@ impl ConnectionOptions {
     /// A new identifier for a client, which has yet to resolve the server's address.
     pub(crate) fn client_id(&self) -> Result<CmId> {
         let id = self.new_id()?;
-        self.local_ip.map_or(Ok(()), |ip| id.bind((ip, 0))).map(|()| id)
+        let Some(ip) = self.local_ip else { return Ok(id) };
+        id.bind((ip, 0))?;
+        // rdma_cm binds to a loopback address though no device has it, and then picks any device.
+        if ip.is_loopback() && id.context().is_err() {
+            return Err(error!(NoDevice, "ConnectionOptions::local_ip is {ip}, which no RDMA device has"));
+        }
+        Ok(id)
     }
 
     /// Whether other connections may be in a connection's domain.
