@@ -12,17 +12,23 @@ use crate::{await_held, destination, order, pair, pair_with, scalable};
 fn the_model_delivers_and_completes_out_of_order() {
     on_efa(|| {
         let [mut a, mut b] = pair();
-        order("hold efa_0 all");
-        for n in 0..8 {
-            b.node.qp.recv(b.buf(&[0]), 0).unwrap();
-            a.node.qp.send_to(a.buf(&[n]), &a.peer, n.into()).unwrap();
+        // The order is random, so a round can be in order by chance.
+        let [mut deliveries, mut completions] = [false; 2];
+        for _ in 0..20 {
+            order("hold efa_0 all");
+            for n in 0..8 {
+                b.node.qp.recv(b.buf(&[0]), 0).unwrap();
+                a.node.qp.send_to(a.buf(&[n]), &a.peer, n.into()).unwrap();
+            }
+            await_held(8);
+            order("release efa_0 all");
+            let arrived: Vec<_> = (0..8).map(|_| b.node.done()).map(|done| bytes(&done)[0]).collect();
+            let completed: Vec<_> = (0..8).map(|_| a.node.done()).map(|done| (done.token(), bytes(&done)[0])).collect();
+            assert!(completed.iter().all(|&(token, byte)| token == u64::from(byte)));
+            deliveries |= !arrived.is_sorted();
+            completions |= !completed.is_sorted();
         }
-        await_held(8);
-        order("release efa_0 all");
-        let arrived: Vec<_> = (0..8).map(|_| b.node.done()).map(|done| bytes(&done)[0]).collect();
-        let completed: Vec<_> = (0..8).map(|_| a.node.done()).map(|done| (done.token(), bytes(&done)[0])).collect();
-        assert!(!arrived.is_sorted() && !completed.is_sorted(), "{arrived:?} {completed:?}");
-        assert!(completed.iter().all(|&(token, byte)| token == u64::from(byte)));
+        assert!(deliveries && completions);
     });
 }
 

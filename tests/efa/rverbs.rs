@@ -83,3 +83,18 @@ fn lat_and_bw_choose_srd_and_verify_their_bytes() {
         }
     });
 }
+
+#[test]
+fn transfer_verifies_pages_over_both_devices() {
+    on_efa(|| {
+        let mut server = Child::spawn(&mut command("transfer --listen 127.0.0.1:0 --device efa_0,efa_1"));
+        server.wait_for_output("\n", PATIENCE);
+        let address = server.stdout().trim().strip_prefix("listening on ").unwrap().to_owned();
+        let end = rverbs(&format!("transfer {address} --device efa_2,efa_3 --pages 600 -D 100ms --verify --json"));
+        let report: Value = serde_json::from_str(&end.success().stdout).unwrap();
+        let bytes =
+            Vec::from_iter(report["paths"].as_array().unwrap().iter().map(|path| path["bytes"].as_u64().unwrap()));
+        assert!(bytes.len() == 2 && !bytes.contains(&0), "{report}");
+        assert_eq!(bytes.iter().sum::<u64>(), report["transfers"].as_u64().unwrap() * 600 * (16 << 10));
+    });
+}
