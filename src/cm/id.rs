@@ -9,7 +9,7 @@ use super::handle::IdHandle;
 use super::handshake;
 use super::state::{CmKey, State};
 use crate::device::Context;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::qp::Ece;
 use crate::sys;
 use crate::util::{Object, debug_as};
@@ -184,6 +184,7 @@ impl CmId {
     /// # Errors
     /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) if `vendor_id` is 0 or longer than 24 bits.
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) if the installed rdma-core has no ECE.
+    /// - [`TimedOut`](crate::ErrorKind::TimedOut) if [`connect`](Self::connect) has timed out on iWARP.
     #[doc(alias = "rdma_set_local_ece")]
     pub fn set_local_ece(&self, ece: Ece) -> Result<()> {
         if !(1..=0xff_ffff).contains(&ece.vendor_id) {
@@ -216,7 +217,7 @@ impl CmId {
     /// - [`Disconnected`](crate::ErrorKind::Disconnected) if [`connect`](Self::connect) has timed out on iWARP.
     #[doc(alias = "rdma_migrate_id")]
     pub fn migrate(&mut self, channel: Option<&EventChannel>) -> Result<()> {
-        self.with_state(|state| state.exclusive("migrate").map(drop))?;
+        self.with_state(|state| state.exclusive(ErrorKind::Disconnected, "migrate").map(drop))?;
         let (to, address) = (channel.cloned().map_or_else(EventChannel::new, Ok)?, self.as_raw().addr());
         if to.as_raw() != self.channel.as_raw() {
             // Two identifiers may move between the same channels in opposite directions, so the locks have an order.

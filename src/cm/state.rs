@@ -172,10 +172,10 @@ impl State {
         self.qp.as_ref()?.upgrade()
     }
 
-    /// The identifier, unless the kernel is still busy with an overdue request on it.
-    pub(super) fn exclusive(&mut self, action: &str) -> Result<&mut IdHandle> {
+    /// The identifier, unless the kernel is still busy with an overdue request on it. The error is then of this `kind`.
+    pub(super) fn exclusive(&mut self, kind: ErrorKind, action: &str) -> Result<&mut IdHandle> {
         let id = Arc::get_mut(&mut self.id).filter(|_| self.overdue.is_none());
-        id.ok_or_else(|| error!(Disconnected, "cannot {action} a CmId whose connection timed out: make a new one"))
+        id.ok_or_else(|| Error::new(kind, format!("cannot {action} a CmId whose connection timed out: make a new one")))
     }
 
     /// Ends whatever is under way, and destroys the identifier.
@@ -201,12 +201,12 @@ impl State {
 
     pub(super) fn set_local_ece(&mut self, ece: Ece) -> Result<()> {
         let failed = |errno| Error::os(errno, "rdma_set_local_ece", "set ECE options");
-        let set = self.exclusive("set ECE options on")?.set_local_ece(&mut ece.to_c());
+        let set = self.exclusive(ErrorKind::TimedOut, "set ECE options on")?.set_local_ece(&mut ece.to_c());
         set.map(|()| self.local_ece = Some(ece)).map_err(failed)
     }
 
     pub(super) fn migrate(&mut self, to: &Arc<ChannelHandle>) -> Result<()> {
-        let moved = self.exclusive("migrate")?.migrate(to);
+        let moved = self.exclusive(ErrorKind::Disconnected, "migrate")?.migrate(to);
         moved.map_err(|errno| Error::os(errno, "rdma_migrate_id", "move an identifier to another channel"))
     }
 

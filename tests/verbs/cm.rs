@@ -110,6 +110,16 @@ fn blocking_calls_time_out() {
     }
 }
 
+/// iWARP's kernel call goes on after the timeout, so the identifier cannot be changed.
+#[test]
+fn ece_options_are_refused_after_a_timeout_on_iwarp_with_that_as_the_cause() {
+    for device in devices_without(Features::CONNECT_BY_HAND) {
+        let (_listener, client) = dial(&device);
+        fails(client.id.connect(&client.qp, &[], Duration::from_millis(30)), ErrorKind::TimedOut, &["30ms"]);
+        fails(client.id.set_local_ece(Ece { vendor_id: 1, options: 1 }), ErrorKind::TimedOut, &["timed out"]);
+    }
+}
+
 #[test]
 fn accepting_a_peer_that_gave_up_ends_in_a_disconnection() {
     for device in devices() {
