@@ -190,10 +190,10 @@ impl CqShared {
     pub(super) fn note_error(&self, inbox: &mut Inbox, code: i32, errors: u32) {
         if !(code == libc::EINVAL && self.context().quirks().stale_entries && errors <= self.capacity.depth()) {
             let name = self.context().name();
-            trace!(error, device = name, code, "polling a completion queue failed");
             inbox.broken =
                 Some(error!(DeviceFailed, "cannot poll a completion queue: {name} has failed (code {code})"));
             self.call.set_detour();
+            trace!(error, device = name, code, "polling a completion queue failed");
         }
     }
 

@@ -95,15 +95,20 @@ impl QpShared {
 
         let mut state = lock(&self.state);
         self.recover_receive(&state, Cause::Reset);
-        self.set_reset().map_err(|errno| context.failed(errno, "ibv_modify_qp", "reset a queue pair"))?;
+        if let Err(errno) = self.set_reset() {
+            drop(state);
+            return Err(context.failed(errno, "ibv_modify_qp", "reset a queue pair"));
+        }
+        // Leaked unless the pollers get them, as in a drop.
+        let in_use = ManuallyDrop::new(old.clone());
         state.begin_anew(fresh);
         let bindings = std::mem::take(&mut state.bindings);
         context.dispatcher().forget_last_request(self.raw().addr());
         drop(state);
         self.drain(sides);
         self.hand_over(old, reservations, sides);
+        drop(ManuallyDrop::into_inner(in_use));
         self.adopt_ledgers();
-        trace!(debug, qp = self.number, "queue pair reset");
         // They are still open if the device refused the error state.
         bindings.iter().filter_map(Weak::upgrade).for_each(|binding| binding.revoke());
         Ok(())
@@ -151,13 +156,13 @@ impl Drop for QpShared {
             let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
             return std::mem::forget((state.ledgers.clone(), self.cqs.clone(), self.srq.clone()));
         }
+        let (context, ledgers) = (self.context().clone(), lock(&self.state).ledgers.clone());
+        // Leaked unless the end is reached, since any step can run code of the application's that panics: a tracing
+        // subscriber, or the drop of a `Memory` of another queue.
+        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.cqs.clone(), self.srq.clone()));
         // Kept to the end, so that a panic in a `Memory`'s drop cannot skip the destruction. Some devices cannot
         // destroy a queue pair that has a window of type 2. One of type 1 belongs to the domain, and stays open.
         let _bindings = self.revoke_windows(&[MwType::Two], Cause::Dropped);
-        let (context, ledgers) = (self.context().clone(), lock(&self.state).ledgers.clone());
-        // Leaked unless the end is reached. Reading events and draining can drop another queue, and so a `Memory` that
-        // panics.
-        let in_use = ManuallyDrop::new((ledgers.clone(), self.attachments.clone(), self.cqs.clone(), self.srq.clone()));
         let sides = || [SEND, RECV].map(|side| self.may_report(&lock(&self.state), side));
         self.stop_for_good(&ledgers, sides());
         self.await_last_receive();
@@ -173,9 +178,9 @@ impl Drop for QpShared {
         }
         let numbers = lock_numbers(&context);
         if !self.handle.destroy() {
+            std::mem::forget(state.reservations.each_mut().map(|all| all.split_off(u32::MAX)));
             trace!(error, qp = self.number, "queue pair cannot be destroyed, so its buffers are leaked");
-            let reservations = state.reservations.each_mut().map(|all| all.split_off(u32::MAX));
-            return std::mem::forget(reservations);
+            return;
         }
         // The provider of a removed device has deleted nothing, so this is before any region is let go.
         self.drain(sides);
@@ -185,9 +190,9 @@ impl Drop for QpShared {
         drop(numbers);
         let reservations = [SEND, RECV].map(|side| state.reservations[side].split_off(ledgers[side].in_flight()));
         drop(state);
-        trace!(debug, qp = self.number, "queue pair destroyed");
         self.hand_over(ledgers, reservations, sides);
         drop(ManuallyDrop::into_inner(in_use));
         self.attachments.set_ledgers(Vec::new());
+        trace!(debug, qp = self.number, "queue pair destroyed");
     }
 }

@@ -62,7 +62,8 @@ impl QpShared {
         self.fail_if(|_| true, cause, error);
     }
 
-    /// Does nothing unless the failure `is_current`, which one from before a reset is not.
+    /// Does nothing unless the failure `is_current`, which one from before a reset is not. `error` is called before the
+    /// queues are closed, so it must run none of the application's code, which rules out tracing.
     fn fail_if(&self, is_current: impl FnOnce(&State) -> bool, cause: Cause, error: impl FnOnce() -> Error) {
         if self.handle.object().is_forked() {
             return;
@@ -72,19 +73,24 @@ impl QpShared {
             return;
         }
         let stopped = state.is_stopped();
-        if state.failure.as_ref().is_none_or(|first| first.cause == Cause::Unknown && cause.explains_a_flush()) {
-            let error = error();
-            match cause {
-                Cause::Request(_) | Cause::Event(_) | Cause::Post => {
-                    trace!(warn, qp = self.number, %error, "queue pair failed")
-                }
-                _ => trace!(debug, qp = self.number, %error, "queue pair stopped"),
-            }
+        let is_news =
+            state.failure.as_ref().is_none_or(|first| first.cause == Cause::Unknown && cause.explains_a_flush());
+        let news = is_news.then(error);
+        if let Some(error) = news.clone() {
             state.failure = Some(Failure { cause, error, stopped });
             state.ledgers.iter().for_each(|ledger| ledger.close(cause));
         }
-        if !stopped && self.flush(&mut state) == Err(libc::EIO) {
-            drop(state);
+        let may_be_removed = !stopped && self.flush(&mut state) == Err(libc::EIO);
+        drop(state);
+        // A subscriber may panic or ask for the failure, so it hears only now.
+        match (news, cause) {
+            (Some(_error), Cause::Request(_) | Cause::Event(_) | Cause::Post) => {
+                trace!(warn, qp = self.number, error = %_error, "queue pair failed")
+            }
+            (Some(_error), _) => trace!(debug, qp = self.number, error = %_error, "queue pair stopped"),
+            (None, _) => {}
+        }
+        if may_be_removed {
             self.context().notice_removal();
         }
     }
@@ -136,7 +142,8 @@ impl QueuePair for QpShared {
     }
 
     fn post_failed(&self, PostFailure { errno, call, .. }: PostFailure) {
-        self.fail(Cause::Post, || self.context().failed(errno, call, "post a request"));
+        let name = self.context().name();
+        self.fail(Cause::Post, || Error::os(errno, call, format_args!("post a request on {name}")));
         self.flush_again();
     }
 

@@ -8,7 +8,7 @@ use super::posting::{receiving, sending};
 use crate::device::Features;
 use crate::error::{Refused, Result, error};
 use crate::request::{Reliable, Transport};
-use crate::util::debug_as;
+use crate::util::{debug_as, trace};
 
 /// A queue pair: a send queue and a receive queue. Build one with [`Pd::qp`](crate::Pd::qp). It derefs to
 /// [`QpControl`], which connects and inspects it.
@@ -74,7 +74,9 @@ impl<T: Transport> Qp<T> {
         }
         shared.reset()?;
         *self = Self::new(QpControl::new(shared));
-        self.initialise()
+        self.initialise()?;
+        trace!(debug, qp = self.number(), "queue pair reset");
+        Ok(())
     }
 }
 

@@ -225,15 +225,19 @@ impl QpShared {
             let message = format!("cannot change queue pair {}, which has failed: {error}", self.number);
             return Err(error.retold(ErrorKind::QpFailed, message));
         }
-        self.handle.modify(attr, mask).map_err(explain)?;
-        if mask & sys::IBV_QP_STATE != 0 {
-            trace!(debug, qp = self.number, state = attr.qp_state, "queue pair changed state");
+        if let Err(errno) = self.handle.modify(attr, mask) {
+            drop(state);
+            return Err(explain(errno));
         }
         state.has_received |= mask & sys::IBV_QP_STATE != 0 && attr.qp_state != sys::IBV_QPS_INIT;
         if mask & sys::IBV_QP_MAX_QP_RD_ATOMIC != 0 {
             self.can_read.store(attr.max_rd_atomic > 0, Ordering::Relaxed);
         }
         state.ledgers[RECV].admit(self.pd().key());
+        drop(state);
+        if mask & sys::IBV_QP_STATE != 0 {
+            trace!(debug, qp = self.number, state = attr.qp_state, "queue pair changed state");
+        }
         Ok(())
     }
 

@@ -95,3 +95,122 @@ fn a_read_only_pool_refuses_an_endless_range_of_pages() {
     let pool = PoolBuilder::new([&pd], 8).register_read_only(vec![0; 32]).unwrap();
     fails(pool.take_at(0..), ErrorKind::OutOfBounds, &["page 4"]);
 }
+
+/// A subscriber is the application's code, which the crate calls in the middle of its own steps.
+#[cfg(feature = "tracing")]
+mod subscribers {
+    use std::fmt::Debug;
+    use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+    use std::sync::{Arc, mpsc};
+
+    use tracing::field::Field;
+    use tracing::span::{Attributes, Id, Record};
+    use tracing::{Event, Metadata, Subscriber};
+
+    use super::*;
+    use crate::support::watched::watched_buf;
+
+    /// Calls a function at each event that has this message.
+    struct At<F>(&'static str, F);
+
+    impl<F: Fn() + 'static> Subscriber for At<F> {
+        fn enabled(&self, _: &Metadata<'_>) -> bool {
+            true
+        }
+
+        fn event(&self, event: &Event<'_>) {
+            event.record(&mut |_: &Field, value: &dyn Debug| {
+                if format!("{value:?}") == self.0 {
+                    self.1();
+                }
+            });
+        }
+
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+
+    /// Does `work` with a subscriber that panics at `message`, which must come.
+    #[track_caller]
+    fn panicking_at(message: &'static str, work: impl FnOnce()) {
+        let (called, calls) = mpsc::channel();
+        let panic = move || {
+            called.send(()).unwrap();
+            resume_unwind(Box::new(()))
+        };
+        drop(catch_unwind(AssertUnwindSafe(|| tracing::subscriber::with_default(At(message, panic), work))));
+        calls.try_recv().unwrap();
+    }
+
+    #[test]
+    fn a_panic_as_a_lender_is_stopped_frees_no_slot_that_a_completion_names() {
+        model::alone_leaking(model::ANYTHING, || {
+            let [mut lender, mut peer] = crate::across(&devices()[0], |qp| qp);
+            let window = lender.pd.alloc_mw(MwType::Two).unwrap();
+            let _loan = lender.qp.lend(window, lender.buf(b"lent"), Access::REMOTE_READ, 0).unwrap();
+            lender.succeeds();
+            let (buf, is_freed) = watched_buf(&lender.pd);
+            peer.qp.recv(peer.buf(&[0; 500]), 0).unwrap();
+            lender.qp.send(buf, 7).unwrap();
+            assert!(!lender.cq.wait(PATIENCE).unwrap().is_empty());
+
+            panicking_at("queue pair stopped", || drop(lender.qp));
+            assert!(!is_freed());
+            let done = next(&mut lender.cq);
+            assert_eq!((done.token(), bytes(&done)), (7, pattern(500, 0)));
+        });
+    }
+
+    #[test]
+    fn a_panic_as_a_queue_pair_is_stopped_reset_or_destroyed_loses_no_buffer() {
+        type Ending = fn(&mut Option<Qp>);
+        let endings: [(_, Ending); 3] = [
+            ("queue pair stopped", |qp| qp.as_ref().unwrap().fail()),
+            ("queue pair reset", |qp| qp.as_mut().unwrap().reset().unwrap()),
+            ("queue pair destroyed", |qp| *qp = None),
+        ];
+        model::alone(|| {
+            for (message, end) in endings {
+                let [mut node, peer] = crate::across(&devices()[0], |qp| qp);
+                let target = peer.shared(&[0; 4], Access::REMOTE_WRITE);
+                node.qp.post(Request::write(node.buf(b"mine"), target.remote()).signalled(false)).unwrap();
+                eventually("the WRITE has landed", || contents(&target) == b"mine");
+                let mut qp = Some(node.qp);
+                panicking_at(message, || end(&mut qp));
+                assert_eq!(bytes(&next(&mut node.cq)), b"mine", "{message}");
+            }
+        });
+    }
+
+    #[test]
+    fn a_queue_pair_can_be_connected_after_a_panic_in_its_reset() {
+        model::alone(|| {
+            let [mut a, mut b] = crate::across(&devices()[0], |qp| qp);
+            panicking_at("queue pair reset", || a.qp.reset().unwrap());
+            b.qp.reset().unwrap();
+            by_hand(&a.qp, &b.qp);
+            b.qp.recv(b.buf(&[0; 8]), 0).unwrap();
+            a.qp.send(b"anew", 0).unwrap();
+            assert_eq!(bytes(&b.done()), b"anew");
+        });
+    }
+
+    #[test]
+    fn a_subscriber_can_ask_a_queue_pair_why_it_has_stopped() {
+        model::alone(|| {
+            let [node, _peer] = crate::across(&devices()[0], |qp| qp);
+            let (qp, (answer, answers)) = (Arc::new(node.qp), mpsc::channel());
+            let asked = qp.clone();
+            let ask = At("queue pair stopped", move || answer.send(asked.failure()).unwrap());
+            let stopping = std::thread::spawn(move || tracing::subscriber::with_default(ask, || qp.fail()));
+            assert_eq!(answers.recv_timeout(PATIENCE).unwrap().unwrap().kind(), ErrorKind::QpFailed);
+            stopping.join().unwrap();
+        });
+    }
+}
