@@ -174,6 +174,11 @@ impl Half {
         let Self { qp, cq, depth, nic, method, settings } = self;
         let beacon = RemoteSlice::from_bytes(address)?.slice(..BEACON_LEN)?;
         let address = &address[RemoteSlice::ENCODED_LEN..];
+        let peer_ip = match (&method, nic.info.fabric) {
+            (Method::Call { to, .. }, _) => Some(*to),
+            (_, ROCE) => Endpoint::from_bytes(address)?.gid.map(|gid| gid.ip().to_canonical()),
+            _ => None,
+        };
         let (id, qp) = match qp {
             Queue::Reliable(qp) => (method.connect(&qp, address, &settings)?, Queue::Reliable(qp)),
             Queue::Scalable(qp, ()) => {
@@ -188,6 +193,7 @@ impl Half {
             reads_in_place: capabilities.has(Features::READ_INTO_BUF),
             depth: depth as usize,
             beacon,
+            peer_ip,
             qp,
             cq,
             _id: id,
@@ -202,6 +208,8 @@ pub(super) struct Channel {
     _id: Option<CmId>,
     scratch: Attached<Shared>,
     beacon: RemoteSlice,
+    /// Where the packets go, which need not be the address in the peer's greeting. An iWARP server does not know.
+    pub(super) peer_ip: Option<IpAddr>,
     pub(super) depth: usize,
     /// A request counts only once a probe that was posted after its completion has succeeded. An iWARP WRITE completes
     /// before it has landed, siw reads a source's pages until TCP has delivered them, and rxe can complete a READ early.

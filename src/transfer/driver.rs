@@ -12,7 +12,7 @@ use super::jobs::{Job, Jobs};
 use super::paths::{Path, Paths};
 use super::schedule::post_waiting;
 use super::settings::{MAX_OPEN, MAX_OPEN_RUNS, random, spawn};
-use super::shared::{Command, Leased, Order, Shared};
+use super::shared::{Command, Leased, Order, Shared, hand_back};
 use super::wire::{Frame, Report, Terms, unexpected};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::util::fd::sleep;
@@ -20,6 +20,8 @@ use crate::util::{lock, trace};
 
 /// While completions keep coming, the control channel is looked at this often.
 const GLANCE: Duration = Duration::from_micros(500);
+/// How long the peer's frames may keep the commands and the paths waiting. Each `Dial` costs a queue pair.
+const TURN: Duration = Duration::from_millis(2);
 /// How long connecting waits for the other paths once one is up.
 const STRAGGLERS: Duration = Duration::from_millis(500);
 /// How long a closing session waits for the peer to take its last frames.
@@ -29,6 +31,9 @@ pub(super) struct Driver {
     shared: Arc<Shared>,
     is_client: bool,
     control: Control,
+    /// The frames that have arrived and wait for their turn, and the error that came after them.
+    frames: std::vec::IntoIter<Frame>,
+    lost: Option<Error>,
     paths: Paths,
     jobs: Jobs,
     leases: HashMap<u64, Leased>,
@@ -52,6 +57,8 @@ impl Driver {
             shared,
             is_client,
             control,
+            frames: Default::default(),
+            lost: None,
             jobs: Jobs::default(),
             leases: HashMap::new(),
             offers: HashMap::new(),
@@ -142,8 +149,23 @@ impl Driver {
         limit
     }
 
-    /// Sleeps for up to `timeout`, and then takes the peer's frames.
+    /// Deals with the peer's frames for one turn. If none is left over, it first sleeps for up to `timeout`.
     fn listen(&mut self, timeout: Duration) -> Result<()> {
+        if self.frames.len() == 0 {
+            self.receive(timeout)?;
+        }
+        let limit = Instant::now() + TURN;
+        while let Some(frame) = self.frames.next() {
+            self.on_frame(frame)?;
+            if self.frames.len() > 0 && Instant::now() >= limit {
+                return Ok(());
+            }
+        }
+        self.frames = Default::default();
+        self.lost.take().map_or(Ok(()), Err)
+    }
+
+    fn receive(&mut self, timeout: Duration) -> Result<()> {
         let mut fds = recycle(std::mem::take(&mut self.fds));
         fds.push(PollFd::new(&self.shared.doorbell, PollFlags::IN));
         self.control.watch(&mut fds);
@@ -156,12 +178,12 @@ impl Driver {
         }
         let is_quiet = !sockets.is_empty() && fds[sockets].iter().all(|fd| fd.revents().is_empty());
         self.fds = recycle(fds);
-        if is_quiet {
-            return Ok(());
+        if !is_quiet {
+            let mut frames = Vec::new();
+            self.lost = self.control.receive(&mut frames).err();
+            self.frames = frames.into_iter();
         }
-        let mut frames = Vec::new();
-        let received = self.control.receive(&mut frames);
-        frames.into_iter().try_for_each(|frame| self.on_frame(frame)).and(received)
+        Ok(())
     }
 
     /// Carries out the handles' commands, and returns whether there were any.
@@ -171,7 +193,9 @@ impl Driver {
         for command in commands {
             match command {
                 Command::Transfer(order) => self.begin(order),
-                Command::Cancel(ending, error) => self.give_up(|job| Arc::ptr_eq(&job.order.ending, &ending), &error),
+                Command::Cancel(ending, error) => {
+                    self.give_up(|job| Arc::as_ptr(&job.order.ending) == ending.as_ptr(), &error)
+                }
                 Command::Lease(terms, leased) => {
                     self.leases.insert(terms.lease, leased);
                     self.send(&Frame::Offer(terms));
@@ -286,7 +310,7 @@ impl Driver {
                 (None, Err(error.context("the pages are leaked, since the peer may still reach them")))
             }
         };
-        ending.update(|ending| *ending = Some(outcome));
+        hand_back(ending, outcome);
     }
 
     fn begin(&mut self, order: Order) {
@@ -303,6 +327,7 @@ impl Driver {
 
     /// Hands back the pages of the transfers that have ended.
     fn finish_jobs(&mut self) {
+        self.paths.unpark_given_up(&mut self.jobs);
         while let Some((key, job)) = self.jobs.pop_ended() {
             self.paths.all.iter_mut().filter_map(Path::link_mut).for_each(|link| link.detach(key));
             let Order { pages, bytes, offer, ending, .. } = job.order;
@@ -315,7 +340,7 @@ impl Driver {
             }
             // This queues the release before your code can drop the `Peer`.
             drop(offer);
-            ending.update(|ending| *ending = Some((Some(pages), job.error.map_or(Ok(()), Err))));
+            hand_back(ending, (Some(pages), job.error.map_or(Ok(()), Err)));
         }
     }
 
@@ -347,12 +372,11 @@ impl Driver {
 
     fn on_backup(&mut self, nic: usize, port: u16, token: u64) {
         // The address is one that a READ has reached, so the peer cannot send this side to a third party.
-        let is_tried = self.paths.all.iter().any(|path| path.is_working() && path.pair.1 == nic);
-        if is_tried
+        if let Some(ip) = self.shared.remote.nics.get(nic).and_then(|nic| nic.ip)
+            && self.paths.all.iter().any(|path| path.reached == Some(ip))
             && self.is_client
             && self.control.connections() < 3
             && self.next_backup.is_some()
-            && let Some(ip) = self.shared.remote.nics[nic].ip
         {
             let (shared, limit) = (self.shared.clone(), self.shared.local.settings.path_timeout);
             let call = move || shared.tell(Command::Backup(call_backup(SocketAddr::new(ip, port), token, limit)));

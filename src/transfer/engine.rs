@@ -25,6 +25,9 @@ use crate::util::fd::sleep;
 use crate::util::wait::Deadline;
 
 /// A set of RDMA ports, with a protection domain on each device. It makes pools and sessions. Clones share it.
+///
+/// A forked child cannot use its parent's engine, listeners or peers. Its calls fail with
+/// [`InvalidInput`](crate::ErrorKind::InvalidInput).
 #[derive(Clone)]
 pub struct Engine(Arc<Local>);
 
@@ -201,6 +204,7 @@ impl Engine {
         timeout: impl Into<Option<Duration>>,
     ) -> Result<Peer> {
         let deadline = Deadline::after(timeout.into());
+        self.0.refuse_inherited()?;
         check_message(credentials).and_then(|()| Peer::check_room(&self.0, |_| {}))?;
         let addresses =
             address.to_socket_addrs().map_err(|cause| error!(InvalidInput, "cannot look the peer up: {cause}"))?;

@@ -77,19 +77,17 @@ impl Jobs {
         }
     }
 
-    /// Takes back slices whose path has been stopped. Returns whether they will be sent again.
-    pub(super) fn put_back(&mut self, key: usize, slices: Range<usize>) -> bool {
+    /// Takes back slices whose path has been stopped.
+    pub(super) fn put_back(&mut self, key: usize, slices: Range<usize>) {
         let job = &mut self[key];
         job.out -= slices.len();
         if job.error.is_some() {
             let has_ended = job.out == 0;
-            self.ended.extend(has_ended.then_some(key));
-            return false;
+            return self.ended.extend(has_ended.then_some(key));
         }
         let was_waiting = job.has_waiting();
         job.waiting.push(slices);
         self.turns.extend((!was_waiting).then_some(key));
-        true
     }
 
     /// Sends no more of a job. It ends once its slices in flight have landed or their paths have been stopped.

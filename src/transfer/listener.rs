@@ -40,6 +40,7 @@ struct Lobby {
 
 impl Listener {
     pub(super) fn new(local: &Arc<Local>, address: impl ToSocketAddrs) -> Result<Self> {
+        local.refuse_inherited()?;
         let socket =
             TcpListener::bind(address).map_err(|cause| Error::from(cause).context("cannot listen for peers"))?;
         socket.set_nonblocking(true)?;
@@ -58,6 +59,7 @@ impl Listener {
     /// # Errors
     /// [`TimedOut`](crate::ErrorKind::TimedOut).
     pub fn accept(&self, timeout: impl Into<Option<Duration>>) -> Result<Applicant> {
+        self.lobby.local.refuse_inherited()?;
         let timeout = timeout.into();
         let late = || error!(TimedOut, "nobody connected to {} within {:?}", self.address, timeout.unwrap_or_default());
         self.lobby.applicants.wait(timeout, VecDeque::pop_front).ok_or_else(late)

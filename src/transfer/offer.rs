@@ -128,9 +128,9 @@ impl Offer {
             Ok(())
         };
         match shared.submit(order, admit, Command::Transfer) {
-            Ok(()) => {
-                Ok(Pending::new(shared.clone(), ending, 0, |ending, _, error| Command::Cancel(ending.clone(), error)))
-            }
+            Ok(()) => Ok(Pending::new(shared.clone(), ending, 0, |ending, _, error| {
+                Command::Cancel(Arc::downgrade(ending), error)
+            })),
             Err((error, order)) => Err(Self(order.offer).refused(error, order.pages)),
         }
     }
@@ -190,7 +190,8 @@ impl<K: Kind> Transfer<K> {
     /// - [`TimedOut`](crate::ErrorKind::TimedOut);
     /// - [`Cancelled`](crate::ErrorKind::Cancelled) if you cancelled the transfer, or the peer revoked its offer;
     /// - [`Unreachable`](crate::ErrorKind::Unreachable), with each path's cause, if no path has worked for the engine's
-    ///   [`patience`](super::EngineBuilder::patience);
+    ///   [`patience`](super::EngineBuilder::patience); or if a path stopped under a push, and the peer has not
+    ///   confirmed that for as long;
     /// - [`Disconnected`](crate::ErrorKind::Disconnected) if the session has ended;
     /// - [`DeviceFailed`](crate::ErrorKind::DeviceFailed), with no pages, if a queue pair could not be destroyed.
     pub fn wait(mut self, timeout: impl Into<Option<Duration>>) -> Result<Pages<K>, Refused<Pages<K>>> {

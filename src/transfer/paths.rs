@@ -9,18 +9,21 @@
 //!   Up    ------------------>        both sides may now use the path
 //! ```
 //!
-//! Either side ends an attempt by destroying its queue pair and sending `Down`. Only the client begins one. A side that
-//! sends a frame before `Up` thus knows that the peer has read it before using the path.
+//! Either side ends an attempt by destroying its queue pair and sending `Down`, and the other then does the same. Only
+//! the client begins one. A side that sends a frame before `Up` thus knows that the peer has read it before using the
+//! path.
 
+use std::net::IpAddr;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::channel::{Channel, Half, check_port};
-use super::jobs::Jobs;
+use super::jobs::{Job, Jobs};
 use super::link::{Fault, Link};
 use super::nic::BEACON_LEN;
 use super::pairing::{Pair, Pairing};
-use super::settings::spawn;
+use super::settings::{Settings, spawn};
 use super::shared::{Command, Shared};
 use super::stats::PathStats;
 use super::wire::{Attempt, Frame, NicInfo, unexpected};
@@ -57,6 +60,17 @@ pub(super) struct Path {
     since: Instant,
     pause: Duration,
     was_cut: bool,
+    /// The IP address that the path led to when it was last up.
+    pub(super) reached: Option<IpAddr>,
+}
+
+/// Slices of a push whose path this side has stopped. Their WRITEs can land until the peer has stopped it too: over a
+/// later push, or on siw with the newer bytes of reused pages. So they are not sent again, and the push cannot succeed.
+struct Parked {
+    attempt: Attempt,
+    since: Instant,
+    job: usize,
+    slices: Range<usize>,
 }
 
 impl Path {
@@ -88,6 +102,7 @@ pub(super) struct Paths {
     /// Those that have been dialled, in the order of `Shared::stats`.
     pub(super) all: Vec<Path>,
     untried: Vec<Pair>,
+    parked: Vec<Parked>,
     pub(super) outgoing: Vec<Frame>,
     /// A queue pair could not be destroyed, so the peer may reach local memory for ever.
     pub(super) unstoppable: Option<Error>,
@@ -96,8 +111,8 @@ pub(super) struct Paths {
 impl Paths {
     pub(super) fn new(shared: Arc<Shared>, is_client: bool) -> Self {
         let Pairing { planned, spare } = Pairing::new(&shared.local.infos(), &shared.remote.nics);
-        let mut paths =
-            Self { shared, is_client, all: Vec::new(), untried: spare, outgoing: Vec::new(), unstoppable: None };
+        let (all, parked, outgoing) = (Vec::new(), Vec::new(), Vec::new());
+        let mut paths = Self { shared, is_client, all, untried: spare, parked, outgoing, unstoppable: None };
         if is_client {
             planned.into_iter().for_each(|pair| _ = paths.add(pair, true));
         } else {
@@ -112,8 +127,9 @@ impl Paths {
         lock(&self.shared.stats).push(stats);
         self.untried.retain(|&other| other != pair);
         let (stage, since, pause) = (Stage::Down, Instant::now(), Duration::ZERO);
-        let (has_thread, server_is_up, was_cut) = (false, false, false);
-        self.all.push(Path { pair, is_planned, stage, attempt: 0, has_thread, server_is_up, since, pause, was_cut });
+        let (attempt, has_thread, server_is_up, was_cut, reached) = (0, false, false, false, None);
+        let path = Path { pair, is_planned, stage, attempt, has_thread, server_is_up, since, pause, was_cut, reached };
+        self.all.push(path);
         self.all.len() - 1
     }
 
@@ -222,11 +238,13 @@ impl Paths {
         };
         self.enter(at, stage);
         self.all[at].was_cut = false;
+        self.all[at].reached = self.all[at].link().and_then(|link| link.channel.peer_ip);
         trace!(debug, peer = %self.shared.remote.address, path = self.name(at), "transfer: path is up");
     }
 
     pub(super) fn on_down(&mut self, attempt: Attempt, failure: Option<String>, jobs: &mut Jobs) -> Result<()> {
         let mut at = self.find(attempt);
+        self.outgoing.extend(at.map(|_| Frame::Down { attempt, failure: None }));
         if at.is_none() && !self.is_client && failure.is_some() {
             // The client could not even dial. Transfers must not wait for that path, and their errors name the cause.
             let named = self.named_by_client(attempt)?;
@@ -235,7 +253,20 @@ impl Paths {
         if let Some(at) = at {
             self.stop(at, failure.map(|text| error!(Unreachable, "the peer reports: {text}").into()), jobs);
         }
+        self.unpark(jobs, |parked, _| parked.attempt == attempt);
         Ok(())
+    }
+
+    fn unpark(&mut self, jobs: &mut Jobs, wanted: impl Fn(&Parked, &Job) -> bool) {
+        let freed = Vec::from_iter(self.parked.extract_if(.., |parked| wanted(parked, &jobs[parked.job])));
+        freed.into_iter().for_each(|parked| jobs.put_back(parked.job, parked.slices));
+    }
+
+    /// A push that has been given up need not wait for the peer, which stops every path when it hears of the failure.
+    pub(super) fn unpark_given_up(&mut self, jobs: &mut Jobs) {
+        if !self.parked.is_empty() {
+            self.unpark(jobs, |_, job| job.error.is_some());
+        }
     }
 
     /// The server learns of a path from the client's first frame about it.
@@ -269,10 +300,11 @@ impl Paths {
         for at in 0..self.all.len() {
             self.take_down(at);
         }
+        self.parked.clear();
     }
 
     /// Destroys a path's queue pair, and returns the slices that it had.
-    fn take_down(&mut self, at: usize) -> Vec<(usize, std::ops::Range<usize>)> {
+    fn take_down(&mut self, at: usize) -> Vec<(usize, Range<usize>)> {
         let (Stage::Trying(link) | Stage::Up(link)) = self.enter(at, Stage::Down) else { return Vec::new() };
         let (stopped, unfinished) = link.stop();
         self.unstoppable = self.unstoppable.take().or(stopped.err());
@@ -297,10 +329,17 @@ impl Paths {
                 }
             }
         }
-        let retries =
-            unfinished.into_iter().map(|(key, slices)| slices.len() * usize::from(jobs.put_back(key, slices)));
+        let (attempt, since, mut retries) = (self.attempt(at), Instant::now(), 0);
+        for (job, slices) in unfinished {
+            retries += if jobs[job].error.is_none() { slices.len() as u64 } else { 0 };
+            if jobs[job].order.offer.terms.writable {
+                self.parked.push(Parked { attempt, since, job, slices });
+            } else {
+                jobs.put_back(job, slices);
+            }
+        }
         let (path, stats) = (&mut self.all[at], &mut lock(&self.shared.stats)[at]);
-        stats.retries += retries.sum::<usize>() as u64;
+        stats.retries += retries;
         path.was_cut = fault.is_none();
         match fault {
             Some(fault) => {
@@ -335,7 +374,13 @@ impl Paths {
 
     /// Does what is due, and returns when to come again. Completions must have been taken since `now`.
     pub(super) fn tend(&mut self, now: Instant, jobs: &mut Jobs) -> Instant {
-        let timeout = self.shared.local.settings.path_timeout;
+        let Settings { path_timeout: timeout, patience, .. } = self.shared.local.settings;
+        for parked in self.parked.iter().filter(|parked| now >= parked.since + patience) {
+            let address = self.shared.remote.address;
+            let error =
+                error!(Unreachable, "a path has stopped, and {address} has not confirmed that for {patience:?}");
+            jobs.give_up(parked.job, error);
+        }
         for at in 0..self.all.len() {
             if let Err(error) = self.check(at, now, timeout) {
                 self.fail(at, error.into(), jobs);
@@ -388,8 +433,13 @@ impl Paths {
 
     /// Probes a path that is idle, and fails one that is silent.
     fn check(&mut self, at: usize, now: Instant, timeout: Duration) -> Result<()> {
-        let Path { stage, since, pair, .. } = &mut self.all[at];
+        let Path { stage, since, pair, was_cut, .. } = &mut self.all[at];
         match stage {
+            // The client may have seen a failure instead of the cut, and need not dial a spare again.
+            Stage::Down if !self.is_client && now >= *since + timeout => {
+                *was_cut = false;
+                Ok(())
+            }
             Stage::Trying(link) | Stage::Up(link) if link.is_busy() => {
                 match now.saturating_duration_since(link.heard) {
                     silence if silence >= timeout => Err(error!(Unreachable, "no request completed for {timeout:?}")),

@@ -34,6 +34,7 @@ pub struct Peer {
 impl Peer {
     /// Starts a session on a connection whose client has been heard. A server's `welcome` goes out first.
     pub(super) fn start(local: &Arc<Local>, remote: Remote, stream: TcpStream, welcome: Option<Frame>) -> Result<Self> {
+        local.refuse_inherited()?;
         let (outbox, inbox, stats) = (Mutex::default(), Signal::default(), Mutex::default());
         let shared = Arc::new(Shared { local: local.clone(), remote, outbox, doorbell: EventFd::new()?, inbox, stats });
         if let Err(error) = Self::check_room(local, |peers| *peers += 1) {
@@ -116,7 +117,7 @@ impl Peer {
     /// # Errors
     /// [`Disconnected`](crate::ErrorKind::Disconnected) if the session has ended.
     pub async fn next_offer_async(&self) -> Result<Offer> {
-        self.shared.inbox.until(take_offer).await.map(|terms| Offer::new(terms, &self.shared))
+        self.until(take_offer).await.map(|terms| Offer::new(terms, &self.shared))
     }
 
     /// Waits for the one offer that `ticket` names, which may have overtaken it.
@@ -136,7 +137,7 @@ impl Peer {
     /// # Errors
     /// As for [`claim`](Self::claim), except that it never times out.
     pub async fn claim_async(&self, ticket: Ticket) -> Result<Offer> {
-        let terms = self.shared.inbox.until(|inbox| self.take_claimed(inbox, ticket)).await?;
+        let terms = self.until(|inbox| self.take_claimed(inbox, ticket)).await?;
         Ok(Offer::new(terms, &self.shared))
     }
 
@@ -193,7 +194,7 @@ impl Peer {
     /// # Errors
     /// As for [`recv`](Self::recv), except that it never times out.
     pub async fn recv_async(&self) -> Result<Vec<u8>> {
-        self.shared.inbox.until(take_message).await.inspect(|_| self.shared.tell(Command::Send(Frame::Credit)))
+        self.until(take_message).await.inspect(|_| self.shared.tell(Command::Send(Frame::Credit)))
     }
 
     fn wait<T>(
@@ -202,9 +203,15 @@ impl Peer {
         what: &str,
         take: impl FnMut(&mut Inbox) -> Option<Result<T>>,
     ) -> Result<T> {
+        self.shared.local.refuse_inherited()?;
         let late =
             || Err(error!(TimedOut, "no {what} came from {} within {:?}", self.address(), timeout.unwrap_or_default()));
         self.shared.inbox.wait(timeout, take).unwrap_or_else(late)
+    }
+
+    async fn until<T>(&self, take: impl FnMut(&mut Inbox) -> Option<Result<T>>) -> Result<T> {
+        self.shared.local.refuse_inherited()?;
+        self.shared.inbox.until(take).await
     }
 
     /// The state and the counters of each path that has been tried.

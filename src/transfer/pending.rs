@@ -48,7 +48,7 @@ impl<T> Pending<T> {
 
     pub(super) fn poll<K: Kind>(&mut self, task: &Context<'_>) -> Poll<Outcome<K, T>> {
         self.check_available()?;
-        self.ending.poll(task, Option::take).map(|ended| self.conclude(ended))
+        self.ending.poll(0, task, Option::take).map(|ended| self.conclude(ended))
     }
 
     fn check_available<K: Kind>(&self) -> Result<(), Refused<Pages<K>>> {

@@ -2,13 +2,13 @@
 
 use std::collections::VecDeque;
 use std::net::{SocketAddr, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::channel::Channel;
 use super::nic::Nic;
 use super::plan::Slice;
 use super::settings::Settings;
-use super::signal::Signal;
+use super::signal::{Signal, contain};
 use super::stats::PathStats;
 use super::wire::{Frame, Key, NicInfo, Report, Terms};
 use crate::error::{Error, Result, error};
@@ -40,6 +40,13 @@ impl Local {
         self.process != std::process::id()
     }
 
+    pub(super) fn refuse_inherited(&self) -> Result<()> {
+        match self.is_inherited() {
+            true => Err(error!(InvalidInput, "a forked child cannot use its parent's transfer engine")),
+            false => Ok(()),
+        }
+    }
+
     /// How each port reaches `pages`.
     pub(super) fn keys(&self, pages: &InFlight) -> Result<Vec<Key>> {
         let key = |nic: &Nic| match pages.pool_in(&nic.pd) {
@@ -62,6 +69,12 @@ pub(super) struct Remote {
 /// Where a transfer or a lease leaves its pages and its result. Pages that are `None` have been leaked.
 pub(super) type Ending<T> = Signal<Option<(Option<InFlight>, Result<T>)>>;
 
+/// If nobody waits for the pages any more, this drops them, and with them perhaps the application's memory.
+pub(super) fn hand_back<T>(ending: Arc<Ending<T>>, outcome: (Option<InFlight>, Result<T>)) {
+    ending.update(|ending| *ending = Some(outcome));
+    contain(|| drop(ending));
+}
+
 /// A transfer, as it is handed to the thread.
 pub(super) struct Order {
     pub(super) pages: InFlight,
@@ -81,7 +94,8 @@ pub(super) struct Leased {
 
 pub(super) enum Command {
     Transfer(Order),
-    Cancel(Arc<Ending<()>>, Error),
+    /// The reference is weak, so that dropping a command drops no pages.
+    Cancel(Weak<Ending<()>>, Error),
     Lease(Terms, Leased),
     Revoke(u64, Error),
     Release(u64, Report),
@@ -135,8 +149,8 @@ impl Shared {
         admit: impl FnOnce(&mut Outbox, &mut T) -> Result<()>,
         command: impl FnOnce(T) -> Command,
     ) -> Result<(), (Error, T)> {
-        if self.local.is_inherited() {
-            return Err((error!(InvalidInput, "a forked child cannot use its parent's transfer engine"), value));
+        if let Err(error) = self.local.refuse_inherited() {
+            return Err((error, value));
         }
         let (mut value, mut outbox) = (value, lock(&self.outbox));
         if let Err(error) = outbox.closed.clone().map_or_else(|| admit(&mut outbox, &mut value), Err) {

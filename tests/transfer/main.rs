@@ -11,6 +11,7 @@ mod support;
 
 mod allocation;
 mod cables;
+mod callers;
 mod common;
 mod leases;
 mod limits;
@@ -18,4 +19,5 @@ mod memory;
 mod moving;
 mod orders;
 mod processes;
+mod relayed;
 mod strangers;

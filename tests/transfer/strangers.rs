@@ -3,21 +3,33 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use rdma_verbs::ErrorKind;
 use rdma_verbs::transfer::*;
+use rdma_verbs::{Access, ErrorKind};
 
 use crate::common::*;
-use crate::support::devices;
-use crate::support::pair::{PATIENCE, fails};
+use crate::support::pair::{PATIENCE, eventually, fails};
+use crate::support::{devices, on_model};
 
-fn frame(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
+pub fn frame(kind: u8, parts: &[&[u8]]) -> Vec<u8> {
     let body = parts.concat();
     [&(body.len() as u32 + 1).to_be_bytes()[..], &[kind], &body].concat()
 }
 
+/// The next frame, with its length and type.
+pub fn read_frame(stream: &mut TcpStream) -> Option<Vec<u8>> {
+    let mut len = [0; 4];
+    stream.read_exact(&mut len).ok()?;
+    let mut frame = [&len[..], &vec![0; u32::from_be_bytes(len) as usize]].concat();
+    stream.read_exact(&mut frame[4..]).ok().map(|()| frame)
+}
+
 /// From engine 7, whose one port is of no known fabric.
 fn hello(version: u8) -> Vec<u8> {
-    frame(1, &[b"RVXF", &[0, version], &7u64.to_be_bytes(), &[1, 99], &[0; 16], b"\0\x04nic0", b"\0\x02pw"])
+    hello_on(version, 99)
+}
+
+fn hello_on(version: u8, fabric: u8) -> Vec<u8> {
+    frame(1, &[b"RVXF", &[0, version], &7u64.to_be_bytes(), &[1, fabric], &[0; 16], b"\0\x04nic0", b"\0\x02pw"])
 }
 
 fn offer(lease: u64, start: u64, len: u64) -> Vec<u8> {
@@ -78,6 +90,29 @@ fn version_1_is_understood_and_a_peer_that_breaks_it_loses_only_its_session() {
         assert_eq!(answer[4..11], *b"\x02RVXF\0\x01");
         drop(stream);
     }
+}
+
+/// Each Dial costs the server a queue pair.
+#[test]
+fn a_flood_of_frames_does_not_keep_leased_pages_from_their_owner() {
+    const ATTEMPTS: u32 = 2400;
+    if !on_model() {
+        return;
+    }
+    let engine = engine();
+    let (listener, pool) = (engine.listen("127.0.0.1:0").unwrap(), engine.pool(PAGE).access(Access::REMOTE_READ));
+    let mut stream = call(&listener, &hello_on(1, 1));
+    let peer = listener.accept(PATIENCE).unwrap().admit().unwrap();
+    let lease = peer.offer(pool.alloc(1).unwrap().take(1).unwrap(), b"").unwrap();
+    let attempt =
+        |n: u32| [(4, 2), (6, 3)].map(|(kind, rest)| frame(kind, &[&[0, 0], &n.to_be_bytes(), &vec![0; rest]]));
+    stream.write_all(&Vec::from_iter((1..=ATTEMPTS).flat_map(attempt).flatten())).unwrap();
+    eventually("the server has begun to answer", || !peer.paths().is_empty());
+    lease.revoke();
+    assert_eq!(fails(lease.wait(PATIENCE), ErrorKind::Cancelled, &["revoked"]).value.len(), 1);
+    let kinds = std::iter::repeat_with(|| read_frame(&mut stream).unwrap()[4]);
+    let answered = kinds.take_while(|&kind| kind != 9).filter(|&kind| kind == 4).count();
+    assert!((1..ATTEMPTS as usize).contains(&answered), "the Revoke came after {answered} answers");
 }
 
 #[test]
