@@ -24,6 +24,8 @@ impl<T: Transport> QpControl<T> {
 impl<T: Transport> Qp<T> {
     /// Drops the queue pair, and tells whether that has worked. After `Ok`, the peer can reach no local memory through it.
     ///
+    /// On siw, TCP can still send the data of an earlier request or READ, from the pages as they are by then.
+    ///
     /// # Errors
     /// [`DeviceFailed`](crate::ErrorKind::DeviceFailed) if the queue pair still exists after a second. The device may
     /// then go on serving the peer, so do not reuse memory that the peer has been using.

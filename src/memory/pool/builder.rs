@@ -100,6 +100,9 @@ impl PoolBuilder {
 
     /// Makes pages of memory that you already have, such as a `Vec<u8>`.
     ///
+    /// On siw, a peer's READ can go on after the pool has been dropped. So end the connection before that memory is
+    /// freed and used for anything that the peer must not see.
+    ///
     /// # Errors
     /// As for [`alloc`](Self::alloc). The [`Refused`] holds the memory, unless a device has refused to let go of it.
     pub fn register<M: Memory>(&self, memory: M) -> Result<Pool, Refused<Option<M>>> {
