@@ -7,10 +7,12 @@ pub(crate) fn rarely() {}
 
 /// Reports an event through the `tracing` crate: `trace!(debug, qp = number, "reset")`. Without the feature of that
 /// name it is nothing, and its arguments are not evaluated.
+///
+/// A subscriber's panic goes no further, since it would cut short a step on which the safety of memory depends.
 macro_rules! trace {
     ($level:ident, $($event:tt)+) => {{
         #[cfg(feature = "tracing")]
-        ::tracing::$level!($($event)+);
+        std::mem::forget(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| ::tracing::$level!($($event)+))));
     }};
 }
 pub(crate) use trace;
