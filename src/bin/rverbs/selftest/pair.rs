@@ -221,8 +221,9 @@ impl<'a, T: Service> Pair<'a, T> {
             let Some(index) = pending.iter().position(|it| it.serial == done.token()) else {
                 anyhow::bail!("while {oldest} was due, a completion came for nothing: {done:?}");
             };
-            // A completion also ends the unsignalled requests before it. On iWARP there are none.
-            let ended: Vec<_> = pending.drain(if trial.is_iwarp() { index } else { 0 }..=index).collect();
+            // A completion also ends the unsignalled requests before it. On iWARP it can overtake an earlier READ.
+            let first = if trial.is_iwarp() { (index + 1).saturating_sub(done.requests() as usize) } else { 0 };
+            let ended: Vec<_> = pending.drain(first..=index).collect();
             let (it, earlier) = ended.split_last().context("a completion ended no request")?;
             let check = || {
                 done.status()?;
