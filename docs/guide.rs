@@ -143,7 +143,8 @@ fn store_blocks(peer: &mut Peer, store: RemoteSlice) -> Result<()> {
         let request = Request::write(buf, store.slice(number * BLOCK_SIZE..)?);
         requests.push(request.token(WRITE).signalled(number == BLOCKS - 1));
     }
-    peer.qp.batch(|batch| requests.into_iter().try_for_each(|request| batch.push(request)))?;
+    let mut requests = requests.into_iter();
+    peer.qp.batch(|batch| requests.try_for_each(|request| batch.push(request)))?;
 
     peer.post_receive()?;
     peer.post_send(b"stored")?;

@@ -151,6 +151,9 @@ mod connections {}
 #[doc = include_str!("../docs/direct.md")]
 mod direct {}
 #[cfg(doctest)]
+#[doc = include_str!("../docs/efa.md")]
+mod efa {}
+#[cfg(doctest)]
 #[doc = include_str!("../docs/guide.md")]
 mod guide {}
 #[cfg(all(doctest, feature = "transfer"))]

@@ -50,6 +50,7 @@ impl Timer {
     }
 
     /// Returns true once for each expiry.
+    #[cfg(feature = "tokio")]
     pub(crate) fn has_expired(&self) -> bool {
         rustix::io::read(&self.0, &mut [0; 8]).is_ok()
     }
