@@ -108,7 +108,8 @@ impl Reader {
             flow.free_window(len);
             self.placed -= len.next_multiple_of(ALIGN);
         }
-        flow.free_slot();
+        flow.keep_slot();
+        flow.free_slots();
         if flow.owes_credit() {
             flow.sent(&Frame::Credit, true);
         }
@@ -143,7 +144,14 @@ fn land(flow: &mut FlowControl, len: usize) {
 fn receive(flow: &mut FlowControl, bytes: &[u8]) -> Result<Frame> {
     let (frame, credit) = Frame::parse(bytes)?;
     assert!(bytes.starts_with(&frame.encode(credit)));
-    flow.receive_whole(bytes).map_or_else(|| flow.receive(bytes), Ok).inspect(|got| assert_eq!(*got, frame))
+    if flow.receive_whole(bytes).is_some() {
+        assert!(matches!(frame, Frame::Carried(position, len) if position == Position::whole(len)));
+    } else if flow.receive_credit(bytes) {
+        assert_eq!(frame, Frame::Credit);
+    } else {
+        assert_eq!(flow.receive(bytes)?, frame);
+    }
+    Ok(frame)
 }
 
 fn run(input: &mut Unstructured<'_>) -> arbitrary::Result<()> {

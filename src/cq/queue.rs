@@ -10,6 +10,7 @@ use crate::datapath::{CqReader, CqShared};
 use crate::device::{Context, CqId, Features};
 use crate::error::{ErrorKind, Result, error};
 use crate::ledger::Completions;
+use crate::memory::Buf;
 use crate::sys;
 use crate::util::debug_as;
 use crate::util::wait::Deadline;
@@ -55,6 +56,13 @@ impl<F: Fields> Cq<F> {
     pub fn poll(&mut self) -> Result<Completions<'_, F>> {
         let any = self.reader.refill()?;
         Ok(self.reader.completions(any))
+    }
+
+    /// Takes the next completion if it is a SEND's arrival in a receive of one buffer, and returns only that buffer. Any
+    /// other completion, and any error, is left for [`poll`](Self::poll).
+    #[inline(always)]
+    pub(crate) fn poll_message(&mut self) -> Option<Buf> {
+        self.reader.poll_message()
     }
 
     /// Like [`poll`](Self::poll), but sleeps until there is a completion. The batch is empty once `timeout` has passed;

@@ -9,6 +9,7 @@ use super::poll_call::{BATCH, DETOUR, PollCall};
 use crate::completion::Cqe;
 use crate::error::{Result, error};
 use crate::ledger::{Abandoned, Completions, Poller, Reclaimer};
+use crate::memory::Buf;
 use crate::sys;
 use crate::util::{lock, tick};
 
@@ -84,6 +85,12 @@ impl CqReader {
                 }
             }
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn poll_message(&mut self) -> Option<Buf> {
+        // SAFETY: there is something to hand out.
+        self.refill().ok()?.then(|| unsafe { self.poller.take_message() })?
     }
 
     /// Polling for extended and overcommitted queues, and while there are failed queue pairs or open windows. `code` is

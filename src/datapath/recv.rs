@@ -5,11 +5,12 @@ use std::sync::Arc;
 use super::direct::DirectRq;
 use super::handle::{QpHandle, RECV, SrqHandle};
 use super::send::{Path, refuse};
-use super::verbs::{ProviderRq, post_shared};
+use super::verbs::{ProviderRq, ReceiveRequest, post_shared};
 use crate::completion::Op;
 use crate::device::Context;
 use crate::error::Error;
 use crate::ledger::{Attachments, Cursor, Ledger, NoRoom, PoolPoster, Poster, QueuePair, Record, Ticket, Unclaimed};
+use crate::memory::{Buf, Bufs};
 use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation, lone};
 use crate::sys::{self, ibv_sge};
 
@@ -48,7 +49,7 @@ impl Scratch {
 
 /// The one poster of a queue pair's receive queue.
 pub(crate) struct Receiver {
-    poster: Poster,
+    poster: Poster<ReceiveRequest>,
     path: Path<ProviderRq, DirectRq>,
     limits: Limits,
     scratch: Scratch,
@@ -79,7 +80,7 @@ impl Receiver {
             context: handle.pd().context().clone(),
             datagram: handle.kind == sys::IBV_QPT_UD,
             limits,
-            poster: Poster::new(qp, ledger, true, |len| vec![(); len]).pooled(is_pool),
+            poster: Poster::new(qp, ledger, true, ReceiveRequest::list).pooled(is_pool),
         }
     }
 
@@ -100,6 +101,43 @@ impl Receiver {
         }
         // SAFETY: it has been admitted.
         unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
+    }
+
+    /// Posts a receive for each of `bufs`, all at once, and returns those that it has no room for. The queue pair is a
+    /// connection.
+    #[inline(always)]
+    pub(crate) fn post_each(&mut self, mut bufs: Bufs) -> Bufs {
+        // SAFETY: nothing panics before the batch is finished. A buffer with the queue's key passes every check of
+        // `admit`, and the ledger keeps it alive.
+        unsafe {
+            let mut batch = self.poster.batch();
+            let first_key = |bufs: &Bufs| bufs.iter().next().map(Buf::key);
+            while let Some(key) = first_key(&bufs)
+                && let step = batch.step()
+                && batch.admits(step, key)
+                && let Some(buf) = bufs.next()
+            {
+                let list = SgList::of(&buf, true);
+                let record = self.scratch.record(buf, &list, false, 0);
+                batch.push(step, record, |request, ticket| request.describe(ticket.id, &list));
+            }
+            batch.finish(
+                false,
+                #[inline(always)]
+                |requests| match &mut self.path {
+                    Path::Provider(provider) => provider.post_batch(requests),
+                    Path::Direct(direct) => {
+                        let all = std::slice::from_raw_parts(
+                            requests.start,
+                            requests.end.offset_from_unsigned(requests.start),
+                        );
+                        direct.post_all(all.iter().map(ReceiveRequest::read));
+                        Ok(())
+                    }
+                },
+            );
+        }
+        bufs
     }
 
     #[cold]
@@ -152,7 +190,7 @@ impl Receiver {
 /// The receive has been admitted where `cursor` stands, so the ledger or an attachment keeps what it names alive.
 #[inline(always)]
 unsafe fn enter<T: Transport>(
-    cursor: Cursor<'_, ()>,
+    cursor: Cursor<'_, ReceiveRequest>,
     (path, scratch): (&mut Path<ProviderRq, DirectRq>, &mut Scratch),
     (into, mut list): (impl Scatter, SgList),
     token: u64,

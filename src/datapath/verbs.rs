@@ -442,6 +442,42 @@ unsafe fn build_batch<const OPCODE: u32>(
     }
 }
 
+/// A checked receive of a batch, written down so that the provider can read it in place.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub(super) struct ReceiveRequest(ibv_recv_wr);
+
+impl ReceiveRequest {
+    /// `len` requests of one segment, each of which leads to the next.
+    pub(super) fn list(len: usize) -> Vec<Self> {
+        let mut list = vec![Self(ibv_recv_wr { num_sge: 1, ..Default::default() }); len];
+        let first = list.as_mut_ptr();
+        (1..len).for_each(|at| list[at - 1].0.next = first.wrapping_add(at).cast());
+        list
+    }
+
+    #[inline(always)]
+    pub(super) fn describe(&mut self, id: u64, list: &SgList) {
+        (self.0.wr_id, self.0.sg_list) = (id, list.sges.cast_mut());
+    }
+
+    /// The `wr_id`, and the segments with their number.
+    #[inline(always)]
+    pub(super) fn read(&self) -> (u64, *const ibv_sge, usize) {
+        (self.0.wr_id, self.0.sg_list, 1)
+    }
+}
+
+impl Listed for ReceiveRequest {
+    fn id(&self) -> u64 {
+        self.0.wr_id
+    }
+
+    fn signal(&mut self, id: u64) {
+        self.0.wr_id = id;
+    }
+}
+
 /// Posts to one receive queue.
 pub(super) struct ProviderRq {
     qp: ProviderQp,
@@ -470,6 +506,30 @@ impl ProviderRq {
         // SAFETY: the caller's promise.
         let code = unsafe { self.qp.recv_list(wr, &raw mut self.bad) };
         if code == 0 { Ok(()) } else { Err(self.failed(code)) }
+    }
+
+    /// # Safety
+    /// As for [`ProviderSq::post_batch`], but there may be no request.
+    #[inline(always)]
+    pub(super) unsafe fn post_batch(
+        &self,
+        Range { start, end }: Range<*mut ReceiveRequest>,
+    ) -> Result<(), (PostFailure, *mut ReceiveRequest)> {
+        let mut bad = null_mut();
+        // SAFETY: the caller's promise.
+        let code = unsafe {
+            if start == end {
+                return Ok(());
+            }
+            (*end.sub(1)).0.next = null_mut();
+            let code = self.qp.recv_list(start.cast(), &mut bad);
+            (*end.sub(1)).0.next = end.cast();
+            code
+        };
+        if code == 0 && bad.is_null() {
+            return Ok(());
+        }
+        Err((failure(code, "ibv_post_recv", false), if bad.is_null() { end } else { bad.cast() }))
     }
 
     #[cold]

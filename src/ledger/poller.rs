@@ -7,7 +7,7 @@ use super::ring::{Ledger, Owned, Owner, Slot, Unclaimed};
 use super::state::{State, class};
 use crate::completion::{Completion, Cqe, Extras, Fields, IS_DATAGRAM, Op};
 use crate::device::Clock;
-use crate::memory::GRH_LEN;
+use crate::memory::{Buf, GRH_LEN};
 use crate::sys;
 use crate::util::{debug_as, rarely};
 
@@ -75,6 +75,28 @@ impl Poller {
             self.prepare();
         }
         !self.is_used_up()
+    }
+
+    /// Takes the next entry if it is a SEND's arrival in a receive of one buffer, and returns that buffer.
+    ///
+    /// # Safety
+    /// The batch is not used up.
+    #[inline(always)]
+    pub(crate) unsafe fn take_message(&mut self) -> Option<Buf> {
+        const ARRIVED: State = State::expecting(SUCCESS, sys::IBV_WC_RECV);
+        let at = self.at;
+        // SAFETY: the caller's promise, and that made to `load`. A slot in this state is busy, with exactly one buffer.
+        unsafe {
+            let slot = Slot::from_id((*at).id);
+            let state = slot.state();
+            if state != State::expecting((*at).status, (*at).opcode) || state != ARRIVED {
+                return None;
+            }
+            let (len, mut bufs) = ((*at).len, slot.claim().empty().0);
+            self.at = at.add(1);
+            bufs.only().set_received(len);
+            bufs.next()
+        }
     }
 
     /// Ends the batch, and returns the `wr_id`s that were not handed out.

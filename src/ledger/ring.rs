@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::mem::{ManuallyDrop, offset_of};
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::compiler_fence;
@@ -14,6 +15,7 @@ use crate::completion::{Cause, Cqe, Op};
 use crate::error::Result;
 use crate::memory::{Access, Bufs, GRH_LEN, Pd, Shared};
 use crate::sys::ibv_sge;
+use crate::util::rarely;
 
 /// The queue pair or shared receive queue whose requests a ledger holds, as the poller sees it.
 pub(crate) trait Owner: Send + Sync {
@@ -203,7 +205,14 @@ impl Ledger {
     }
 
     pub(super) fn slots(&self) -> impl Iterator<Item = Slot> {
-        (0..self.len).map(|at| self.slot(at))
+        self.slots_in(0..self.len)
+    }
+
+    #[inline(always)]
+    fn slots_in(&self, range: Range<usize>) -> impl DoubleEndedIterator<Item = Slot> {
+        // SAFETY: the entries are initialised, and are only ever shared.
+        let entries = unsafe { self.entries.as_ref() };
+        entries[range].iter().map(|entry| Slot(entry.into()))
     }
 
     /// The `wr_id`s of unsignalled SENDs and WRITEs.
@@ -365,7 +374,12 @@ impl Slot {
     /// The entry's `run` and `count`.
     #[inline(always)]
     pub(super) fn counts(self) -> (u32, u32) {
-        (self.entry().run.load(Relaxed), self.entry().count.load(Relaxed))
+        (self.entry().run.load(Relaxed), self.count())
+    }
+
+    #[inline(always)]
+    fn count(self) -> u32 {
+        self.entry().count.load(Relaxed)
     }
 
     #[inline(always)]
@@ -516,15 +530,20 @@ impl Owned {
             _ => return 1,
         };
         let ledger = slot.ledger();
-        // Backwards, so that the oldest keeps the poster away until the end.
-        for back in 1..=run as usize {
-            let at = ledger.index_of(slot);
-            let earlier = ledger.slot(if at >= back { at - back } else { at + ledger.len - back });
-            if earlier.state().class() == class::UNSIGNALLED {
-                count += earlier.counts().1;
+        let (at, run) = (ledger.index_of(slot), run as usize);
+        // Backwards, so that the oldest keeps the poster away until the end. The run may wrap round the ring's end.
+        for part in [at.saturating_sub(run)..at, ledger.len - run.saturating_sub(at)..ledger.len] {
+            for earlier in ledger.slots_in(part).rev() {
+                if earlier.state().class() != class::UNSIGNALLED {
+                    rarely();
+                    continue;
+                }
+                count += earlier.count();
                 // The queue is ordered, so the device has finished with what came before this slot.
                 let bufs = Owned(earlier).empty().0;
-                self.payload(|payload| payload.bufs.put(bufs));
+                if !bufs.is_empty() {
+                    self.payload(|payload| payload.bufs.put(bufs));
+                }
             }
         }
         count

@@ -330,6 +330,14 @@ impl Bufs {
         }
     }
 
+    /// [`put`](Self::put), which need not look for the end of a list.
+    #[inline(always)]
+    pub(crate) fn put_one(&mut self, mut buf: Buf) {
+        // Both of the replaced lists are empty.
+        std::mem::forget(std::mem::replace(&mut buf.get_mut().next, std::mem::take(self)));
+        std::mem::forget(self.0.replace(buf));
+    }
+
     /// `self`, then `rest`.
     #[inline(always)]
     pub(crate) fn append(self, mut rest: Self) -> Self {

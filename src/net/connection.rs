@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::io::IoSlice;
+use std::mem::ManuallyDrop;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::ops::{Range, RangeBounds};
 use std::os::fd::{AsFd, BorrowedFd};
@@ -150,10 +151,20 @@ impl Connection {
     ///
     /// # Errors
     /// [`TimedOut`], which loses no message. A peer that dies gives an error, never `None`.
-    #[inline]
+    #[inline(always)]
     pub fn recv(&self) -> Result<Option<Message>> {
+        // Nothing else may see this message, or the compiler would make it here and then copy it.
+        let mut message = ManuallyDrop::new(None);
+        match self.0.shortcut(&mut Recv(&mut message)) {
+            Some(()) => Ok(ManuallyDrop::into_inner(message)),
+            None => self.recv_in_steps(),
+        }
+    }
+
+    #[inline(never)]
+    fn recv_in_steps(&self) -> Result<Option<Message>> {
         let mut message = None;
-        self.0.run(Recv(&mut message))?;
+        self.0.run_in_steps(Recv(&mut message))?;
         Ok(message)
     }
 

@@ -7,6 +7,7 @@ use super::halves::{RecvQueue, SendQueue};
 use super::posting::{receiving, sending};
 use crate::device::Features;
 use crate::error::{Refused, Result, error};
+use crate::memory::Bufs;
 use crate::request::{Reliable, Transport};
 use crate::util::{debug_as, trace};
 
@@ -77,6 +78,14 @@ impl<T: Transport> Qp<T> {
         self.initialise()?;
         trace!(debug, qp = self.number(), "queue pair reset");
         Ok(())
+    }
+}
+
+impl Qp<Reliable> {
+    /// Posts a receive for each of `bufs`, with the token 0. Returns those that a full or failed queue has refused.
+    #[inline(always)]
+    pub(crate) fn recv_each(&mut self, bufs: Bufs) -> Bufs {
+        self.recv.receiver.post_each(bufs)
     }
 }
 

@@ -63,21 +63,25 @@ impl Driver {
         let budget = ready!(tokio::task::coop::poll_proceed(cx));
         // Most operations finish in their first step, which needs neither the runtime nor a waker.
         let is_quiet = !ticket.is_issued() && !self.watched.may_be_ready();
-        let outcome = match if is_quiet { self.socket.step(operation) } else { None } {
-            Some(outcome) => outcome,
-            None => ready!(self.poll_and_wait(cx, ticket, operation)),
+        let outcome = match if is_quiet { self.socket.shortcut(operation) } else { None } {
+            Some(output) => Ok(output),
+            None => ready!(self.poll_in_steps(cx, ticket, operation, is_quiet)),
         };
         budget.made_progress();
         Poll::Ready(outcome)
     }
 
     #[inline(never)]
-    fn poll_and_wait<O: Operation>(
+    fn poll_in_steps<O: Operation>(
         &self,
         cx: &mut Context<'_>,
         ticket: &mut Ticket,
         operation: &mut O,
+        is_quiet: bool,
     ) -> Poll<Result<O::Output>> {
+        if is_quiet && let Some(outcome) = self.socket.step(operation) {
+            return Poll::Ready(outcome);
+        }
         // Looking before the step, too, spares the task from waking itself.
         let mut edge = self.watched.poll_edge();
         loop {

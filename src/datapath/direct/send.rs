@@ -17,7 +17,7 @@ use super::barrier::{Lane, flush_stores, stores_to_memory};
 use super::ids::{Ids, IdsView};
 use crate::request::{Header, SgList};
 use crate::sys::{self, ibv_sge};
-use crate::util::rarely;
+use crate::util::{copy_short, rarely};
 
 /// A segment of an entry, in the card's byte order.
 pub(super) type Segment = [u64; 2];
@@ -78,12 +78,13 @@ impl QpLayout {
 
 #[inline(always)]
 fn blocks(segments: usize) -> usize {
-    segments.div_ceil(4)
+    // `div_ceil` takes more instructions, for the sake of sums that overflow.
+    (segments + 3) >> 2
 }
 
 #[inline(always)]
 fn inline_segments(len: u32) -> usize {
-    (size_of::<u32>() + len as usize).div_ceil(size_of::<Segment>())
+    (size_of::<u32>() + len as usize + size_of::<Segment>() - 1) >> size_of::<Segment>().ilog2()
 }
 
 #[inline(always)]
@@ -204,8 +205,8 @@ impl DirectSq {
     /// `write` returns the last entry that it has written, which is the only one if it is `alone`.
     #[inline(always)]
     pub(in crate::datapath) unsafe fn post_with(&mut self, alone: bool, write: impl FnOnce(&mut Writer<'_>) -> Entry) {
-        let (ring, ids) = (self.ring.as_ptr(), self.ids.view());
-        let mut writer = Writer { ring, ids, counter: self.counter, number: self.number };
+        let (ring, ids, first) = (self.ring.as_ptr(), self.ids.view(), self.counter);
+        let mut writer = Writer { ring, ids, counter: first, number: self.number };
         let last = write(&mut writer);
         let (register, blocks) = (self.register, blocks(last.segments));
         (self.counter, self.register) = (writer.counter, register.map_addr(|address| address ^ self.toggle));
@@ -216,14 +217,17 @@ impl DirectSq {
             self.record.write_volatile(u32::from(writer.counter as u16).to_be());
             flush_stores();
             if alone && last.segments > 1 && blocks <= self.most_copied {
-                let (mut from, mut to) = (last.start, register.cast::<Lane>());
-                for left in (0..blocks).rev() {
-                    // In rising order, which `memcpy` does not promise.
-                    (0..4).for_each(|lane| to.add(lane).write_volatile(from.cast::<Lane>().add(lane).read()));
-                    (from, to) = (from.add(1), to.add(4));
-                    if left > 0 && from == ring.add(ids.len()) {
-                        from = ring;
-                    }
+                // In rising order, which `memcpy` does not promise.
+                let copy = |from: *mut Block, block: usize| {
+                    let (from, to) = (from.cast::<Lane>(), register.cast::<Block>().add(block).cast::<Lane>());
+                    (0..4).for_each(|lane| to.add(lane).write_volatile(from.add(lane).read()));
+                };
+                copy(last.start, 0);
+                // Most entries have at most two blocks, and need no loop.
+                let copy_later = |block: usize| copy(ring.add(ids.at(first.wrapping_add(block)).0), block);
+                if blocks > 1 {
+                    copy_later(1);
+                    (2..blocks).for_each(copy_later);
                 }
             } else {
                 register.cast::<u64>().write_volatile(last.start.cast::<u64>().read());
@@ -345,8 +349,10 @@ unsafe fn fill(to: *mut Segment, control: Control, header: &Header, list: &SgLis
         data.cast::<u32>().write((INLINE | list.len).to_be());
         let mut bytes = data.cast::<u32>().add(1).cast::<u8>();
         for sge in std::slice::from_raw_parts(list.sges, list.count as usize) {
-            bytes.copy_from_nonoverlapping(with_exposed_provenance(sge.addr as usize), sge.length as usize);
-            bytes = bytes.add(sge.length as usize);
+            let len = if list.count == 1 { list.len } else { sge.length } as usize;
+            let from = std::slice::from_raw_parts(with_exposed_provenance(sge.addr as usize), len);
+            copy_short(std::slice::from_raw_parts_mut(bytes, len), from);
+            bytes = bytes.add(len);
         }
     }
 }

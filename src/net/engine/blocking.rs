@@ -16,10 +16,15 @@ impl Socket {
     /// Runs `operation` within its side's timeout.
     #[inline(always)]
     pub fn run<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
-        match self.step(&mut operation) {
-            Some(outcome) => outcome,
-            None => self.wait(&mut operation, None),
+        match self.shortcut(&mut operation) {
+            Some(output) => Ok(output),
+            None => self.run_in_steps(operation),
         }
+    }
+
+    #[inline(never)]
+    pub fn run_in_steps<O: Operation>(&self, mut operation: O) -> Result<O::Output> {
+        self.step(&mut operation).unwrap_or_else(|| self.wait(&mut operation, None))
     }
 
     /// Steps `operation` until it is done, or `limit` or else its side's timeout has passed.

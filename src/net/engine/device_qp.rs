@@ -11,16 +11,17 @@ use crate::cm::CmId;
 use crate::cq::Cq;
 use crate::device::Features;
 use crate::error::{ErrorKind, Result};
-use crate::memory::{Access, Buf, RemoteSlice, Shared};
+use crate::memory::{Access, Buf, Bufs, RemoteSlice, Shared};
 use crate::net::options::ConnectionOptions;
 use crate::net::protocol::sizes::{self, MAX_GROWTH, MAX_RECEIVES, RECEIVES, SLACK, SLOT_SIZE, SLOTS};
 use crate::net::protocol::wire::{HEADER_LEN, Hello, PROBE_LEN};
-use crate::net::protocol::{Notice, Payload, QueuePair};
+use crate::net::protocol::{Notice, Payload, QueuePair, SHORT};
 use crate::qp::Qp;
 use crate::request::{Attached, Gather, Request};
+use crate::util::copy_short;
 
 /// A header and 64 bytes, which is all that siw takes inline.
-const INLINE: usize = HEADER_LEN + 64;
+const INLINE: usize = HEADER_LEN + SHORT;
 /// The most segments in one request.
 pub const SEGMENTS: usize = 3;
 /// The longest piece from a staging arena that has grown. A longer one would keep the receiver waiting for its first
@@ -40,6 +41,10 @@ pub struct DeviceQp {
     window_len: usize,
     /// How many receive buffers are posted or held by the protocol. None is left once a failed queue pair has stopped.
     pub receives: usize,
+    /// Receives that have been read, and have yet to be posted again.
+    kept: Bufs,
+    /// Where an inline frame is put together.
+    frame: [u8; INLINE],
     /// What growing has registered for receives, the window and staging.
     grown: [Reservation; 3],
 }
@@ -102,6 +107,8 @@ impl Resources {
             slot_size,
             window_len: hello.window_len(),
             receives: RECEIVES as usize,
+            kept: Bufs::default(),
+            frame: [0; INLINE],
             grown: Default::default(),
         };
         Ok(Self { qp, cq, descriptors, window: window.map(Sink::Host), read_arena, hello })
@@ -197,23 +204,27 @@ impl QueuePair for DeviceQp {
         self.staging.piece(&self.queue, len).min(GROWN_PIECE.max(self.staging_size / 2))
     }
 
-    #[inline(always)]
-    fn is_inline(&self, len: usize) -> bool {
-        len <= INLINE - HEADER_LEN && HEADER_LEN + len <= self.max_inline
+    fn max_inline(&self) -> usize {
+        self.max_inline
     }
 
     #[inline(always)]
     fn send(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<bool> {
-        let (size, mut bytes) = (head.len() + len, [0; INLINE]);
-        if size > INLINE || size > self.max_inline {
+        if head.len() + len > self.max_inline {
             return self.send_staged(head, data, len);
         }
+        self.send_inline(head, data, len).map(|()| true)
+    }
+
+    #[inline(always)]
+    fn send_inline(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<()> {
+        let bytes = &mut self.frame[..head.len() + len];
         bytes[..head.len()].copy_from_slice(head);
         data.copy(len, |at, run| {
-            bytes[head.len() + at..][..run.len()].copy_from_slice(run);
+            copy_short(&mut bytes[head.len() + at..][..run.len()], run);
             Ok(())
         })?;
-        self.queue.post(Request::send(&bytes[..size]).signalled(false), false).map(|()| true)
+        self.queue.post(Request::send(&*bytes).signalled(false), false)
     }
 
     fn write(&mut self, data: &impl Payload, to: RemoteSlice, notice: Notice<'_>) -> Result<bool> {
@@ -243,6 +254,26 @@ impl QueuePair for DeviceQp {
         // Only a queue pair that has failed refuses it, and a completion or an event tells of that.
         if self.queue.qp.recv(buf, 0).is_err() {
             self.receives -= 1;
+        }
+    }
+
+    /// A copy of a fixed length is the quickest, and every slot is longer than this.
+    #[inline(always)]
+    fn short_body(buf: &mut Buf) -> &[u8; SHORT] {
+        assert!(buf.capacity() >= INLINE && buf.set_len(INLINE).is_ok());
+        buf[HEADER_LEN..].first_chunk().expect("it has that length")
+    }
+
+    #[inline(always)]
+    fn keep(&mut self, buf: Buf) {
+        self.kept.put_one(buf);
+    }
+
+    #[inline(always)]
+    fn repost_kept(&mut self) {
+        let refused = self.queue.qp.recv_each(std::mem::take(&mut self.kept));
+        if !refused.is_empty() {
+            self.receives -= refused.count();
         }
     }
 

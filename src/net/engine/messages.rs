@@ -10,7 +10,7 @@ use super::sink::Sink;
 use super::source::Registered;
 use crate::error::{Error, Result, error};
 use crate::memory::{Access, Shared};
-use crate::net::protocol::{Message, Outgoing, Payload, Protocol, Slices, Target, ZeroCopy, sizes};
+use crate::net::protocol::{Message, Outgoing, Payload, Protocol, SHORT, Slices, Target, ZeroCopy, sizes};
 use crate::request::Attachable;
 use crate::util::within;
 
@@ -57,6 +57,15 @@ impl<P: Payload> Operation for Send<P> {
     const ACTION: &'static str = "send to";
 
     #[inline(always)]
+    fn has_shortcut(&self) -> bool {
+        self.0.total() <= SHORT
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, engine: &mut Engine) -> Option<()> {
+        engine.send_short(self.0.untouched()?)
+    }
+
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         may_send(engine, self.0.total())?;
         Ok(engine.protocol.send(&mut self.0)?.then_some(()))
@@ -76,6 +85,15 @@ impl Operation for TrySend<'_> {
     const ACTION: &'static str = "send to";
 
     #[inline(always)]
+    fn has_shortcut(&self) -> bool {
+        self.0.has_shortcut()
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, engine: &mut Engine) -> Option<()> {
+        self.0.shortcut(engine)
+    }
+
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {
         may_send(engine, self.0.0.total())?;
         Ok(engine.protocol.try_send(&mut self.0.0)?.then_some(()))
@@ -129,6 +147,15 @@ impl<P: Payload + Copy> Operation for SendBytes<P> {
     const ACTION: &'static str = "write to";
 
     #[inline(always)]
+    fn has_shortcut(&self) -> bool {
+        (1..=SHORT).contains(&self.0.left())
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, engine: &mut Engine) -> Option<usize> {
+        engine.send_short(&self.0).map(|()| self.0.left())
+    }
+
     fn step(&mut self, engine: &mut Engine) -> Result<Option<usize>> {
         may_send(engine, self.0.left().min(1))?;
         if self.0.left() == 0 {
@@ -165,6 +192,16 @@ impl Operation for Recv<'_> {
     type Output = ();
     const SIDE: Side = Side::Recv;
     const ACTION: &'static str = "receive from";
+
+    #[inline(always)]
+    fn has_shortcut(&self) -> bool {
+        true
+    }
+
+    #[inline(always)]
+    fn shortcut(&mut self, engine: &mut Engine) -> Option<()> {
+        engine.recv_short(self.0)
+    }
 
     #[inline(always)]
     fn step(&mut self, engine: &mut Engine) -> Result<Option<()>> {

@@ -24,6 +24,8 @@ fn token(number: u64, sign_of_life: bool) -> u64 {
 pub struct NumberedQp {
     pub qp: Qp,
     depth: u64,
+    /// The most requests in flight that leave room for the two of a piece, and for the reserve.
+    most_before_piece: u64,
     /// The peer's probes READ the last bytes of this region, and this side's probes land there. They mean nothing.
     probe_region: Attached<Shared>,
     /// What this side's probes READ, once the peer's hello has come.
@@ -44,9 +46,20 @@ pub struct NumberedQp {
 
 impl NumberedQp {
     pub fn new(qp: Qp, depth: u32, probe_region: Attached<Shared>) -> Self {
-        let (posted, completed, early, failed, overhead, flushed, retained) = Default::default();
-        let (depth, peer_probe) = (depth.into(), None);
-        Self { qp, depth, probe_region, peer_probe, posted, completed, early, failed, overhead, flushed, retained }
+        Self {
+            qp,
+            depth: depth.into(),
+            most_before_piece: u64::from(depth) - 2 - RESERVED,
+            probe_region,
+            peer_probe: None,
+            posted: 0,
+            completed: 0,
+            early: Vec::new(),
+            failed: 0,
+            overhead: 0,
+            flushed: (0, 0),
+            retained: Vec::new(),
+        }
     }
 
     pub fn has(&self, features: Features) -> bool {
@@ -83,7 +96,7 @@ impl NumberedQp {
     /// Whether an operation may post two more requests.
     #[inline(always)]
     pub fn has_room(&self) -> bool {
-        self.posted - self.completed + 2 + RESERVED <= self.depth
+        self.posted - self.completed <= self.most_before_piece
     }
 
     #[inline(always)]

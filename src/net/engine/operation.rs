@@ -35,6 +35,19 @@ pub trait Operation {
     /// Goes as far as it can. `None` asks to be called again when the engine has changed.
     fn step(&mut self, engine: &mut Engine) -> Result<Option<Self::Output>>;
 
+    /// Whether the [`shortcut`](Self::shortcut) is worth taking the lock for.
+    #[inline(always)]
+    fn has_shortcut(&self) -> bool {
+        false
+    }
+
+    /// Does all of the operation if that is easy, in fewer instructions than a step. `None` leaves it to the steps,
+    /// which also report any error.
+    #[inline(always)]
+    fn shortcut(&mut self, _: &mut Engine) -> Option<Self::Output> {
+        None
+    }
+
     /// Whether a step can make progress without polling the completion queue first.
     #[inline(always)]
     fn has_input(_: &Engine) -> bool {
@@ -48,14 +61,11 @@ pub trait Operation {
 /// Steps `operation` for a caller that does not sleep.
 #[inline(always)]
 pub fn step<O: Operation>(engine: &mut Engine, operation: &mut O) -> Option<Result<O::Output>> {
-    let had_deferred = engine.protocol.receiver.has_deferred();
     if !O::has_input(engine) {
         engine.poll();
     }
     let outcome = operation.step(engine).map_err(|error| failed(engine, operation, error)).transpose();
-    if had_deferred {
-        free_deferred(engine);
-    }
+    free_slots::<O>(engine, outcome.is_some());
     outcome
 }
 
@@ -65,7 +75,6 @@ pub fn step_and_arm<O: Operation>(
     operation: &mut O,
     readable: Option<Readable>,
 ) -> Option<Result<O::Output>> {
-    let had_deferred = engine.protocol.receiver.has_deferred();
     match readable {
         Some(readable) => engine.serve(readable),
         None => engine.poll_all(),
@@ -76,9 +85,7 @@ pub fn step_and_arm<O: Operation>(
             outcome => break outcome.map_err(|error| failed(engine, operation, error)).transpose(),
         }
     };
-    if had_deferred {
-        free_deferred(engine);
-    }
+    free_slots::<O>(engine, outcome.is_some());
     // This has used up the event that others sleep for, so one of them must arm the queue.
     engine.protocol.session.changed |= readable.is_some() && !engine.is_armed;
     outcome
@@ -90,7 +97,10 @@ fn failed(engine: &mut Engine, operation: &mut impl Operation, error: Error) -> 
     engine.explain(error)
 }
 
-#[inline(never)]
-fn free_deferred(engine: &mut Engine) {
-    engine.protocol.receiver.free_deferred(&mut engine.protocol.session);
+/// A receive that `is_done` keeps its slot, so that a reply leaves first. Any other step frees the slots.
+#[inline(always)]
+fn free_slots<O: Operation>(engine: &mut Engine, is_done: bool) {
+    if !(is_done && matches!(O::SIDE, Side::Recv)) {
+        engine.protocol.session.free_slots();
+    }
 }

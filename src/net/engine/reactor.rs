@@ -15,10 +15,11 @@ use crate::completion::{Completion, Op, Status};
 use crate::cq::Cq;
 use crate::device::{self, Context};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::memory::Buf;
 use crate::net::options::ConnectionOptions;
 use crate::net::protocol::wire::{Hello, Refusal};
-use crate::net::protocol::{Phase, Protocol};
-use crate::util::trace;
+use crate::net::protocol::{Message, Payload, Phase, Protocol};
+use crate::util::{rarely, trace};
 
 /// How long a device may take to give back the requests of a failed queue pair. It needs no answer from the peer for
 /// that.
@@ -138,6 +139,48 @@ impl Engine {
             self.take_batch();
             self.send_due();
         }
+    }
+
+    /// Sends `data` as a message, if it is short and can go at once.
+    #[inline(always)]
+    pub fn send_short(&mut self, data: &impl Payload) -> Option<()> {
+        self.poll();
+        self.protocol.send_short(data).then(|| self.protocol.session.free_slots())
+    }
+
+    /// Takes the next message straight from the completion queue, if it is short.
+    #[inline(always)]
+    pub fn recv_short(&mut self, into: &mut Option<Message>) -> Option<()> {
+        if !self.protocol.receiver.is_idle() {
+            return None;
+        }
+        let buf = self.cq.poll_message()?;
+        self.liveness.silent_ticks = 0;
+        self.protocol.recv_short(buf, into).map_err(|buf| self.receive(buf)).ok()?;
+        if self.protocol.session.flow.owes_slots() {
+            rarely();
+            self.return_slots();
+        }
+        Some(())
+    }
+
+    #[inline(always)]
+    fn return_slots(&mut self) {
+        self.protocol.session.free_if_due();
+        // A `Credit` that has found the send queue full needs the completions behind the message.
+        if self.protocol.session.flow.owes_slots() {
+            self.poll_all();
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn receive(&mut self, buf: Buf) {
+        self.protocol.session.changed = true;
+        if let Err(error) = self.protocol.receive(buf, None) {
+            self.on_fault(Fault::Peer(error));
+        }
+        self.send_due();
     }
 
     /// Like [`poll`](Self::poll), for all completions that are ready.
@@ -417,6 +460,7 @@ impl Engine {
         }
         let session = &mut self.protocol.session;
         (self.failure.error, session.is_stopped, session.changed) = (Some(error), true, true);
+        session.end_messages();
         self.set_timer();
         if self.id.disconnect().is_err() {
             self.queue().qp.fail();
@@ -436,7 +480,7 @@ impl Engine {
         let start = Instant::now();
         loop {
             self.drain();
-            if self.queue().is_idle() && self.protocol.receiver.held() >= self.qp().receives {
+            if self.queue().is_idle() && self.protocol.held() >= self.qp().receives {
                 return Ok(());
             }
             if self.failure.is_device_stuck {

@@ -82,6 +82,7 @@ impl Socket {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn unlock_and_wake(&self, mut state: MutexGuard<'_, State>) {
         if self.take_change(&mut state) && std::mem::take(&mut state.is_awaited) {
@@ -107,8 +108,23 @@ impl Socket {
         outcome
     }
 
-    /// Steps `operation` once, for a caller that does not sleep.
+    /// Does all of `operation`, if its shortcut applies.
     #[inline(always)]
+    pub fn shortcut<O: Operation>(&self, operation: &mut O) -> Option<O::Output> {
+        if !operation.has_shortcut() {
+            return None;
+        }
+        let mut state = lock(&self.state);
+        let Some(output) = operation.shortcut(&mut state.engine) else {
+            self.unlock_and_wake(state);
+            return None;
+        };
+        self.unlock(state);
+        Some(output)
+    }
+
+    /// Steps `operation` once, for a caller that does not sleep.
+    #[inline(never)]
     pub fn step<O: Operation>(&self, operation: &mut O) -> Option<Result<O::Output>> {
         let mut state = lock(&self.state);
         let outcome = step(&mut state.engine, operation);
@@ -153,7 +169,8 @@ impl Socket {
         let mut state = lock(&self.state);
         let State { engine, readiness, .. } = &mut *state;
         let mut used_event = false;
-        let outcome = step(engine, &mut operation).or_else(|| {
+        let quickly = operation.has_shortcut().then(|| operation.shortcut(engine)).flatten();
+        let outcome = quickly.map(Ok).or_else(|| step(engine, &mut operation)).or_else(|| {
             used_event = true;
             match self.descriptors.readable() {
                 Ok(readable) => step_and_arm(engine, &mut operation, Some(readable)),

@@ -1,7 +1,7 @@
 //! Flow control and the order of frames: what this side may send, and whether the peer was allowed to send what it did.
 
 use super::invitations::{INVITATIONS, Invitations};
-use super::wire::{ALIGN, Credit, Frame, HEADER_LEN, Head, Hello, Position};
+use super::wire::{ALIGN, Counts, Credit, Frame, HEADER_LEN, Head, Hello, Position};
 use crate::error::{Result, error};
 use crate::memory::RemoteSlice;
 
@@ -99,6 +99,8 @@ struct Outbound {
     /// What this side has used, and what the peer has given back.
     used: Count,
     returned: Count,
+    /// `returned`, as a header has it.
+    last_counts: Counts,
     /// The length of this side's offer, while it is unanswered.
     offered: Option<u64>,
     answer: Option<RemoteSlice>,
@@ -122,6 +124,8 @@ struct Inbound {
     used: Count,
     freed: Count,
     told: Count,
+    /// How many data frames have been read.
+    read_slots: u64,
     message: Incoming,
     owes_answer: bool,
     invitations: Invitations,
@@ -271,10 +275,22 @@ impl FlowControl {
         self.phase == Phase::Closed && self.tx.had_at_close == self.tx.used.slots
     }
 
-    /// The oldest data frame has been read, and its receive posted again.
+    /// The oldest data frame has been read.
     #[inline(always)]
-    pub fn free_slot(&mut self) {
-        self.rx.freed.slots += 1;
+    pub fn keep_slot(&mut self) {
+        self.rx.read_slots += 1;
+    }
+
+    /// How many slots have been read and not yet freed.
+    #[inline(always)]
+    pub fn kept_slots(&self) -> u64 {
+        self.rx.read_slots - self.rx.freed.slots
+    }
+
+    /// Their receives have been posted again.
+    #[inline(always)]
+    pub fn free_slots(&mut self) {
+        self.rx.freed.slots = self.rx.read_slots;
     }
 
     /// The oldest `len` bytes of the window have been read. Unless they end a piece, `len` is a multiple of [`ALIGN`].
@@ -282,10 +298,10 @@ impl FlowControl {
         self.rx.freed.window += padded(len);
     }
 
-    /// Whether freeing one more slot would make no credit due.
+    /// Whether a batch of slots has been read, and the peer has not been told.
     #[inline(always)]
-    pub fn may_keep_slot(&self) -> bool {
-        self.rx.freed.since(self.rx.told).slots + 1 < self.rx.batch.slots
+    pub fn owes_slots(&self) -> bool {
+        self.rx.read_slots - self.rx.told.slots >= self.rx.batch.slots
     }
 
     #[inline(always)]
@@ -346,21 +362,36 @@ impl FlowControl {
         self.admit(frame, Credit { slots: slots as u16, window: window as u32, demand: 0 }).map(|()| frame)
     }
 
-    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule.
-    /// Otherwise it changes nothing.
+    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule, and
+    /// returns whether they have brought credit. Otherwise it changes nothing.
     #[inline(always)]
-    pub fn receive_whole(&mut self, bytes: &[u8]) -> Option<Frame> {
-        let (frame @ Frame::Carried(_, len), credit) = Frame::parse_whole(bytes)? else { return None };
+    pub fn receive_whole(&mut self, bytes: &[u8]) -> Option<bool> {
+        let (len, counts) = Frame::parse_whole(bytes)?;
         if self.phase != Phase::Open || !self.peer_has_slot() || len as u64 > self.ours.max_message {
             return None;
         }
-        if (credit.slots, credit.window) != (self.tx.returned.slots as u16, self.tx.returned.window as u32) {
-            self.add_credit(self.new_credit(credit).ok()?);
+        let has_credit = counts != self.tx.last_counts;
+        if has_credit {
+            self.add_credit(self.new_credit(Credit::from_counts(counts)).ok()?);
+            self.tx.last_counts = counts;
         }
         self.rx.used.slots += 1;
         self.rx.message = Incoming::None;
         self.rx.invitations.sent_in_pieces();
-        Some(frame)
+        Some(has_credit)
+    }
+
+    /// Likewise for a `Credit`. Returns whether it has accepted `bytes`.
+    #[inline(always)]
+    pub fn receive_credit(&mut self, bytes: &[u8]) -> bool {
+        let Some(counts) = Frame::parse_credit(bytes).filter(|_| self.phase == Phase::Open) else { return false };
+        let Some(new) = self.new_credit(Credit::from_counts(counts)).ok().filter(|new| new.reaches(self.tx.batch))
+        else {
+            return false;
+        };
+        self.add_credit(new);
+        self.tx.last_counts = counts;
+        true
     }
 
     #[inline(always)]
@@ -405,6 +436,7 @@ impl FlowControl {
             )
         })?;
         self.add_credit(returned);
+        self.tx.last_counts = credit.counts();
         if credit.demand != 0 && !self.grows() {
             return Err(error!(Protocol, "it set the flags {:#x}, which the hellos do not allow", credit.demand));
         }

@@ -1,16 +1,17 @@
 //! One end of a connection: both directions, and the calls that involve both.
 
 use super::flow::{FlowControl, Phase};
+use super::message::{Message, SHORT};
 use super::payload::Payload;
 use super::queue_pair::{QueuePair, Source};
 use super::receiver::Receiver;
 use super::sender::{Outgoing, Sender};
 use super::session::Session;
 use super::sizes::GRANTED_SLOTS;
-use super::wire::{Frame, Hello};
+use super::wire::{Frame, HEADER_LEN, Hello, Position};
 use super::zero_copy::ZeroCopy;
 use crate::error::Result;
-use crate::util::trace;
+use crate::util::{rarely, trace};
 
 /// One end of a connection.
 ///
@@ -33,7 +34,7 @@ impl<Q: QueuePair> Protocol<Q> {
 
     /// Gives a client the server's hello, and posts `Ready`. On iWARP the server may not send until that has arrived.
     pub fn start(&mut self, peer: Hello) -> Result<()> {
-        self.session.flow.set_peer(peer);
+        self.session.set_peer(peer);
         self.session.send_control(Frame::Ready).map(drop)
     }
 
@@ -41,14 +42,42 @@ impl<Q: QueuePair> Protocol<Q> {
     /// receive is then not posted again.
     #[inline(always)]
     pub fn receive(&mut self, buf: Q::Buf, immediate: Option<u32>) -> Result<()> {
-        self.receiver.free_deferred(&mut self.session);
-        if immediate.is_none()
-            && let Some(frame) = self.session.flow.receive_whole(&buf)
-        {
-            self.receiver.push(frame, buf);
-            return Ok(());
+        if immediate.is_none() && self.session.flow.receive_whole(&buf).is_some() {
+            let len = buf.len() - HEADER_LEN;
+            self.receiver.push(Frame::Carried(Position::whole(len), len), buf);
+        } else if immediate.is_none() && self.session.flow.receive_credit(&buf) {
+            self.session.qp.repost(buf);
+        } else {
+            return self.receive_any(buf, immediate);
         }
-        self.receive_any(buf, immediate)
+        Ok(())
+    }
+
+    /// A shortcut for [`receive`](Self::receive) and then [`Receiver::recv`], while the receiver
+    /// [is idle](Receiver::is_idle). It takes a SEND that is a short message, and hands any other back. Call
+    /// [`Session::free_if_due`] next.
+    #[inline(always)]
+    pub fn recv_short(&mut self, buf: Q::Buf, into: &mut Option<Message>) -> Result<(), Q::Buf> {
+        let len = buf.len().wrapping_sub(HEADER_LEN);
+        let Some(has_credit) = (len <= SHORT).then(|| self.session.flow.receive_whole(&buf)).flatten() else {
+            return Err(buf);
+        };
+        if has_credit && self.sender.is_due() {
+            rarely();
+            // The message must be returned. What is due stays so, and the next attempt reports the error.
+            let _ = self.send_due();
+        }
+        self.receiver.take_short(&mut self.session, (buf, len), into);
+        Ok(())
+    }
+
+    /// A shortcut for [`send`](Self::send) and [`write`](Self::write), if `data` is short and can go at once. Returns
+    /// whether it has gone.
+    #[inline(always)]
+    pub fn send_short(&mut self, data: &impl Payload) -> bool {
+        let is_sent = !self.sender.is_busy && self.session.send_short(data);
+        debug_assert!(!is_sent || self.session.is_active() && !self.sender.has_ended());
+        is_sent
     }
 
     #[inline(never)]
@@ -64,10 +93,18 @@ impl<Q: QueuePair> Protocol<Q> {
             if matches!(frame, Frame::Shutdown | Frame::Close(_)) {
                 trace!(debug, phase = ?flow.phase, "the peer's sending ends");
             }
+            if !self.session.is_active() {
+                self.session.end_messages();
+            }
             self.session.qp.repost(buf);
             self.receiver.window.finish_switch(&mut self.session);
         }
         Ok(())
+    }
+
+    /// How many receive buffers are not posted.
+    pub fn held(&self) -> usize {
+        self.receiver.unread() + self.session.flow.kept_slots() as usize
     }
 
     /// Whether there are frames to post that no call is driving.
@@ -100,13 +137,11 @@ impl<Q: QueuePair> Protocol<Q> {
     }
 
     /// One step of sending `message` for a call that waits. Returns whether the message is sent.
-    #[inline(always)]
     pub fn send(&mut self, message: &mut Outgoing<impl Payload>) -> Result<bool> {
         if self.sender.send(&mut self.session, message)? { Ok(true) } else { self.buffer_incoming().map(|()| false) }
     }
 
     /// Takes all of `message` or none of it, and returns which.
-    #[inline(always)]
     pub fn try_send(&mut self, message: &mut Outgoing<&[u8]>) -> Result<bool> {
         Ok(self.sender.send(&mut self.session, message)? || self.sender.defer(message))
     }
@@ -123,7 +158,6 @@ impl<Q: QueuePair> Protocol<Q> {
 
     /// Posts as many bytes of a stream as it can, and returns how many. If that is none, it buffers up to `limit` bytes
     /// of the peer's: short writes use up the slots long before the window, and the user of a stream counts bytes.
-    #[inline(always)]
     pub fn write(&mut self, data: impl Payload, limit: impl FnOnce() -> usize) -> Result<usize> {
         let left = data.left();
         let sent = self.sender.write(&mut self.session, data)?;

@@ -1,6 +1,7 @@
 //! Received messages.
 
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Mutex};
 
@@ -29,6 +30,7 @@ impl Pool {
 }
 
 /// A message's allocation, and the pool that it goes back to.
+#[derive(Default)]
 pub struct Heap {
     pub bytes: Vec<u8>,
     pool: Option<Pool>,
@@ -45,7 +47,7 @@ impl Drop for Heap {
 
 enum Bytes {
     Short([u8; SHORT], usize),
-    Heap(Heap),
+    Heap(ManuallyDrop<Heap>),
 }
 
 /// A received message, which derefs to `[u8]`.
@@ -55,20 +57,32 @@ enum Bytes {
 pub struct Message(Bytes);
 
 impl Message {
-    /// Makes a message of at most [`SHORT`] bytes in place. `into` is empty.
+    /// Makes a message of the first `len` of `bytes` in `into`, which is empty. A short message holds its bytes, so
+    /// returning it through every layer would copy them several times.
     #[inline(always)]
-    pub(super) fn put_short(into: &mut Option<Self>, from: &[u8]) {
-        std::mem::forget(into.replace(Self(Bytes::Short([0; SHORT], from.len()))));
-        if let Some(Self(Bytes::Short(bytes, _))) = into {
-            bytes[..from.len()].copy_from_slice(from);
-        }
+    pub(super) fn put_short(into: &mut Option<Self>, bytes: &[u8; SHORT], len: usize) {
+        std::mem::forget(into.replace(Self(Bytes::Short(*bytes, len))));
     }
 }
 
 impl Heap {
     #[inline]
     pub fn into_message(self) -> Message {
-        Message(Bytes::Heap(self))
+        Message(Bytes::Heap(ManuallyDrop::new(self)))
+    }
+}
+
+/// Dropping a short message takes one comparison.
+impl Drop for Message {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn free(heap: &mut Heap) {
+            drop(std::mem::take(heap));
+        }
+        if let Bytes::Heap(heap) = &mut self.0 {
+            free(heap);
+        }
     }
 }
 
@@ -102,10 +116,10 @@ impl AsRef<[u8]> for Message {
 
 /// Copies at most 64 bytes.
 impl From<Message> for Vec<u8> {
-    fn from(message: Message) -> Self {
-        match message.0 {
-            Bytes::Short(bytes, len) => bytes[..len].to_vec(),
-            Bytes::Heap(mut heap) => {
+    fn from(mut message: Message) -> Self {
+        match &mut message.0 {
+            Bytes::Short(bytes, len) => bytes[..*len].to_vec(),
+            Bytes::Heap(heap) => {
                 heap.pool = None;
                 std::mem::take(&mut heap.bytes)
             }

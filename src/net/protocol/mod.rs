@@ -34,7 +34,7 @@ mod zero_copy;
 
 pub use flow::Phase;
 pub use machine::Protocol;
-pub use message::Message;
+pub use message::{Message, SHORT};
 pub use payload::{Payload, Slices};
 pub use queue_pair::{Notice, QueuePair, Region, Source};
 pub use sender::Outgoing;

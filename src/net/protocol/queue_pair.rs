@@ -2,6 +2,7 @@
 
 use std::ops::{Deref, Range};
 
+use super::message::SHORT;
 use super::payload::Payload;
 use crate::error::Result;
 use crate::memory::RemoteSlice;
@@ -40,11 +41,16 @@ pub trait QueuePair {
     /// How many of `len` unregistered bytes to post at once.
     fn piece_len(&mut self, len: usize) -> usize;
 
-    /// Whether [`send`](Self::send) needs no staging memory for a piece of `len` bytes.
-    fn is_inline(&self, len: usize) -> bool;
+    /// The longest frame for which [`send`](Self::send) needs no staging memory.
+    fn max_inline(&self) -> usize;
 
     /// Posts a SEND of `head` and the first `len` bytes of `data`.
     fn send(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<bool>;
+
+    /// The same, for a frame of at most [`max_inline`](Self::max_inline) bytes.
+    fn send_inline(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<()> {
+        self.send(head, data, len).map(drop)
+    }
 
     /// Posts a WRITE that fills `to` from the start of `data`.
     fn write(&mut self, data: &impl Payload, to: RemoteSlice, notice: Notice<'_>) -> Result<bool>;
@@ -52,8 +58,17 @@ pub trait QueuePair {
     /// Marks the last work request as one that a flush need not wait for.
     fn mark_overhead(&mut self);
 
+    /// The first bytes after a frame's header. Those past the frame's end mean nothing.
+    fn short_body(buf: &mut Self::Buf) -> &[u8; SHORT];
+
     /// Posts the receive of a frame that has been read.
     fn repost(&mut self, buf: Self::Buf);
+
+    /// Keeps such a receive for [`repost_kept`](Self::repost_kept).
+    fn keep(&mut self, buf: Self::Buf);
+
+    /// Posts the receives that have been kept, all at once.
+    fn repost_kept(&mut self);
 
     /// Posts `count` more receives, if the memory for them can be had.
     fn add_receives(&mut self, count: u32) -> bool;

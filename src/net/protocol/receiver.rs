@@ -18,8 +18,6 @@ use crate::memory::RemoteSlice;
 pub struct Receiver<Q: QueuePair> {
     /// Data frames that flow control has accepted, in their slots.
     frames: Fifo<(Frame, Q::Buf)>,
-    /// The slot of the last frame that was read, if posting its receive has been put off.
-    deferred: Option<Q::Buf>,
     pub window: Window<Q::Region>,
     /// The message that earlier frames began.
     partial: Option<Body<Q::Region>>,
@@ -39,7 +37,6 @@ impl<Q: QueuePair> Receiver<Q> {
     pub fn new(window: Option<Q::Region>, slots: usize) -> Self {
         Self {
             frames: Fifo::new(slots),
-            deferred: None,
             window: Window::new(window),
             partial: None,
             buffered: Buffered::new(),
@@ -61,51 +58,42 @@ impl<Q: QueuePair> Receiver<Q> {
         !self.frames.is_empty()
     }
 
-    /// How many receive buffers it holds.
-    pub fn held(&self) -> usize {
-        self.frames.len() + usize::from(self.deferred.is_some())
+    /// Whether the next message has yet to begin.
+    #[inline(always)]
+    pub fn is_idle(&self) -> bool {
+        self.frames.is_empty() && self.buffered.is_empty() && self.partial.is_none()
     }
 
-    #[inline(always)]
-    pub fn has_deferred(&self) -> bool {
-        self.deferred.is_some()
-    }
-
-    /// Frees the slot that was put off. Done before another frame comes in, this makes no credit due.
-    #[inline(always)]
-    pub fn free_deferred(&mut self, session: &mut Session<Q>) {
-        if let Some(buf) = self.deferred.take() {
-            session.qp.repost(buf);
-            session.flow.free_slot();
-        }
-    }
-
-    /// Gives the slot of a piece that has been read back to the peer. If the peer is not short of slots, the last one
-    /// waits until the end of the next call, so that a reply leaves first.
-    #[inline(always)]
-    fn free_slot(&mut self, session: &mut Session<Q>, buf: Q::Buf) {
-        session.changed = true;
-        if self.frames.is_empty() && self.deferred.is_none() && session.flow.may_keep_slot() {
-            self.deferred = Some(buf);
-        } else {
-            session.qp.repost(buf);
-            session.flow.free_slot();
-            let _ = session.return_credit();
-        }
+    /// How many frames are unread.
+    pub fn unread(&self) -> usize {
+        self.frames.len()
     }
 
     /// Gives the oldest frame's slot and its part of the window back to the peer.
     fn free_frame(&mut self, session: &mut Session<Q>) {
         let Some((frame, buf)) = self.frames.pop_front() else { return };
-        match frame {
-            Frame::Carried(..) => return self.free_slot(session, buf),
-            Frame::Placed(_, len) => self.window.free(session, len),
-            _ => {}
+        if let Frame::Placed(_, len) = frame {
+            self.window.free(session, len);
         }
-        session.qp.repost(buf);
-        session.flow.free_slot();
-        session.changed = true;
-        let _ = self.send_due(session);
+        session.keep_slot(buf);
+        session.free_if_due();
+        if !matches!(frame, Frame::Carried(..)) {
+            session.free_slots();
+            let _ = self.send_due(session);
+        }
+    }
+
+    /// Makes a message of the next frame, which is short and whole, and is not among `frames` any more.
+    #[inline(always)]
+    pub fn take_short(
+        &mut self,
+        session: &mut Session<Q>,
+        (mut buf, len): (Q::Buf, usize),
+        into: &mut Option<Message>,
+    ) {
+        self.prepared.advance();
+        Message::put_short(into, Q::short_body(&mut buf), len);
+        session.keep_slot(buf);
     }
 
     #[inline(always)]
@@ -217,8 +205,6 @@ impl<Q: QueuePair> Receiver<Q> {
     }
 
     /// Puts the next message in `into`, which is empty, if all of the message has arrived. Returns whether it has.
-    ///
-    /// A short message holds its bytes, so returning it through every layer would copy them several times.
     #[inline(always)]
     pub fn recv(&mut self, session: &mut Session<Q>, into: &mut Option<Message>) -> Result<bool> {
         if self.buffered.is_empty() && self.partial.is_none() {
@@ -226,9 +212,9 @@ impl<Q: QueuePair> Receiver<Q> {
                 matches!(frame, Frame::Carried(Position { first: true, last: true, .. }, ..=SHORT))
             };
             if let Some((_, buf)) = self.frames.pop_front_if(is_short) {
-                Message::put_short(into, &buf[HEADER_LEN..]);
-                self.prepared.advance();
-                self.free_slot(session, buf);
+                let len = buf.len() - HEADER_LEN;
+                self.take_short(session, (buf, len), into);
+                session.free_if_due();
                 return Ok(true);
             }
             if self.frames.is_empty() {

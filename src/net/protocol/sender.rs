@@ -27,6 +27,12 @@ impl<P: Payload> Outgoing<P> {
         self.total
     }
 
+    /// The whole message, unless it has begun.
+    #[inline(always)]
+    pub fn untouched(&self) -> Option<&P> {
+        (!self.has_begun).then_some(&self.rest)
+    }
+
     /// Posts as many pieces as it can, and returns whether that was all.
     fn post<Q: QueuePair>(&mut self, session: &mut Session<Q>) -> Result<bool> {
         loop {
@@ -88,17 +94,7 @@ impl Sender {
 
     /// Posts what it can of `message`, and returns whether that was all. Unless it was, either call this again or
     /// [`cancel`](Self::cancel) the message.
-    #[inline(always)]
     pub fn send<Q: QueuePair>(
-        &mut self,
-        session: &mut Session<Q>,
-        message: &mut Outgoing<impl Payload>,
-    ) -> Result<bool> {
-        Ok(!self.is_busy && session.send_short(&message.rest)? || self.send_pieces(session, message)?)
-    }
-
-    #[inline(never)]
-    fn send_pieces<Q: QueuePair>(
         &mut self,
         session: &mut Session<Q>,
         message: &mut Outgoing<impl Payload>,
@@ -138,14 +134,10 @@ impl Sender {
 
     /// Posts as many bytes of a stream as it can, each piece as a whole message, and returns how many. `data` is not
     /// empty.
-    #[inline(always)]
     pub fn write<Q: QueuePair>(&mut self, session: &mut Session<Q>, mut data: impl Payload) -> Result<usize> {
         let (total, most) = (data.left(), session.flow.peer.max_message.try_into().unwrap_or(usize::MAX));
         if self.is_busy {
             return Ok(0);
-        }
-        if total <= most && session.send_short(&data)? {
-            return Ok(total);
         }
         if session.send_piece(&mut data, most, Position::whole)?.is_some() {
             // Bytes have been taken, so an error must wait for the next call.
@@ -155,10 +147,11 @@ impl Sender {
     }
 
     /// Has the peer told of `phase`, behind everything that has been sent.
-    pub fn end<Q>(&mut self, session: &mut Session<Q>, phase: Phase) {
+    pub fn end<Q: QueuePair>(&mut self, session: &mut Session<Q>, phase: Phase) {
         if self.wanted < phase {
             trace!(debug, ?phase, "sending ends");
             (self.wanted, session.changed) = (phase, true);
+            session.end_messages();
         }
     }
 

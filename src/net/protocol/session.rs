@@ -1,10 +1,11 @@
 //! Posting frames and accounting for them, which the sender and the receiver both do.
 
 use super::flow::{FlowControl, Phase, Route};
+use super::message::SHORT;
 use super::payload::Payload;
 use super::queue_pair::{Notice, QueuePair};
 use super::sizes::ASKING_RECEIVES;
-use super::wire::{Frame, HEADER_LEN, MORE_SLOTS, MORE_WINDOW, Position};
+use super::wire::{Frame, HEADER_LEN, Hello, MORE_SLOTS, MORE_WINDOW, Position};
 use crate::error::Result;
 
 /// A sender asks for more once this many pieces have had to wait.
@@ -27,15 +28,34 @@ pub struct Session<Q> {
     pub changed: bool,
     /// Whether this side has posted its last frame, because it has closed or the connection has failed.
     pub is_stopped: bool,
+    /// Messages shorter than this go inline, in one frame. It is zero once [no message may go](Self::end_messages).
+    short_limit: usize,
     stalls: Stalls,
 }
 
 impl<Q: QueuePair> Session<Q> {
     pub fn new(qp: Q, flow: FlowControl) -> Self {
-        Self { qp, flow, changed: false, is_stopped: false, stalls: Stalls::default() }
+        let mut session =
+            Self { qp, flow, changed: false, is_stopped: false, short_limit: 0, stalls: Stalls::default() };
+        session.set_peer(session.flow.peer);
+        session
+    }
+
+    pub fn set_peer(&mut self, peer: Hello) {
+        let longest_frame = self.qp.max_inline().min(peer.slot_size);
+        let limit = (longest_frame + 1).saturating_sub(HEADER_LEN) as u64;
+        self.short_limit = limit.min(peer.max_message.saturating_add(1)) as usize;
+        self.flow.set_peer(peer);
+    }
+
+    /// Notes that either side has ended the connection, or that this side has shut down. It spares
+    /// [`send_short`](Self::send_short) a test for each.
+    pub fn end_messages(&mut self) {
+        self.short_limit = 0;
     }
 
     /// Whether frames other than `Close` still have a sender and a reader.
+    #[inline(always)]
     pub fn is_active(&self) -> bool {
         !self.is_stopped && self.flow.phase < Phase::Closed
     }
@@ -43,12 +63,6 @@ impl<Q: QueuePair> Session<Q> {
     /// Posts a frame that has no bytes of a message, and returns whether there was room.
     pub fn send_control(&mut self, frame: Frame) -> Result<bool> {
         self.post_control(frame)
-    }
-
-    /// The same code, compiled for the most common of those frames.
-    #[inline(never)]
-    fn send_credit(&mut self) -> Result<()> {
-        if self.is_active() { self.post_control(Frame::Credit).map(drop) } else { Ok(()) }
     }
 
     #[inline(always)]
@@ -63,15 +77,23 @@ impl<Q: QueuePair> Session<Q> {
         Ok(is_sent)
     }
 
-    /// Posts `data` as a whole message, if it can go inline now.
+    /// Posts `data` as a whole message if it can go inline now, and returns whether it has. An error is left for the next
+    /// attempt to meet.
     #[inline(always)]
-    pub fn send_short(&mut self, data: &impl Payload) -> Result<bool> {
+    pub fn send_short(&mut self, data: &impl Payload) -> bool {
         let len = data.left();
-        let fits = self.qp.is_inline(len) && HEADER_LEN + len <= self.flow.peer.slot_size;
-        Ok(fits && self.flow.has_slot() && self.qp.has_room() && self.send_carried(data, Position::whole(len), len)?)
+        let frame = Frame::Carried(Position::whole(len), len);
+        let is_sent = len <= SHORT
+            && len < self.short_limit
+            && self.flow.has_slot()
+            && self.qp.has_room()
+            && self.qp.send_inline(&self.flow.encode(&frame), data, len).is_ok();
+        if is_sent {
+            self.flow.sent(&frame, true);
+        }
+        is_sent
     }
 
-    #[inline(always)]
     fn send_carried(&mut self, data: &impl Payload, position: Position, len: usize) -> Result<bool> {
         let frame = Frame::Carried(position, len);
         let is_sent = self.qp.send(&self.flow.encode(&frame), data, len)?;
@@ -131,10 +153,55 @@ impl<Q: QueuePair> Session<Q> {
         (self.stalls.count, self.stalls.demand) = (0, 0);
     }
 
-    /// Posts a `Credit` if one is due.
+    /// Takes back the slot of a data frame that has been read. Call [`free_if_due`](Self::free_if_due) next.
+    ///
+    /// Slots are freed together, because a provider posts many receives in one call for much less than one by one.
     #[inline(always)]
+    pub fn keep_slot(&mut self, buf: Q::Buf) {
+        self.qp.keep(buf);
+        self.flow.keep_slot();
+        self.changed = true;
+    }
+
+    /// Frees the slots and posts a `Credit`, if they make a batch. An error leaves the `Credit` due, so the next attempt
+    /// reports it.
+    #[inline(always)]
+    pub fn free_if_due(&mut self) {
+        if self.flow.owes_slots() {
+            self.free_batch();
+        }
+    }
+
+    #[inline(never)]
+    fn free_batch(&mut self) {
+        self.repost();
+        if self.is_active() {
+            let _ = self.post_control(Frame::Credit);
+        }
+    }
+
+    /// Frees the slots that have been read, so that the next frame returns their credit. That makes no `Credit` due.
+    #[inline(always)]
+    pub fn free_slots(&mut self) {
+        if self.flow.kept_slots() > 0 {
+            self.free_slots_now();
+        }
+    }
+
+    #[inline(never)]
+    fn free_slots_now(&mut self) {
+        self.repost();
+    }
+
+    #[inline(always)]
+    fn repost(&mut self) {
+        self.qp.repost_kept();
+        self.flow.free_slots();
+    }
+
+    /// Posts a `Credit` if one is due.
     pub fn return_credit(&mut self) -> Result<()> {
-        if self.flow.owes_credit() { self.send_credit() } else { Ok(()) }
+        if self.flow.owes_credit() && self.is_active() { self.send_control(Frame::Credit).map(drop) } else { Ok(()) }
     }
 
     /// Acknowledges the peer's `Grant`, if there is one.

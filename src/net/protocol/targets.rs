@@ -69,6 +69,7 @@ impl<R: Region> Prepared<R> {
         }
     }
 
+    #[cold]
     #[inline(never)]
     fn drop_first(&mut self) {
         self.targets.pop_front();

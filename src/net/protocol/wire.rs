@@ -9,6 +9,7 @@ const MAGIC: [u8; 4] = *b"RDMV";
 const VERSION: u8 = 1;
 /// The most common kind of frame.
 const CARRIED: u8 = 1;
+const CREDIT: u8 = 7;
 /// The flags of a piece.
 const FIRST: u8 = 1;
 const LAST: u8 = 2;
@@ -233,6 +234,21 @@ pub struct Credit {
     pub demand: u8,
 }
 
+/// The six bytes of a header that hold a [`Credit`]'s counts. Most headers repeat the last, which one comparison shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts(u64);
+
+impl Credit {
+    #[inline(always)]
+    pub fn from_counts(Counts(word): Counts) -> Self {
+        Self { slots: (word as u16).swap_bytes(), window: ((word >> 16) as u32).swap_bytes(), demand: 0 }
+    }
+
+    pub fn counts(self) -> Counts {
+        Counts(u64::from(self.slots.swap_bytes()) | u64::from(self.window.swap_bytes()) << 16)
+    }
+}
+
 /// An encoded frame, without the piece that it may carry.
 pub struct Head([u8; CONTROL_LEN], usize);
 
@@ -261,7 +277,7 @@ impl Frame {
             Self::Written => (4, 0, 0, None),
             Self::Answer(target) => (5, 0, 0, target),
             Self::Ready => (6, 0, 0, None),
-            Self::Credit => (7, 0, 0, None),
+            Self::Credit => (CREDIT, 0, 0, None),
             Self::Shutdown => (8, 0, 0, None),
             Self::Close(arrived) => (9, 0, arrived, None),
             Self::Invite(message, target) => (10, 0, message, Some(target)),
@@ -284,17 +300,18 @@ impl Frame {
         Head(bytes, len)
     }
 
-    /// Like [`parse`](Self::parse), but only for the most common frame, which carries a whole message.
+    /// Like [`parse`](Self::parse), but only for the most common frame, which carries a whole message. Returns the
+    /// message's length.
     #[inline(always)]
-    pub fn parse_whole(bytes: &[u8]) -> Option<(Self, Credit)> {
-        let (mut header, body) = bytes.split_at_checked(HEADER_LEN)?;
-        let header = &mut header;
-        if take(header) != [CARRIED, WHOLE] {
-            return None;
-        }
-        let (slots, window) = (u16::from_be_bytes(take(header)), u32::from_be_bytes(take(header)));
-        let is_whole = u64::from_be_bytes(take(header)) == body.len() as u64;
-        is_whole.then(|| (Self::Carried(Position::whole(body.len()), body.len()), Credit { slots, window, demand: 0 }))
+    pub fn parse_whole(bytes: &[u8]) -> Option<(usize, Counts)> {
+        let len = bytes.len().checked_sub(HEADER_LEN)?;
+        parse_header(bytes, [CARRIED, WHOLE], len as u64).map(|counts| (len, counts))
+    }
+
+    /// Likewise for a `Credit`.
+    #[inline(always)]
+    pub fn parse_credit(bytes: &[u8]) -> Option<Counts> {
+        parse_header(bytes, [CREDIT, 0], 0).filter(|_| bytes.len() == HEADER_LEN)
     }
 
     pub fn parse(mut bytes: &[u8]) -> Result<(Self, Credit)> {
@@ -316,7 +333,7 @@ impl Frame {
             (5, 0, 0, 0) => Self::Answer(None),
             (5, 0, 0, RemoteSlice::ENCODED_LEN) => Self::Answer(Some(target(body)?)),
             (6, 0, 0, 0) => Self::Ready,
-            (7, 0, 0, 0) => Self::Credit,
+            (CREDIT, 0, 0, 0) => Self::Credit,
             (8, 0, 0, 0) => Self::Shutdown,
             (9, 0, _, 0) => Self::Close(number),
             (10, 0, _, RemoteSlice::ENCODED_LEN) => Self::Invite(number, target(body)?),
@@ -336,4 +353,13 @@ impl Frame {
         };
         Ok((frame, Credit { slots, window, demand: flags & !WHOLE }))
     }
+}
+
+/// The counts in a header that has this kind, these flags and this number.
+#[inline(always)]
+fn parse_header(bytes: &[u8], kind_and_flags: [u8; 2], number: u64) -> Option<Counts> {
+    let header = &mut bytes.get(..HEADER_LEN)?;
+    let word = u64::from_le_bytes(take(header));
+    let is_it = word as u16 == u16::from_le_bytes(kind_and_flags) && u64::from_be_bytes(take(header)) == number;
+    is_it.then_some(Counts(word >> 16))
 }

@@ -61,6 +61,7 @@ pub struct SimulatedQp {
     pub slot_size: usize,
     /// How many receives are posted.
     pub receives: usize,
+    kept: usize,
     /// Frames that have arrived and have not been polled, each with its immediate.
     pub arrived: VecDeque<(Vec<u8>, Option<u32>)>,
     pub in_flight: VecDeque<Packet>,
@@ -170,8 +171,8 @@ impl QueuePair for SimulatedQp {
         len.min(self.piece)
     }
 
-    fn is_inline(&self, len: usize) -> bool {
-        16 + len <= self.max_inline
+    fn max_inline(&self) -> usize {
+        self.max_inline
     }
 
     fn send(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<bool> {
@@ -190,6 +191,19 @@ impl QueuePair for SimulatedQp {
 
     fn repost(&mut self, _: Vec<u8>) {
         self.receives += 1;
+    }
+
+    fn short_body(buf: &mut Vec<u8>) -> &[u8; 64] {
+        buf.resize(16 + 64, 0xee);
+        buf.last_chunk().unwrap()
+    }
+
+    fn keep(&mut self, _: Vec<u8>) {
+        self.kept += 1;
+    }
+
+    fn repost_kept(&mut self) {
+        self.receives += std::mem::take(&mut self.kept);
     }
 
     fn add_receives(&mut self, count: u32) -> bool {

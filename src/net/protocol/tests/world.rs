@@ -186,6 +186,7 @@ impl End {
             return None;
         }
         let is_done = match call {
+            Call::Send(outgoing) if outgoing.untouched().is_some_and(|data| protocol.send_short(data)) => Ok(true),
             Call::Send(outgoing) => protocol.send(outgoing),
             Call::TrySend(outgoing) => protocol.try_send(outgoing),
             Call::Vectored(outgoing) => protocol.send(outgoing),
@@ -196,6 +197,7 @@ impl End {
                 len > 0
             }),
         };
+        protocol.session.free_slots();
         self.calls[index].2 = self.changes();
         is_done.unwrap().then(|| self.finish(index, true))
     }
@@ -233,11 +235,27 @@ impl End {
         self.protocol.receiver.waiting_targets = is_waiting.into();
     }
 
+    /// The engine's shortcut for a receive, which takes a SEND that has not been polled.
+    fn take_short(&mut self) -> Option<Vec<u8>> {
+        if !(self.protocol.receiver.is_idle() && matches!(self.qp().arrived.front(), Some((_, None)))) {
+            return None;
+        }
+        let (mut message, (frame, _)) = (None, self.qp().arrived.pop_front()?);
+        match self.protocol.recv_short(frame, &mut message) {
+            Ok(()) => self.protocol.session.free_if_due(),
+            Err(frame) => self.qp().arrived.push_front((frame, None)),
+        }
+        message.map(Vec::from)
+    }
+
     /// One step of a receiving call of any kind. Returns the message, or for a stream the bytes.
     pub fn take(&mut self, rng: &mut Rng) -> Option<Vec<u8>> {
+        let into_target = !self.config.reads_bytes && rng.bool();
+        let short = (!self.config.reads_bytes && !into_target).then(|| self.take_short()).flatten();
         let Protocol { receiver, session, .. } = &mut self.protocol;
-        let (had_deferred, into_target) = (receiver.has_deferred(), !self.config.reads_bytes && rng.bool());
-        let taken = if self.config.reads_bytes {
+        let taken = if short.is_some() {
+            short
+        } else if self.config.reads_bytes {
             let mut bytes = vec![0; 1 + any_size(rng, MAX_MESSAGE)];
             let len = receiver.read(session, &mut bytes).unwrap();
             (len > 0).then(|| bytes[..len].to_vec())
@@ -252,11 +270,9 @@ impl End {
         };
         if taken.is_none() {
             receiver.caught_up(session);
+            session.free_slots();
         } else {
             self.prepared.pop_front();
-        }
-        if had_deferred {
-            receiver.free_deferred(session);
         }
         self.set_waiting(into_target && taken.is_none());
         taken
