@@ -126,7 +126,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         unsafe {
             let sges = self.sges;
             let scratch = || std::slice::from_raw_parts_mut(sges, checks.limits.max_sge as usize);
-            let key = if let Some(buf) = lone(header.op, &data) {
+            let key = if let Some(buf) = lone::<T>(header.op, &data) {
                 list = SgList::of(buf, false);
                 Some(buf.key())
             } else {

@@ -91,7 +91,7 @@ impl Receiver {
     /// `T` is the queue pair's transport.
     #[inline(always)]
     pub(crate) fn post<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        if T::DATAGRAM || lone(Op::Recv, &into).is_some() {
+        if T::DATAGRAM || lone::<T>(Op::Recv, &into).is_some() {
             return self.post_any::<T>(into, token);
         }
         let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
@@ -154,7 +154,7 @@ impl Receiver {
             let gathered = self.limits.gather(Op::Recv, &into, scratch, &mut list);
             gathered.and_then(|()| cursor.room().check().map_err(Violation::NoRoom))
         } else {
-            self.limits.admit(cursor.room(), Op::Recv, &into, scratch, &mut list)
+            self.limits.admit::<T, _>(cursor.room(), Op::Recv, &into, scratch, &mut list)
         };
         if let Err(violation) = admitted {
             if T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room() {
@@ -204,7 +204,7 @@ unsafe fn enter<T: Transport>(
                 if T::DATAGRAM {
                     scratch.add_routing_header(&mut list, &ticket);
                 }
-                if T::SCALABLE {
+                if T::SCALABLE && !list.lone {
                     list.pad(&scratch.0[0]);
                 }
                 match path {

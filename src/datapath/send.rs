@@ -57,7 +57,7 @@ impl Checks {
         scratch: &mut [sys::ibv_sge],
         list: &mut SgList,
     ) -> Result<(), Violation> {
-        self.limits.admit(room, header.op, data, scratch, list)?;
+        self.limits.admit::<T, S>(room, header.op, data, scratch, list)?;
         header.flags |= inline_flag::<S>(list);
         list.uses = with_route::<T>(list.uses, header);
         if T::SCALABLE {
@@ -106,7 +106,7 @@ impl Sender {
     /// `T` is the queue pair's transport.
     #[inline(always)]
     pub(crate) fn post<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
-        if lone(header.op, &data).is_some() {
+        if lone::<T>(header.op, &data).is_some() {
             return self.post_any::<T, S>(header, data);
         }
         let (cursor, checks, mut list) = (self.poster.cursor(), &self.checks, SgList::EMPTY);

@@ -52,7 +52,8 @@ impl Record {
     /// Its class if it is signalled, and follows no unsignalled request.
     #[inline(always)]
     pub(super) fn class(&self) -> u8 {
-        if self.lone && self.uses == Uses::NONE {
+        // EFA's provider reports a READ as a SEND, so its entry would not equal the state of a `LONE` slot.
+        if self.lone && self.uses == Uses::NONE && self.op != Op::Read {
             class::LONE
         } else if self.op == Op::Recv && (self.has_header || !self.bufs.is_empty()) {
             class::RECV

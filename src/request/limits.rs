@@ -74,10 +74,11 @@ impl SgList {
     }
 }
 
-/// The one buffer that is all of `data`, if its key alone shows that `op` may use it. A READ needs more checks.
+/// The one buffer that is all of `data`, if its key alone shows that `op` may use it. A READ needs more checks, except on
+/// SRD, which can always READ into a `Buf`.
 #[inline(always)]
-pub(crate) fn lone(op: Op, data: &impl Gather) -> Option<&Buf> {
-    data.lone().filter(|_| op != Op::Read)
+pub(crate) fn lone<T: Transport>(op: Op, data: &impl Gather) -> Option<&Buf> {
+    data.lone().filter(|_| op != Op::Read || T::SCALABLE)
 }
 
 /// Why a request is refused. `refusal.rs` turns it into words.
@@ -192,7 +193,7 @@ impl Limits {
     /// Checks any `data`, and that the queue has `room`. A [`lone`] buffer needs two comparisons, and no copy of its
     /// segment. Other data is [gathered](Self::gather).
     #[inline(always)]
-    pub(crate) fn admit<S: Gather>(
+    pub(crate) fn admit<T: Transport, S: Gather>(
         &self,
         room: Room<'_>,
         op: Op,
@@ -200,7 +201,7 @@ impl Limits {
         scratch: &mut [ibv_sge],
         list: &mut SgList,
     ) -> Result<(), Violation> {
-        let Some(buf) = lone(op, data) else {
+        let Some(buf) = lone::<T>(op, data) else {
             self.gather(op, data, scratch, list)?;
             return room.check().map_err(Violation::NoRoom);
         };
