@@ -44,7 +44,7 @@ impl Context {
             .filter(|&size| size > 0)
             .fold(1 << 31, u32::min);
         let mut quirks = Quirks::of(&attr.orig_attr, transport);
-        if quirks.efa
+        if quirks.has_efadv
             && let Ok((efa, is_recent)) = handle.query_efa()
         {
             quirks = quirks.with_efa(&efa, is_recent);

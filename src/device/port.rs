@@ -139,7 +139,7 @@ impl Context {
             .map_err(|errno| self.failed(errno, "ibv_query_port", format_args!("query port {number}")))?;
         // Old InfiniBand drivers leave the link layer unspecified.
         let link_layer = match LinkLayer(attr.link_layer) {
-            LinkLayer::EFA if !self.quirks().efa => LinkLayer::INFINIBAND,
+            LinkLayer::EFA if !self.quirks().own_link_layer => LinkLayer::INFINIBAND,
             reported => reported,
         };
         Ok(Port {

@@ -23,8 +23,16 @@ quirks! {
     adds: Features = Features::empty(),
     /// Features that the provider lacks, although its transport implies them or its kernel driver reports them.
     lacks: Features = Features::empty(),
-    /// The provider has the functions of `efadv.h`. Its port has a link layer of its own, with GIDs for addresses.
-    efa: bool = false,
+    /// The provider has the functions of `efadv.h`.
+    has_efadv: bool = false,
+
+    // Addressing
+
+    /// A port that reports no link layer has one of its own, whose addresses are GIDs and whose datagrams have no
+    /// routing header. Otherwise it is the port of an old InfiniBand driver.
+    own_link_layer: bool = false,
+    /// The highest number of a queue pair. The provider cuts a higher one short.
+    max_qp_number: u32 = 0xff_ffff,
 
     // Posting
 
@@ -60,6 +68,8 @@ quirks! {
     ignores_solicited: bool = false,
     /// A completion marks an invalidation with the kernel's bit, which in verbs is `IBV_WC_IP_CSUM_OK`.
     misplaced_invalidate_flag: bool = false,
+    /// Some failures are reported as general errors, and only the vendor's code tells them apart.
+    vague_statuses: bool = false,
     /// A completion has either a timestamp, or the sender's LID and service level.
     timestamp_hides_source: bool = false,
     /// A short message on a connection arrives inside its completion entry, and polling copies it to the receive's

@@ -75,7 +75,10 @@ const CXGB4: Quirks = Quirks { name: "cxgb4", lacks: WINDOWS, ..CAUTIOUS };
 const EFA: Quirks = Quirks {
     name: "efa",
     adds: Features::IMMEDIATES.union(Features::UNRELIABLE),
-    efa: true,
+    has_efadv: true,
+    own_link_layer: true,
+    max_qp_number: 0xffff,
+    vague_statuses: true,
     keeps_failed_posts: false,
     refuses_send_flags: true,
     ignores_solicited: true,

@@ -51,7 +51,7 @@ impl Pd {
             (libc::ETIMEDOUT | libc::ENXIO, Some(gid)) => {
                 Error::explained(ErrorKind::Unreachable, errno, format!("{} cannot reach {}", context.name(), gid.ip()))
             }
-            (libc::EINVAL, Some(gid)) if context.quirks().efa => {
+            (libc::EINVAL, Some(gid)) if context.quirks().own_link_layer => {
                 let cause = "it is not an EFA device's address, or that device is in another availability zone";
                 Error::explained(ErrorKind::Unreachable, errno, format!("{} refuses {gid}: {cause}", context.name()))
             }
@@ -82,7 +82,7 @@ impl QpControl<Datagram> {
     /// 24 bits, or on EFA 16.
     pub fn destination(&self, ah: &Ah, qp_num: u32, qkey: u32) -> Result<Destination> {
         let context = self.pd().context();
-        context.within("a queue pair's number", qp_num, 0, if context.quirks().efa { 0xffff } else { 0xff_ffff })?;
+        context.within("a queue pair's number", qp_num, 0, context.quirks().max_qp_number)?;
         if ah.0.pd().key() != self.pd().key() {
             return Err(error!(InvalidInput, "the address handle is of another protection domain than the queue pair"));
         }
@@ -109,7 +109,7 @@ impl QpControl<Datagram> {
         let (slid, sl, dlid_path_bits) = (source.lid, source.service_level, source.path_bits);
         let wc = sys::ibv_wc { src_qp: source.qp_num, slid, sl, dlid_path_bits, ..Default::default() };
         let context = self.pd().context();
-        if context.quirks().efa {
+        if context.quirks().own_link_layer {
             let name = context.name();
             return Err(error!(Unsupported, "{name} does not report a sender's GID: put its Endpoint in the datagram"));
         }

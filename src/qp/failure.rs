@@ -25,7 +25,7 @@ impl Owner for QpShared {
     fn request_failed(&self, ledger: &Ledger, op: Op, entry: &mut Cqe) -> Option<Arc<Ledger>> {
         // A reset gives the queue pair new ledgers.
         let is_current = |state: &State| state.ledgers.iter().any(|current| std::ptr::eq(&**current, ledger));
-        if self.context().quirks().efa {
+        if self.context().quirks().vague_statuses {
             entry.status = efa_status(entry.status, entry.vendor_error);
         }
         let status = Status(entry.status);

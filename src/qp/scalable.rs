@@ -33,7 +33,8 @@ impl QpControl<Scalable> {
     /// - [`Unreachable`](crate::ErrorKind::Unreachable) if the device refuses the GID.
     #[doc(alias("ibv_create_ah", "efadv_query_ah"))]
     pub fn destination_of(&self, peer: &Endpoint) -> Result<Destination> {
-        self.pd().context().within("a queue pair's number", peer.qp_num, 0, u16::MAX.into())?;
+        let context = self.pd().context();
+        context.within("a queue pair's number", peer.qp_num, 0, context.quirks().max_qp_number)?;
         let ah = self.pd().create_ah(&self.path_to(peer)?)?;
         Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw()), peer.qp_num, peer.psn))
     }
