@@ -1,6 +1,6 @@
 //! The data path: the only place that posts work requests and polls completions.
 //!
-//! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs.rs` hands it to the
+//! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs/` hands it to the
 //! provider, or `direct/` to an mlx5 card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own types.
 //!
 //! | File | Job |
@@ -8,7 +8,7 @@
 //! | `send.rs`, `batch.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |
 //! | `poll.rs` | poll a completion queue, and hand the entries to the ledger |
 //! | `cq_shared.rs`, `poll_call.rs`, `channel.rs` | let other threads drain a completion queue, and wake its poller |
-//! | `verbs.rs` | the provider's functions for posting and polling |
+//! | `verbs/` | the provider's functions for posting and polling |
 //! | `direct/` | the same without the provider, on mlx5's rings |
 //! | `handle/` | own the C queues: create, modify and destroy them |
 

@@ -1,28 +1,24 @@
-//! The provider's functions for posting and polling. No other file of the safe API calls one, or knows `ibv_send_wr`,
-//! `ibv_recv_wr` or `ibv_wc`.
-//!
-//! The header's inline functions look the provider's function up on every call. These types look it up once.
+//! Posting to a send queue through the provider.
 
-use std::mem::offset_of;
 use std::ops::Range;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
-use super::handle::{CqHandle, QpHandle, SrqHandle};
-use crate::completion::{Cqe, Extras, Op};
+use super::qp::{ProviderQp, failure};
+use crate::completion::Op;
+use crate::datapath::handle::QpHandle;
 use crate::ledger::{Listed, PostFailure};
 use crate::request::{Header, SgList, Transport};
-use crate::sys::{self, ibv_qp, ibv_qp_ex, ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_wc};
-use crate::util::check;
+use crate::sys::{self, ibv_qp_ex, ibv_send_wr, ibv_sge};
 
 /// A checked request of a batch, written down so that the provider can read it in place. The direct path
 /// [reads](Self::read) it back.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
-pub(super) struct WorkRequest(ibv_send_wr);
+pub(in crate::datapath) struct WorkRequest(ibv_send_wr);
 
 impl WorkRequest {
     /// `len` requests, each of which leads to the next.
-    pub(super) fn list(len: usize) -> Vec<Self> {
+    pub(in crate::datapath) fn list(len: usize) -> Vec<Self> {
         let mut list = vec![Self::default(); len];
         let first = list.as_mut_ptr();
         (1..len).for_each(|at| list[at - 1].0.next = first.wrapping_add(at).cast());
@@ -31,7 +27,7 @@ impl WorkRequest {
 
     /// Fills in what the provider reads for this request.
     #[inline(always)]
-    pub(super) fn describe<T: Transport>(&mut self, id: u64, header: &Header, list: &SgList) {
+    pub(in crate::datapath) fn describe<T: Transport>(&mut self, id: u64, header: &Header, list: &SgList) {
         let (wr, Header { op, opcode, flags, word, remote, operands, route, .. }) = (&mut self.0, *header);
         (wr.wr_id, wr.sg_list, wr.num_sge) = (id, list.sges.cast_mut(), list.count as i32);
         (wr.opcode, wr.send_flags) = (opcode, flags);
@@ -70,7 +66,7 @@ impl WorkRequest {
     /// # Safety
     /// That is so, and the request's segments are still where they were.
     #[inline(always)]
-    pub(super) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header, SgList) {
+    pub(in crate::datapath) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header, SgList) {
         let (wr, mut list) = (&self.0, SgList { sges: self.0.sg_list, count: 1, ..SgList::EMPTY });
         let mut header = Header::new(Op::Send, plain_opcode.unwrap_or(wr.opcode), None);
         header.flags = wr.send_flags;
@@ -106,7 +102,7 @@ impl Listed for WorkRequest {
 
 /// Which requests a batch has: one bit for each opcode among those with one segment that is not inline, and one for all
 /// others. A batch of only one such kind can be posted by a loop that tests nothing.
-pub(super) mod kinds {
+pub(in crate::datapath) mod kinds {
     use crate::sys;
 
     pub(in crate::datapath) const WRITE: u32 = 1 << sys::IBV_WR_RDMA_WRITE;
@@ -119,67 +115,15 @@ pub(super) mod kinds {
 pub(crate) const SCALABLE_SEGMENTS: usize = 2;
 
 /// What a request does to a memory window.
-pub(super) enum WindowRequest {
+pub(in crate::datapath) enum WindowRequest {
     /// Binds a window of type 1, or with no length closes it.
     BindType1(*mut sys::ibv_mw, sys::ibv_mw_bind_info),
     BindType2(*mut sys::ibv_mw, sys::ibv_mw_bind_info, u32),
     Invalidate(u32),
 }
 
-/// A queue pair with its provider's functions. Whoever has one keeps the queue pair alive.
-#[derive(Clone, Copy)]
-pub(crate) struct ProviderQp {
-    qp: *mut ibv_qp,
-    /// Null unless `ibv_wr_*` is to be used.
-    ex: *mut ibv_qp_ex,
-    post_send: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_send_wr, *mut *mut ibv_send_wr) -> i32,
-    post_recv: unsafe extern "C" fn(*mut ibv_qp, *mut ibv_recv_wr, *mut *mut ibv_recv_wr) -> i32,
-}
-
-// SAFETY: rdma-core's objects may be used from any thread, and the pointers are followed only by `unsafe` methods.
-unsafe impl Send for ProviderQp {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for ProviderQp {}
-
-impl ProviderQp {
-    pub(crate) fn new(handle: &QpHandle) -> Self {
-        let qp = handle.as_ptr();
-        // SAFETY: the queue pair is alive, and its context's table was filled when that was opened.
-        let (ops, ex) = unsafe { ((*(*qp).context).ops, handle.wr_api.then(|| sys::ibv_qp_to_qp_ex(qp))) };
-        let (post_send, post_recv) = (ops.post_send.unwrap_or(sys::ibv_post_send), ops.post_recv);
-        Self { qp, ex: ex.unwrap_or(null_mut()), post_send, post_recv: post_recv.unwrap_or(sys::ibv_post_recv) }
-    }
-
-    pub(crate) fn ex(&self) -> *mut ibv_qp_ex {
-        self.ex
-    }
-
-    /// # Safety
-    /// As for ibv_post_send(3).
-    #[inline(always)]
-    pub(crate) unsafe fn send_list(&self, list: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe { (self.post_send)(self.qp, list, bad) }
-    }
-
-    /// # Safety
-    /// As for ibv_post_recv(3).
-    #[inline(always)]
-    pub(crate) unsafe fn recv_list(&self, list: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe { (self.post_recv)(self.qp, list, bad) }
-    }
-}
-
-/// The failure of `call`, which returned `code`.
-#[cold]
-fn failure(code: i32, call: &'static str, refused: bool) -> PostFailure {
-    // siw returns 0 when it has taken only the start of a list.
-    PostFailure { errno: check(code).err().unwrap_or(libc::ENOMEM), call, refused }
-}
-
 /// Posts to one send queue.
-pub(super) struct ProviderSq {
+pub(in crate::datapath) struct ProviderSq {
     qp: ProviderQp,
     /// For a request on its own.
     wr: WorkRequest,
@@ -190,7 +134,7 @@ pub(super) struct ProviderSq {
 }
 
 impl ProviderSq {
-    pub(super) fn new(handle: &QpHandle) -> Self {
+    pub(in crate::datapath) fn new(handle: &QpHandle) -> Self {
         let keeps_failed_posts = handle.pd().context().quirks().keeps_failed_posts;
         Self { qp: ProviderQp::new(handle), wr: WorkRequest::default(), bad: null_mut(), keeps_failed_posts }
     }
@@ -198,7 +142,7 @@ impl ProviderSq {
     /// # Safety
     /// The request has been checked, and what it names stays alive until it has completed.
     #[inline(always)]
-    pub(super) unsafe fn post<T: Transport>(
+    pub(in crate::datapath) unsafe fn post<T: Transport>(
         &mut self,
         id: u64,
         header: &Header,
@@ -223,7 +167,7 @@ impl ProviderSq {
 
     /// # Safety
     /// The window, and any region that the request names, stay alive until it has completed.
-    pub(super) unsafe fn post_on_window(
+    pub(in crate::datapath) unsafe fn post_on_window(
         &mut self,
         (wr_id, send_flags): (u64, u32),
         request: WindowRequest,
@@ -263,7 +207,7 @@ impl ProviderSq {
     /// `requests` is the start of a [list](WorkRequest::list), is not empty, and each is as for [`post`](Self::post).
     /// Those without flags have one `wr_id`.
     #[inline(always)]
-    pub(super) unsafe fn post_batch(
+    pub(in crate::datapath) unsafe fn post_batch(
         &self,
         requests: Range<*mut WorkRequest>,
         kinds: u32,
@@ -298,7 +242,7 @@ impl ProviderSq {
     /// # Safety
     /// As there, and the queue pair is an SRD one.
     #[inline(always)]
-    pub(super) unsafe fn post_scalable_batch(
+    pub(in crate::datapath) unsafe fn post_scalable_batch(
         &self,
         requests: Range<*mut WorkRequest>,
         kinds: u32,
@@ -439,229 +383,5 @@ unsafe fn build_batch<const OPCODE: u32>(
             }
         }
         (*ex).wr_complete.unwrap_unchecked()(ex)
-    }
-}
-
-/// A checked receive of a batch, written down so that the provider can read it in place.
-#[repr(transparent)]
-#[derive(Clone, Copy)]
-pub(super) struct ReceiveRequest(ibv_recv_wr);
-
-impl ReceiveRequest {
-    /// `len` requests of one segment, each of which leads to the next.
-    pub(super) fn list(len: usize) -> Vec<Self> {
-        let mut list = vec![Self(ibv_recv_wr { num_sge: 1, ..Default::default() }); len];
-        let first = list.as_mut_ptr();
-        (1..len).for_each(|at| list[at - 1].0.next = first.wrapping_add(at).cast());
-        list
-    }
-
-    #[inline(always)]
-    pub(super) fn describe(&mut self, id: u64, list: &SgList) {
-        (self.0.wr_id, self.0.sg_list) = (id, list.sges.cast_mut());
-    }
-
-    /// The `wr_id`, and the segments with their number.
-    #[inline(always)]
-    pub(super) fn read(&self) -> (u64, *const ibv_sge, usize) {
-        (self.0.wr_id, self.0.sg_list, 1)
-    }
-}
-
-impl Listed for ReceiveRequest {
-    fn id(&self) -> u64 {
-        self.0.wr_id
-    }
-
-    fn signal(&mut self, id: u64) {
-        self.0.wr_id = id;
-    }
-}
-
-/// Posts to one receive queue.
-pub(super) struct ProviderRq {
-    qp: ProviderQp,
-    /// For one `Buf`, whose count never changes, and for everything else.
-    lone: ibv_recv_wr,
-    other: ibv_recv_wr,
-    /// Where the provider names a request that it refuses; null between posts.
-    bad: *mut ibv_recv_wr,
-}
-
-impl ProviderRq {
-    pub(super) fn new(handle: &QpHandle) -> Self {
-        let wr = ibv_recv_wr { num_sge: 1, ..Default::default() };
-        Self { qp: ProviderQp::new(handle), lone: wr, other: wr, bad: null_mut() }
-    }
-
-    /// # Safety
-    /// As for [`ProviderSq::post`].
-    #[inline(always)]
-    pub(super) unsafe fn post(&mut self, id: u64, list: &SgList) -> Result<(), PostFailure> {
-        if !list.lone {
-            self.other.num_sge = list.count as i32;
-        }
-        let wr = if list.lone { &mut self.lone } else { &mut self.other };
-        (wr.wr_id, wr.sg_list) = (id, list.sges.cast_mut());
-        // SAFETY: the caller's promise.
-        let code = unsafe { self.qp.recv_list(wr, &raw mut self.bad) };
-        if code == 0 { Ok(()) } else { Err(self.failed(code)) }
-    }
-
-    /// # Safety
-    /// As for [`ProviderSq::post_batch`], but there may be no request.
-    #[inline(always)]
-    pub(super) unsafe fn post_batch(
-        &self,
-        Range { start, end }: Range<*mut ReceiveRequest>,
-    ) -> Result<(), (PostFailure, *mut ReceiveRequest)> {
-        let mut bad = null_mut();
-        // SAFETY: the caller's promise.
-        let code = unsafe {
-            if start == end {
-                return Ok(());
-            }
-            (*end.sub(1)).0.next = null_mut();
-            let code = self.qp.recv_list(start.cast(), &mut bad);
-            (*end.sub(1)).0.next = end.cast();
-            code
-        };
-        if code == 0 && bad.is_null() {
-            return Ok(());
-        }
-        Err((failure(code, "ibv_post_recv", false), if bad.is_null() { end } else { bad.cast() }))
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn failed(&mut self, code: i32) -> PostFailure {
-        failure(code, "ibv_post_recv", !std::mem::replace(&mut self.bad, null_mut()).is_null())
-    }
-}
-
-/// Posts to a shared receive queue. Providers lock that, so any thread may.
-///
-/// # Safety
-/// As for [`ProviderSq::post`].
-#[inline]
-pub(super) unsafe fn post_shared(srq: &SrqHandle, wr_id: u64, sges: &[ibv_sge]) -> Result<(), PostFailure> {
-    let (sg_list, num_sge, mut bad) = (sges.as_ptr().cast_mut(), sges.len() as i32, null_mut());
-    let mut wr = ibv_recv_wr { wr_id, next: null_mut(), sg_list, num_sge };
-    // SAFETY: the caller's promise.
-    let code = unsafe { sys::ibv_post_srq_recv(srq.raw.get(), &mut wr, &mut bad) };
-    if code == 0 { Ok(()) } else { Err(failure(code, "ibv_post_srq_recv", !bad.is_null())) }
-}
-
-/// Fills up to so many entries from a queue, and returns how many, or a negative code.
-pub(super) type PollFn = unsafe extern "C" fn(*mut sys::ibv_cq, i32, *mut ibv_wc) -> i32;
-
-macro_rules! same_layout {
-    ($($ours:ident: $theirs:ident),*) => {
-        const _: () = assert!(size_of::<Cqe>() == size_of::<ibv_wc>() && align_of::<Cqe>() == align_of::<ibv_wc>());
-        $(const _: () = assert!(offset_of!(Cqe, $ours) == offset_of!(ibv_wc, $theirs));)*
-    };
-}
-
-same_layout! {
-    id: wr_id, status: status, opcode: opcode, vendor_error: vendor_err, len: byte_len, word: __bindgen_anon_1,
-    qp_num: qp_num, source_qp: src_qp, flags: wc_flags, pkey_index: pkey_index, lid: slid, service_level: sl,
-    path_bits: dlid_path_bits
-}
-
-/// A completion queue with its provider's function. Whoever has one keeps the queue alive.
-#[derive(Clone, Copy)]
-pub(crate) struct ProviderCq {
-    pub(super) cq: *mut sys::ibv_cq,
-    pub(super) poll: PollFn,
-}
-
-// SAFETY: as for `ProviderQp`.
-unsafe impl Send for ProviderCq {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for ProviderCq {}
-
-impl ProviderCq {
-    pub(crate) fn new(handle: &CqHandle) -> Self {
-        // SAFETY: the table is filled when the context is opened, with a stub for what the provider lacks.
-        let poll = unsafe { (*handle.context.as_raw()).ops.poll_cq }.unwrap_or(sys::ibv_poll_cq);
-        Self { cq: handle.raw.get(), poll }
-    }
-
-    /// # Safety
-    /// As for ibv_poll_cq(3).
-    #[inline(always)]
-    pub(crate) unsafe fn poll_into(&self, room: i32, entries: *mut ibv_wc) -> i32 {
-        // SAFETY: the caller's promise.
-        unsafe { (self.poll)(self.cq, room, entries) }
-    }
-
-    /// Polls once, and returns the count or an error number. An extended queue fills `extras` too.
-    ///
-    /// # Safety
-    /// `handle` is this queue's, and no other thread polls it.
-    pub(super) unsafe fn read(
-        &self,
-        handle: &CqHandle,
-        entries: &mut [Cqe],
-        extras: &mut [Extras],
-    ) -> Result<usize, i32> {
-        let (cq, one_at_a_time) = (self.cq.cast::<sys::ibv_cq_ex>(), handle.context.quirks().broken_next_poll);
-        let (mut count, mut started, mut code) = (0, false, 0);
-        // SAFETY: the caller's promise, and a `Cqe` is laid out as an `ibv_wc`. The rest is the sequence of
-        // ibv_create_cq_ex(3): `end_poll` follows exactly each `start_poll` that succeeded.
-        unsafe {
-            let Some(fields) = handle.extended() else {
-                let found = self.poll_into(entries.len() as i32, entries.as_mut_ptr().cast());
-                return usize::try_from(found).map_err(|_| found.saturating_abs());
-            };
-            for (entry, extras) in entries.iter_mut().zip(extras) {
-                code = if started { sys::ibv_next_poll(cq) } else { sys::ibv_start_poll(cq, &mut Default::default()) };
-                if code != 0 {
-                    break;
-                }
-                (*entry, *extras) = read_extended(cq, fields);
-                (count, started) = (count + 1, !one_at_a_time);
-                if one_at_a_time {
-                    sys::ibv_end_poll(cq);
-                }
-            }
-            if started {
-                sys::ibv_end_poll(cq);
-            }
-        }
-        if count > 0 || code == libc::ENOENT { Ok(count) } else { Err(code.saturating_abs()) }
-    }
-}
-
-/// # Safety
-/// `cq` was created with these `fields`, and stands on a completion.
-unsafe fn read_extended(cq: *mut sys::ibv_cq_ex, fields: u32) -> (Cqe, Extras) {
-    let (has, mut extras) = (|field: u32| fields & field != 0, Extras::default());
-    // SAFETY: the caller's promise. Only a successful completion is asked for more than a failed one defines.
-    unsafe {
-        let (id, status, qp_num) = ((*cq).wr_id, (*cq).status, sys::ibv_wc_read_qp_num(cq));
-        let mut entry = Cqe { id, status, qp_num, ..Cqe::default() };
-        if status != sys::IBV_WC_SUCCESS {
-            return (Cqe { vendor_error: sys::ibv_wc_read_vendor_err(cq), ..entry }, extras);
-        }
-        entry.opcode = sys::ibv_wc_read_opcode(cq);
-        if entry.opcode & sys::IBV_WC_RECV != 0 {
-            (entry.len, entry.flags) = (sys::ibv_wc_read_byte_len(cq), sys::ibv_wc_read_wc_flags(cq));
-            (entry.word, entry.source_qp) = (sys::ibv_wc_read_imm_data(cq), sys::ibv_wc_read_src_qp(cq));
-            entry.path_bits = sys::ibv_wc_read_dlid_path_bits(cq);
-            if has(sys::IBV_WC_EX_WITH_SLID) {
-                (entry.lid, entry.service_level) = (sys::ibv_wc_read_slid(cq) as u16, sys::ibv_wc_read_sl(cq));
-            }
-        }
-        macro_rules! extra {
-            ($flag:ident, $reader:ident) => {
-                (*cq).$reader.filter(|_| has(sys::$flag)).map_or(0, |read| read(cq))
-            };
-        }
-        extras.ticks = extra!(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, read_completion_ts);
-        extras.wall_clock_nanos = extra!(IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK, read_completion_wallclock_ns);
-        (extras.vlan, extras.flow_tag) =
-            (extra!(IBV_WC_EX_WITH_CVLAN, read_cvlan), extra!(IBV_WC_EX_WITH_FLOW_TAG, read_flow_tag));
-        (entry, extras)
     }
 }
