@@ -453,6 +453,7 @@ impl Engine {
         if self.has_failed() {
             return;
         }
+        #[cfg(feature = "tracing")]
         if self.peer_phase() == Phase::Closed || self.protocol.sender.has_ended() && self.protocol.session.is_stopped {
             trace!(debug, peer = %self.peer, "connection closed");
         } else {
