@@ -103,8 +103,8 @@ impl Receiver {
         unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
     }
 
-    /// Posts a receive for each of `bufs`, all at once, and returns those that it has no room for. The queue pair is a
-    /// connection.
+    /// Posts a receive for each of `bufs`, all at once. It stops at one that has no room or needs more checks than that
+    /// of its key, and returns the rest for [`post`](Self::post). The queue pair is a connection.
     #[inline(always)]
     pub(crate) fn post_each(&mut self, mut bufs: Bufs) -> Bufs {
         // SAFETY: nothing panics before the batch is finished. A buffer with the queue's key passes every check of
@@ -125,6 +125,8 @@ impl Receiver {
                 false,
                 #[inline(always)]
                 |requests| match &mut self.path {
+                    // The queue may be closed, and a forked child may not even have its memory.
+                    _ if requests.start == requests.end => Ok(()),
                     Path::Provider(provider) => provider.post_batch(requests),
                     Path::Direct(direct) => {
                         let all = std::slice::from_raw_parts(

@@ -219,6 +219,12 @@ impl<F: Fields> Completions<'_, F> {
     pub fn is_empty(&self) -> bool {
         !self.any || self.poller.is_used_up()
     }
+
+    /// Whether a batch that is not empty is the rest of an earlier poll's, so that the device has not been asked.
+    #[inline(always)]
+    pub(crate) fn is_left_over(&self) -> bool {
+        self.poller.at != self.poller.start
+    }
 }
 
 impl<F: Fields> Iterator for Completions<'_, F> {

@@ -86,7 +86,8 @@ impl Reclaimer {
                 continue;
             };
             // Unsignalled requests that went out before the failure are never flushed. They only read their memory,
-            // and a queue pair in the error state sends nothing. For all others the device has the last word.
+            // and a queue pair in the error state sends nothing. Refused requests of a batch, receives too, have the
+            // same class, and the device never had them. For all others the device has the last word.
             let awaits_flush = notice.progress == Progress::Flushing
                 && slots.iter().any(|slot| slot.state().class() != class::UNSIGNALLED);
             if awaits_flush {

@@ -50,6 +50,8 @@ impl Listener {
     /// # Errors
     /// - [`Exhausted`](ErrorKind::Exhausted) or [`LockedMemory`](ErrorKind::LockedMemory) if a client had to be turned
     ///   away for lack of descriptors or memory. The listener still works.
+    /// - [`InvalidInput`](ErrorKind::InvalidInput) likewise, if [`ConnectionOptions::pd`] has no domain for the device
+    ///   that a client came through.
     /// - [`DeviceFailed`](ErrorKind::DeviceFailed).
     pub fn accept(&self) -> Result<Connection> {
         self.accept_timeout(Duration::MAX)

@@ -50,6 +50,32 @@ fn a_send_takes_every_kind_of_data() {
 }
 
 #[test]
+fn a_read_into_one_buf_is_checked_alone_and_in_a_batch() {
+    on_efa(|| {
+        let ([mut a, b], data) = (pair(), pattern(20_000, 3));
+        let source = b.shared(&data, Access::REMOTE_READ);
+        let (own, other) = (a.pd.clone(), a.pd.context().alloc_pd().unwrap());
+        for in_batch in [false, true] {
+            let mut read = |pd: &Pd, capacity, len| {
+                let mut buf = crate::support::pair::buf(pd, &vec![0; capacity]);
+                buf.set_len(len).unwrap();
+                let (qp, read) = (&mut a.node.qp, Request::read(buf, source.remote()).to(&a.peer));
+                let posted = if in_batch { qp.batch(|batch| batch.push(read)) } else { qp.post(read) };
+                posted.map(|()| bytes(&a.node.done())).map_err(|refused| (refused.error.kind(), refused.value.count()))
+            };
+            // The larger capacity is more than a SEND can carry.
+            for capacity in [100, 30_000] {
+                assert_eq!(read(&own, capacity, 0), Ok(Vec::new()));
+                assert_eq!(read(&own, capacity, 7), Ok(data[..7].to_vec()));
+                assert_eq!(read(&other, capacity, 7), Err((ErrorKind::InvalidInput, 1)));
+            }
+            assert!(read(&own, 30_000, 20_000) == Ok(data.clone()));
+            assert_eq!(read(&own, 30_000, 20_001), Err((ErrorKind::OutOfBounds, 1)));
+        }
+    });
+}
+
+#[test]
 fn a_read_fills_a_buf_or_a_span() {
     on_efa(|| {
         let ([mut a, b], data) = (pair(), pattern(300_000, 2));

@@ -33,6 +33,19 @@ fn an_answer_to_a_peer_that_has_closed_since_it_asked_fails() {
     }
 }
 
+/// The first `recv` polls both messages, and leaves the second one's completion to the next call.
+#[test]
+fn an_answer_fails_too_if_the_peer_asked_twice_before_it_closed() {
+    for (device, len) in devices().iter().flat_map(|device| [(device, 1), (device, 500)]) {
+        let (client, server) = pair(device);
+        client.send(b"one").and_then(|()| client.send(b"two")).and_then(|()| client.flush()).unwrap();
+        expect(&server, b"one");
+        client.close().unwrap();
+        fails(server.send(&pattern(len, 1)), ErrorKind::Disconnected, "has closed");
+        expect(&server, b"two");
+    }
+}
+
 #[test]
 fn closing_a_shared_connection_ends_the_calls_that_wait_on_it() {
     for device in devices() {

@@ -27,6 +27,7 @@ mod placement;
 mod prepared;
 #[cfg(feature = "tokio")]
 mod property;
+mod receives;
 mod stranger;
 mod stream;
 #[cfg(feature = "tokio")]

@@ -76,7 +76,7 @@ impl ProviderRq {
     }
 
     /// # Safety
-    /// As for [`ProviderSq::post_batch`](super::send::ProviderSq::post_batch), but there may be no request.
+    /// As for [`ProviderSq::post_batch`](super::send::ProviderSq::post_batch).
     #[inline(always)]
     pub(in crate::datapath) unsafe fn post_batch(
         &self,
@@ -85,9 +85,6 @@ impl ProviderRq {
         let mut bad = null_mut();
         // SAFETY: the caller's promise.
         let code = unsafe {
-            if start == end {
-                return Ok(());
-            }
             (*end.sub(1)).0.next = null_mut();
             let code = self.qp.recv_list(start.cast(), &mut bad);
             (*end.sub(1)).0.next = end.cast();

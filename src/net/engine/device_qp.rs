@@ -163,6 +163,13 @@ impl DeviceQp {
         self.queue.write_and_send(data, to, self.staging.span(start, frame.len())?, sign_of_life).map(|()| true)
     }
 
+    /// For the receives that a list does not take, such as those of 4 KiB or more on siw.
+    #[cold]
+    #[inline(never)]
+    fn repost_singly(&mut self, bufs: Bufs) {
+        bufs.for_each(|buf| self.repost(buf));
+    }
+
     #[inline(never)]
     fn send_staged(&mut self, head: &[u8], data: &impl Payload, len: usize) -> Result<bool> {
         let Some(start) = self.stage([head, &[]], data, len, 1)? else { return Ok(false) };
@@ -271,9 +278,9 @@ impl QueuePair for DeviceQp {
 
     #[inline(always)]
     fn repost_kept(&mut self) {
-        let refused = self.queue.qp.recv_each(std::mem::take(&mut self.kept));
-        if !refused.is_empty() {
-            self.receives -= refused.count();
+        let rest = self.queue.qp.recv_each(std::mem::take(&mut self.kept));
+        if !rest.is_empty() {
+            self.repost_singly(rest);
         }
     }
 

@@ -61,8 +61,10 @@ pub trait Operation {
 /// Steps `operation` for a caller that does not sleep.
 #[inline(always)]
 pub fn step<O: Operation>(engine: &mut Engine, operation: &mut O) -> Option<Result<O::Output>> {
-    if !O::has_input(engine) {
-        engine.poll();
+    match O::SIDE {
+        _ if O::has_input(engine) => {}
+        Side::Recv => engine.poll(),
+        Side::Send => engine.poll_device(),
     }
     let outcome = operation.step(engine).map_err(|error| failed(engine, operation, error)).transpose();
     free_slots::<O>(engine, outcome.is_some());
@@ -97,7 +99,7 @@ fn failed(engine: &mut Engine, operation: &mut impl Operation, error: Error) -> 
     engine.explain(error)
 }
 
-/// A receive that `is_done` keeps its slot, so that a reply leaves first. Any other step frees the slots.
+/// A receive that `is_done` keeps its slots, so that a reply leaves first. Any other step frees them.
 #[inline(always)]
 fn free_slots<O: Operation>(engine: &mut Engine, is_done: bool) {
     if !(is_done && matches!(O::SIDE, Side::Recv)) {

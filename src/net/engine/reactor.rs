@@ -132,7 +132,8 @@ impl Engine {
         }
     }
 
-    /// Takes in one batch of completions, and sends what they call for. More may be ready.
+    /// Takes in one batch of completions, and sends what they call for. More may be ready, and the batch may be the
+    /// rest of one that [`recv_short`](Self::recv_short) polled long ago.
     #[inline(always)]
     pub fn poll(&mut self) {
         if self.has_completions() {
@@ -141,10 +142,34 @@ impl Engine {
         }
     }
 
+    /// Like [`poll`](Self::poll), but it always asks the device, so that a sender learns that the peer has closed.
+    #[inline(always)]
+    pub fn poll_device(&mut self) {
+        match self.cq.poll() {
+            Ok(batch) if batch.is_empty() => {}
+            Ok(batch) if batch.is_left_over() => self.poll_past_left_over(),
+            Ok(_) => {
+                self.take_batch();
+                self.send_due();
+            }
+            Err(error) => self.fail(error),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_past_left_over(&mut self) {
+        self.take_batch();
+        if self.has_completions() {
+            self.take_batch();
+        }
+        self.send_due();
+    }
+
     /// Sends `data` as a message, if it is short and can go at once.
     #[inline(always)]
     pub fn send_short(&mut self, data: &impl Payload) -> Option<()> {
-        self.poll();
+        self.poll_device();
         self.protocol.send_short(data).then(|| self.protocol.session.free_slots())
     }
 

@@ -16,7 +16,8 @@ use crate::util::{rarely, trace};
 /// One end of a connection.
 ///
 /// Its driver passes each completed receive to [`receive`](Self::receive), and calls [`send_due`](Self::send_due) after
-/// completions. A call that cannot finish is made again after the session has `changed`.
+/// completions. A call that cannot finish is made again after the session has `changed`. Reading keeps slots back, up
+/// to a batch, and the driver [frees](Session::free_slots) them after any step but a receive that has finished.
 pub struct Protocol<Q: QueuePair> {
     /// Declared first, so that the queue pair is destroyed before the memory that it uses.
     pub session: Session<Q>,

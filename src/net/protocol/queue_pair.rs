@@ -61,10 +61,10 @@ pub trait QueuePair {
     /// The first bytes after a frame's header. Those past the frame's end mean nothing.
     fn short_body(buf: &mut Self::Buf) -> &[u8; SHORT];
 
-    /// Posts the receive of a frame that has been read.
+    /// Posts again the receive of a frame that uses no slot.
     fn repost(&mut self, buf: Self::Buf);
 
-    /// Keeps such a receive for [`repost_kept`](Self::repost_kept).
+    /// Keeps the receive of a data frame that has been read, for [`repost_kept`](Self::repost_kept).
     fn keep(&mut self, buf: Self::Buf);
 
     /// Posts the receives that have been kept, all at once.

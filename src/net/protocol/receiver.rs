@@ -69,7 +69,7 @@ impl<Q: QueuePair> Receiver<Q> {
         self.frames.len()
     }
 
-    /// Gives the oldest frame's slot and its part of the window back to the peer.
+    /// Frees the oldest frame's part of the window, and its slot. That of a `Carried` is kept until a batch is due.
     fn free_frame(&mut self, session: &mut Session<Q>) {
         let Some((frame, buf)) = self.frames.pop_front() else { return };
         if let Frame::Placed(_, len) = frame {

@@ -46,6 +46,10 @@ impl<Q: QueuePair> Session<Q> {
         let limit = (longest_frame + 1).saturating_sub(HEADER_LEN) as u64;
         self.short_limit = limit.min(peer.max_message.saturating_add(1)) as usize;
         self.flow.set_peer(peer);
+        // On iWARP the server's `Close` can arrive before its hello has been read.
+        if !self.is_active() {
+            self.end_messages();
+        }
     }
 
     /// Notes that either side has ended the connection, or that this side has shut down. It spares

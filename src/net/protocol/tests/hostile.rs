@@ -2,7 +2,7 @@
 
 use fastrand::Rng;
 
-use super::world::{Config, MAX_MESSAGE, World, for_seeds};
+use super::world::{Config, End, MAX_MESSAGE, World, for_seeds};
 use crate::error::ErrorKind;
 use crate::memory::RemoteSlice;
 use crate::net::protocol::wire::{Credit, Frame, Hello, MORE_SLOTS, Position};
@@ -83,6 +83,16 @@ fn growth_has_rules_too() {
     refuses(Config { has_window: false, ..Config::DEFAULT }, true, &[grant(50, 8192)], "too little");
     let demand = with(Credit { demand: MORE_SLOTS, ..Credit::default() }, Frame::Carried(Position::whole(0), 0));
     refuses(Config { grows: false, ..Config::DEFAULT }, false, &[demand], "do not allow");
+}
+
+/// On iWARP a client's queue pair receives before the client has read the server's hello.
+#[test]
+fn a_close_that_overtakes_the_hello_still_ends_sending() {
+    let protocol = &mut End::new(&mut Rng::with_seed(1), Config::DEFAULT, None).protocol;
+    protocol.session.qp.max_inline = 80;
+    protocol.receive(bytes(Frame::Close(0)), None).unwrap();
+    protocol.start(protocol.session.flow.ours).unwrap();
+    assert!(!protocol.send_short(&&b"late"[..]));
 }
 
 #[test]

@@ -124,7 +124,7 @@ pub struct End {
 }
 
 impl End {
-    fn new(rng: &mut Rng, config: Config, peer: Option<Hello>) -> Self {
+    pub fn new(rng: &mut Rng, config: Config, peer: Option<Hello>) -> Self {
         let mut qp = SimulatedQp::default();
         (qp.depth, qp.max_inline, qp.has_immediates) =
             ([31, 64][rng.usize(..2)], [0, 80, 80][rng.usize(..3)], rng.bool());
