@@ -170,5 +170,5 @@ fn only_the_data_path_posts_and_polls() {
     };
     let mut all = library();
     all.retain(|module, code| module[0] != "sys" && has_word(code, is_call));
-    assert_eq!(Vec::from_iter(all.into_keys()), [["datapath", "verbs"]]);
+    assert_eq!(Vec::from_iter(all.into_keys()), ["cq", "qp", "recv", "send"].map(|file| ["datapath", "verbs", file]));
 }
