@@ -7,6 +7,7 @@ use rustix::event::{EventfdFlags, PollFd, Timespec, epoll, eventfd, poll};
 use rustix::io::Errno;
 use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, timerfd_create, timerfd_settime};
 
+use super::fork::generation;
 use crate::error::{Error, Result};
 
 /// A flag that can be waited for: it is readable from [`set`](Self::set) until [`clear`](Self::clear).
@@ -32,16 +33,19 @@ impl EventFd {
 
 /// A one-shot timerfd. It is readable from its expiry until it is asked or set again.
 #[derive(Debug)]
-pub(crate) struct Timer(OwnedFd);
+pub(crate) struct Timer(OwnedFd, u16);
 
 impl Timer {
     pub(crate) fn new() -> Result<Self> {
         let made = timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK);
-        made.map(Self).map_err(|errno| Error::system(errno, "create a timer"))
+        made.map(|fd| Self(fd, generation())).map_err(|errno| Error::system(errno, "create a timer"))
     }
 
-    /// Sets the timer to expire once, or with `None` never.
+    /// Sets the timer to expire once, or with `None` never. A forked child leaves its parent's timer alone.
     pub(crate) fn set(&self, after: Option<Duration>) {
+        if self.1 != generation() {
+            return;
+        }
         let never = Timespec::default();
         let after = after.and_then(|after| Timespec::try_from(after.max(Duration::from_nanos(1))).ok());
         let setting = Itimerspec { it_interval: never, it_value: after.unwrap_or(never) };

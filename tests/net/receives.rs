@@ -102,6 +102,12 @@ fn a_provider_that_refuses_part_of_a_list_ends_the_connection_and_loses_nothing(
     });
 }
 
+fn running_timers() -> usize {
+    let all =
+        std::fs::read_dir("/proc/self/fdinfo").unwrap().flatten().flat_map(|fd| std::fs::read_to_string(fd.path()));
+    all.filter(|info| info.contains("it_value:") && !info.contains("it_value: (0, 0)")).count()
+}
+
 /// With fork safety on, the child does not have the memory of the queues.
 #[test]
 fn a_forked_child_does_not_post_the_receives_that_its_parent_has_kept() {
@@ -114,6 +120,8 @@ fn a_forked_child_does_not_post_the_receives_that_its_parent_has_kept() {
         let (client, server) = pair(&device);
         deliver(&client, 1);
         expect(&server, &[0]);
+        let timers = running_timers();
+        assert!(timers > 0);
         // SAFETY: no other thread holds a lock, and the child leaves by `_exit`.
         let pid = unsafe { libc::fork() };
         if pid == 0 {
@@ -124,6 +132,8 @@ fn a_forked_child_does_not_post_the_receives_that_its_parent_has_kept() {
         let mut status = -1;
         // SAFETY: `status` is writable.
         assert_eq!((unsafe { libc::waitpid(pid, &mut status, 0) }, status), (pid, 0));
+        // The child's failure has not stopped the timer that they share, by which a dead peer is noticed.
+        assert_eq!(running_timers(), timers);
         server.send(b"parent").unwrap();
         expect(&client, b"parent");
     }
