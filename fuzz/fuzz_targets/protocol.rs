@@ -144,7 +144,7 @@ fn land(flow: &mut FlowControl, len: usize) {
 fn receive(flow: &mut FlowControl, bytes: &[u8]) -> Result<Frame> {
     let (frame, credit) = Frame::parse(bytes)?;
     assert!(bytes.starts_with(&frame.encode(credit)));
-    if flow.receive_whole(bytes).is_some() {
+    if flow.receive_whole(bytes, flow.message_limit()).is_some() {
         assert!(matches!(frame, Frame::Carried(position, len) if position == Position::whole(len)));
     } else if flow.receive_credit(bytes) {
         assert_eq!(frame, Frame::Credit);

@@ -82,7 +82,8 @@ impl<T: Transport> Qp<T> {
 }
 
 impl Qp<Reliable> {
-    /// Posts a receive for each of `bufs`, with the token 0. Returns those that a full or failed queue has refused.
+    /// Posts a receive for each of `bufs`, with the token 0. Returns those that a full or failed queue has refused,
+    /// and those that need more checks than their key.
     #[inline(always)]
     pub(crate) fn recv_each(&mut self, bufs: Bufs) -> Bufs {
         self.recv.receiver.post_each(bufs)

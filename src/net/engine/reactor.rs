@@ -193,7 +193,7 @@ impl Engine {
     fn return_slots(&mut self) {
         self.protocol.session.free_if_due();
         // A `Credit` that has found the send queue full needs the completions behind the message.
-        if self.protocol.session.flow.owes_slots() {
+        if self.protocol.session.short_recv_limit == 0 {
             self.poll_all();
         }
     }

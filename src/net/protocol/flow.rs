@@ -362,12 +362,13 @@ impl FlowControl {
         self.admit(frame, Credit { slots: slots as u16, window: window as u32, demand: 0 }).map(|()| frame)
     }
 
-    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule, and
-    /// returns whether they have brought credit. Otherwise it changes nothing.
+    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule and is
+    /// shorter than `limit`, and returns whether they have brought credit. Otherwise it changes nothing. The limit is at
+    /// most [`message_limit`](Self::message_limit).
     #[inline(always)]
-    pub fn receive_whole(&mut self, bytes: &[u8]) -> Option<bool> {
+    pub fn receive_whole(&mut self, bytes: &[u8], limit: usize) -> Option<bool> {
         let (len, counts) = Frame::parse_whole(bytes)?;
-        if self.phase != Phase::Open || !self.peer_has_slot() || len as u64 > self.ours.max_message {
+        if self.phase != Phase::Open || !self.peer_has_slot() || len >= limit {
             return None;
         }
         let has_credit = counts != self.tx.last_counts;
@@ -381,7 +382,13 @@ impl FlowControl {
         Some(has_credit)
     }
 
-    /// Likewise for a `Credit`. Returns whether it has accepted `bytes`.
+    /// The peer's messages must be shorter than this.
+    #[inline(always)]
+    pub fn message_limit(&self) -> usize {
+        (self.ours.max_message as usize).saturating_add(1)
+    }
+
+    /// Like [`receive_whole`](Self::receive_whole), for a `Credit`. Returns whether it has accepted `bytes`.
     #[inline(always)]
     pub fn receive_credit(&mut self, bytes: &[u8]) -> bool {
         let Some(counts) = Frame::parse_credit(bytes).filter(|_| self.phase == Phase::Open) else { return false };

@@ -1,7 +1,7 @@
 //! One end of a connection: both directions, and the calls that involve both.
 
 use super::flow::{FlowControl, Phase};
-use super::message::{Message, SHORT};
+use super::message::Message;
 use super::payload::Payload;
 use super::queue_pair::{QueuePair, Source};
 use super::receiver::Receiver;
@@ -43,7 +43,7 @@ impl<Q: QueuePair> Protocol<Q> {
     /// receive is then not posted again.
     #[inline(always)]
     pub fn receive(&mut self, buf: Q::Buf, immediate: Option<u32>) -> Result<()> {
-        if immediate.is_none() && self.session.flow.receive_whole(&buf).is_some() {
+        if immediate.is_none() && self.session.flow.receive_whole(&buf, self.session.flow.message_limit()).is_some() {
             let len = buf.len() - HEADER_LEN;
             self.receiver.push(Frame::Carried(Position::whole(len), len), buf);
         } else if immediate.is_none() && self.session.flow.receive_credit(&buf) {
@@ -60,7 +60,7 @@ impl<Q: QueuePair> Protocol<Q> {
     #[inline(always)]
     pub fn recv_short(&mut self, buf: Q::Buf, into: &mut Option<Message>) -> Result<(), Q::Buf> {
         let len = buf.len().wrapping_sub(HEADER_LEN);
-        let Some(has_credit) = (len <= SHORT).then(|| self.session.flow.receive_whole(&buf)).flatten() else {
+        let Some(has_credit) = self.session.flow.receive_whole(&buf, self.session.short_recv_limit) else {
             return Err(buf);
         };
         if has_credit && self.sender.is_due() {

@@ -30,13 +30,23 @@ pub struct Session<Q> {
     pub is_stopped: bool,
     /// Messages shorter than this go inline, in one frame. It is zero once [no message may go](Self::end_messages).
     short_limit: usize,
+    /// Messages shorter than this may be received by the shortcut. It is zero while a `Credit` waits for room in the
+    /// send queue, since the shortcut would not look at the completions that make that room.
+    pub short_recv_limit: usize,
     stalls: Stalls,
 }
 
 impl<Q: QueuePair> Session<Q> {
     pub fn new(qp: Q, flow: FlowControl) -> Self {
-        let mut session =
-            Self { qp, flow, changed: false, is_stopped: false, short_limit: 0, stalls: Stalls::default() };
+        let mut session = Self {
+            qp,
+            flow,
+            changed: false,
+            is_stopped: false,
+            short_limit: 0,
+            short_recv_limit: 0,
+            stalls: Stalls::default(),
+        };
         session.set_peer(session.flow.peer);
         session
     }
@@ -46,6 +56,7 @@ impl<Q: QueuePair> Session<Q> {
         let limit = (longest_frame + 1).saturating_sub(HEADER_LEN) as u64;
         self.short_limit = limit.min(peer.max_message.saturating_add(1)) as usize;
         self.flow.set_peer(peer);
+        self.note_credit();
         // On iWARP the server's `Close` can arrive before its hello has been read.
         if !self.is_active() {
             self.end_messages();
@@ -66,11 +77,6 @@ impl<Q: QueuePair> Session<Q> {
 
     /// Posts a frame that has no bytes of a message, and returns whether there was room.
     pub fn send_control(&mut self, frame: Frame) -> Result<bool> {
-        self.post_control(frame)
-    }
-
-    #[inline(always)]
-    fn post_control(&mut self, frame: Frame) -> Result<bool> {
         let is_sent = self.qp.has_control_room() && self.qp.send(&self.flow.encode(&frame), &&[][..], 0)?;
         if is_sent {
             self.flow.sent(&frame, true);
@@ -179,8 +185,13 @@ impl<Q: QueuePair> Session<Q> {
     #[inline(never)]
     fn free_batch(&mut self) {
         self.repost();
-        if self.is_active() {
-            let _ = self.post_control(Frame::Credit);
+        // What holds for a short message holds for a `Credit`, which is shorter.
+        let is_easy = self.short_limit > 0 && self.short_recv_limit > 0 && self.qp.has_control_room();
+        if is_easy && self.qp.send_inline(&self.flow.encode(&Frame::Credit), &&[][..], 0).is_ok() {
+            self.flow.sent(&Frame::Credit, true);
+            self.qp.mark_overhead();
+        } else {
+            let _ = self.return_credit();
         }
     }
 
@@ -204,8 +215,16 @@ impl<Q: QueuePair> Session<Q> {
     }
 
     /// Posts a `Credit` if one is due.
+    #[inline(never)]
     pub fn return_credit(&mut self) -> Result<()> {
-        if self.flow.owes_credit() && self.is_active() { self.send_control(Frame::Credit).map(drop) } else { Ok(()) }
+        let sent =
+            if self.flow.owes_credit() && self.is_active() { self.send_control(Frame::Credit) } else { Ok(false) };
+        self.note_credit();
+        sent.map(drop)
+    }
+
+    fn note_credit(&mut self) {
+        self.short_recv_limit = if self.flow.owes_credit() { 0 } else { self.flow.message_limit().min(SHORT + 1) };
     }
 
     /// Acknowledges the peer's `Grant`, if there is one.
