@@ -56,13 +56,12 @@ fn counted(builder: EngineBuilder, device: &str) -> Result<()> {
         cost_mark("-", count, count);
         let mut pages = Pages::new(singles)?;
         cost_mark("prepare", count, count);
+        peer.send(b"")?;
         for _ in 0..TOTAL / count {
-            peer.send(&count.to_be_bytes())?;
             pages = peer.next_offer(TIMEOUT)?.pull(pages)?.wait(TIMEOUT)?;
         }
         cost_mark("pull", count, TOTAL);
         assert!(pages.iter().all(|page| page[PAGE - 1] == 7));
-        peer.send(b"")?;
         cost_mark("-", count, count);
         for _ in 0..TOTAL / count {
             offered = peer.offer(offered, b"")?.wait(TIMEOUT)?.0;
@@ -80,7 +79,8 @@ fn other_side(device: &str, address: &str) -> Result<()> {
     peer.send(b"")?;
     for count in COUNTS {
         let mut pages = source(&engine, count)?;
-        while !peer.recv(TIMEOUT)?.is_empty() {
+        peer.recv(TIMEOUT)?;
+        for _ in 0..TOTAL / count {
             pages = peer.offer(pages, b"")?.wait(TIMEOUT)?.0;
         }
         // How much is pulled makes no difference to the side that offers.

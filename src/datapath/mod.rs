@@ -5,7 +5,7 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `send.rs`, `batch.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |
+//! | `send.rs`, `batch.rs`, `pages.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |
 //! | `poll.rs` | poll a completion queue, and hand the entries to the ledger |
 //! | `cq_shared.rs`, `poll_call.rs`, `channel.rs` | let other threads drain a completion queue, and wake its poller |
 //! | `verbs/` | the provider's functions for posting and polling |
@@ -17,6 +17,7 @@ mod channel;
 mod cq_shared;
 mod direct;
 mod handle;
+mod pages;
 mod poll;
 mod poll_call;
 mod recv;

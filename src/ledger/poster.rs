@@ -153,7 +153,8 @@ impl<W> Poster<W> {
         assert!(list.len() > ledger.depth() as usize);
         // With at most half the queue in one run, a full queue always holds a request that will be reported.
         let max_run = if signal_all { 0 } else { ledger.depth() / 2 };
-        Self { run: 0, max_run, is_pool: false, markers: ledger.markers(), list, ledger, qp }
+        let markers = [Op::Send, Op::Write].map(|op| ledger.marker(op));
+        Self { run: 0, max_run, is_pool: false, markers, list, ledger, qp }
     }
 
     /// With `is_pool`, every request is signalled, and [`make_room`](Self::make_room) can use any free slot.
@@ -173,6 +174,10 @@ impl<W> Poster<W> {
     pub(super) fn make_room_after(&mut self, slot: Slot) -> bool {
         // SAFETY: `&mut self` makes this the poster, and a pool's requests are all signalled.
         self.is_pool && unsafe { slot.bring_free_slot() }
+    }
+
+    pub(crate) fn may_go_unsignalled(&self) -> bool {
+        self.max_run > 0
     }
 
     pub(crate) fn ledger(&self) -> &Ledger {
@@ -212,7 +217,8 @@ impl<W> Poster<W> {
     fn settle(&mut self, failure: PostFailure) -> Result<(), Refused<Bufs>> {
         let slot = self.ledger.head();
         if !failure.refused {
-            self.ledger.commit(slot.next());
+            let steps = if slot.state().class() == class::AFTER_RUN { slot.counts().1 } else { 1 };
+            self.ledger.commit((0..steps).fold(slot, |slot, _| slot.next()));
             self.qp.post_failed(failure);
             return Ok(());
         }
@@ -273,6 +279,41 @@ impl<W> Cursor<'_, W> {
         };
         let outcome = give(Ticket { id, signalled, slot: &self.slot });
         self.conclude(outcome)
+    }
+
+    /// A cursor for a group of `count` requests, if the queue [admits](Room::admits) that many. `count` is not zero.
+    #[inline(always)]
+    pub(crate) fn reach(mut self, count: usize, key: usize) -> Option<Self> {
+        if count > self.ledger.depth() as usize {
+            return None;
+        }
+        for _ in 1..count {
+            self.next = self.next.state().is_free().then(|| self.next.next())?;
+        }
+        self.room().admits(key).then_some(self)
+    }
+
+    /// As [`post`](Self::post), for a group of READs or WRITEs that have no buffers. `give` gets the `wr_id` of all but
+    /// the last, which go unsignalled, and that of the last.
+    ///
+    /// The group is one slot, which waits for its signalled request even when the queue pair fails. That is what lets
+    /// a READ go unsignalled here, and nowhere else.
+    ///
+    /// # Safety
+    /// The cursor has [reached](Self::reach) this `count`, and the queue completes READs in order. The rest is as there.
+    #[inline(always)]
+    pub(crate) unsafe fn post_group(
+        self,
+        (op, uses, token): (Op, Uses, u64),
+        count: u32,
+        give: impl FnOnce([u64; 2]) -> Result<(), PostFailure>,
+    ) -> Result<(), Error> {
+        // SAFETY: as in `post`.
+        let owned = unsafe { self.slot.fill(Bufs::default()) };
+        self.slot.set_counts(std::mem::take(&mut self.poster.run), count);
+        owned.publish(class::AFTER_RUN, op, uses, token);
+        let outcome = give([self.ledger.marker(op), self.slot.id()]);
+        Ok(self.conclude(outcome)?)
     }
 
     /// As [`post`](Self::post), for a signalled request that opens or closes the window of `binding`.

@@ -72,7 +72,7 @@ pub(crate) struct Ledger {
     head: AtomicPtr<Entry>,
     /// Set while the poster may have filled slots past `head`.
     batching: AtomicBool,
-    /// The `len` slots of the ring, then the markers for SEND and WRITE.
+    /// The `len` slots of the ring, then the markers for SEND, WRITE and READ.
     entries: NonNull<[Entry]>,
     len: usize,
     /// The status of an unsignalled request that failed, until a completion has carried it. Only the poller uses it.
@@ -110,8 +110,8 @@ impl Ledger {
     fn with(depth: u32, headers: Option<Shared>, kept_sges: u32) -> Arc<Self> {
         Arc::new_cyclic(|ledger| {
             let len = depth as usize + 1;
-            let first = NonNull::from(Box::leak(Box::<[Entry]>::new_uninit_slice(len + 2))).cast::<Entry>();
-            let markers = [Op::Send, Op::Write].map(|op| State::new(class::MARKER, op, false));
+            let first = NonNull::from(Box::leak(Box::<[Entry]>::new_uninit_slice(len + 3))).cast::<Entry>();
+            let markers = [Op::Send, Op::Write, Op::Read].map(|op| State::new(class::MARKER, op, false));
             for (at, state) in std::iter::repeat_n(State::FREE, len).chain(markers).enumerate() {
                 let payload = Payload { bufs: ManuallyDrop::default(), token: 0, binding: None };
                 // SAFETY: both indices are within the allocation, which is not initialised yet.
@@ -132,7 +132,7 @@ impl Ledger {
                 open_key: AtomicUsize::new(0),
                 head: AtomicPtr::new(first.as_ptr()),
                 batching: AtomicBool::new(false),
-                entries: NonNull::slice_from_raw_parts(first, len + 2),
+                entries: NonNull::slice_from_raw_parts(first, len + 3),
                 len,
                 unreported: AtomicU32::new(0),
                 withdrawing: Mutex::new(()),
@@ -215,9 +215,9 @@ impl Ledger {
         entries[range].iter().map(|entry| Slot(entry.into()))
     }
 
-    /// The `wr_id`s of unsignalled SENDs and WRITEs.
-    pub(super) fn markers(&self) -> [u64; 2] {
-        [self.slot(self.len).id(), self.slot(self.len + 1).id()]
+    /// The `wr_id` of an unsignalled SEND, WRITE or READ.
+    pub(super) fn marker(&self, op: Op) -> u64 {
+        self.slot(self.len + op as usize).id()
     }
 
     /// Keeps the status of the first unsignalled request that failed.
@@ -272,8 +272,9 @@ impl Ledger {
         let address = |slot: Slot| Uses(slot.entry().address.load(Acquire));
         self.slots().any(|slot| {
             let state = slot.state();
-            (state.is_attached() && [attachment, Uses::ANY].contains(&uses(slot)))
-                || (!state.is_free() && address(slot) == attachment)
+            !state.is_free()
+                && ((state.is_attached() && [attachment, Uses::ANY].contains(&uses(slot)))
+                    || address(slot) == attachment)
         })
     }
 

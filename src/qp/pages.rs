@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 use super::control::QpControl;
 use super::pair::Qp;
 use crate::error::{Result, error};
+use crate::memory::RemoteSlice;
 use crate::memory::pool::InFlight;
-use crate::request::{AttachedPages, Transport};
+use crate::request::{AttachedPages, PagePart, Reliable, Transport};
 
 /// How long another thread is given to finish the destruction. One that reads events holds a queue pair for a moment.
 const OTHER_THREAD: Duration = Duration::from_secs(1);
@@ -18,6 +19,40 @@ impl<T: Transport> QpControl<T> {
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no pages, or if their pool is not in the queue pair's domain.
     pub fn attach_pages(&self, pages: &InFlight) -> Result<AttachedPages> {
         AttachedPages::new(&self.shared().attachments, self.pd(), pages)
+    }
+}
+
+impl Qp<Reliable> {
+    /// Posts a READ from `remote` for each of `parts`, with one doorbell.
+    ///
+    /// On mlx5 and rxe the list has one completion, and each READ costs far less than it would in a
+    /// [`batch`](Self::batch). Elsewhere it may have several. Each has `token`, and their
+    /// [`requests`](crate::Completion::requests) add up to the number of parts.
+    ///
+    /// # Errors
+    /// Those of [`AttachedPages::sink`] and [`post`](Self::post). The parts before the refused one have been posted.
+    pub fn read_pages(
+        &mut self,
+        pages: &AttachedPages,
+        parts: &[PagePart],
+        remote: RemoteSlice,
+        token: u64,
+    ) -> Result<()> {
+        self.send.sender.post_pages::<true>((pages, parts), remote, token)
+    }
+
+    /// Like [`read_pages`](Self::read_pages), with a WRITE to `remote` for each of `parts`.
+    ///
+    /// # Errors
+    /// Those of [`AttachedPages::source`] and [`post`](Self::post). The parts before the refused one have been posted.
+    pub fn write_pages(
+        &mut self,
+        pages: &AttachedPages,
+        parts: &[PagePart],
+        remote: RemoteSlice,
+        token: u64,
+    ) -> Result<()> {
+        self.send.sender.post_pages::<false>((pages, parts), remote, token)
     }
 }
 

@@ -30,7 +30,7 @@ mod transport;
 
 pub use attach::{Attachable, Attached, Span, Writable};
 pub use destination::Destination;
-pub use pages::AttachedPages;
+pub use pages::{AttachedPages, PagePart};
 pub use request::{PostError, Request};
 pub use segments::{Gather, Scatter};
 pub use transport::{

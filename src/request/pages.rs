@@ -25,6 +25,28 @@ pub struct AttachedPages {
     is_read_only: bool,
 }
 
+/// One READ or WRITE of a list; for [`Qp::read_pages`](crate::Qp::read_pages) and
+/// [`write_pages`](crate::Qp::write_pages).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PagePart {
+    /// Where it starts in the pool.
+    pub local: usize,
+    /// Where it starts in the remote slice.
+    pub remote: usize,
+    /// The index of the [run](InFlight::runs) that it lies in.
+    pub run: u32,
+    /// Its length in bytes.
+    pub len: u32,
+}
+
+impl PagePart {
+    /// Its bytes in the pool, for [`AttachedPages::source`] and [`sink`](AttachedPages::sink).
+    #[inline(always)]
+    pub fn range(&self) -> Range<usize> {
+        self.local..self.local.saturating_add(self.len as usize)
+    }
+}
+
 impl AttachedPages {
     pub(crate) fn new(queue: &Arc<Attachments>, pd: &Pd, pages: &InFlight) -> Result<Self> {
         let list = pages.share();
@@ -56,6 +78,26 @@ impl AttachedPages {
             return Err(error!(InvalidInput, "the device cannot write to the pages of a read-only pool").vouched());
         }
         self.span(run, range)
+    }
+
+    /// The pool's address and lkey.
+    pub(crate) fn address(&self) -> (u64, u32) {
+        (self.addr, self.lkey)
+    }
+
+    /// Whether each part has from one to `most` bytes, which lie within its run and within `remote_len`.
+    #[inline(always)]
+    pub(crate) fn contain(&self, parts: &[PagePart], most: u32, remote_len: usize) -> bool {
+        let runs = self.list.runs();
+        for &PagePart { local, remote, run, len } in parts {
+            let end = local.wrapping_add(len as usize);
+            let is_in_run =
+                runs.get(run as usize).is_some_and(|run| run.start <= local && local < end && end <= run.end);
+            if !is_in_run || len > most || remote.checked_add(len as usize).is_none_or(|end| end > remote_len) {
+                return false;
+            }
+        }
+        true
     }
 
     /// The span is that of a device region, so that no provider copies to or from it with the CPU.

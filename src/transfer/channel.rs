@@ -10,7 +10,6 @@ use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use super::nic::{BEACON_LEN, Nic};
-use super::plan::Slice;
 use super::settings::{Settings, random};
 use super::wire::{NicInfo, unexpected};
 use crate::cm::{CmId, PortSpace};
@@ -20,7 +19,7 @@ use crate::error::{Error, Result, error};
 use crate::memory::pool::InFlight;
 use crate::memory::{RemoteSlice, Shared};
 use crate::qp::{Endpoint, Qp};
-use crate::request::{Attached, AttachedPages, Destination, Request, Scalable};
+use crate::request::{Attached, AttachedPages, Destination, PagePart, Request, Scalable};
 
 const INFINIBAND: u8 = 1;
 const ROCE: u8 = 2;
@@ -233,36 +232,31 @@ impl Channel {
     pub(super) fn post(
         &mut self,
         pages: &AttachedPages,
-        (slices, writes): (&[Slice], bool),
+        (slices, writes): (&[PagePart], bool),
         pool: RemoteSlice,
         token: u64,
     ) -> Result<(), Error> {
-        let local = |slice: &Slice| slice.local..slice.local + slice.len as usize;
-        let remote = |slice: &Slice| pool.slice(slice.remote..);
-        let posted = if writes {
-            on_either!(&mut self.qp, qp, route => qp.batch(|batch| {
-                slices.iter().try_for_each(|it| {
-                    let write = Request::write(pages.source(it.run as usize, local(it))?, remote(it)?);
-                    batch.push(route(write.token(token)))
-                })
-            }))
-        } else {
-            on_either!(&mut self.qp, qp, route => qp.batch(|batch| {
-                for it in slices {
-                    let read = Request::read(pages.sink(it.run as usize, local(it))?, remote(it)?);
-                    batch.push(route(read.token(token)))?;
-                }
-                Ok(())
-            }))
+        let (qp, peer) = match &mut self.qp {
+            Queue::Reliable(qp) if writes => return qp.write_pages(pages, slices, pool, token),
+            Queue::Reliable(qp) => return qp.read_pages(pages, slices, pool, token),
+            Queue::Scalable(qp, peer) => (qp, peer),
         };
-        Ok(posted?)
+        Ok(qp.batch(|batch| {
+            slices.iter().try_for_each(|slice| {
+                let (run, remote) = (slice.run as usize, pool.slice(slice.remote..)?);
+                match writes {
+                    true => batch.push(Request::write(pages.source(run, slice.range())?, remote).token(token).to(peer)),
+                    false => batch.push(Request::read(pages.sink(run, slice.range())?, remote).token(token).to(peer)),
+                }
+            })
+        })?)
     }
 
     /// Posts READs that put the slices one after another into `buffer`, from `offset` on.
     pub(super) fn read_through(
         &mut self,
         (buffer, mut offset): (&Attached<Shared>, usize),
-        slices: &[Slice],
+        slices: &[PagePart],
         pool: RemoteSlice,
         token: u64,
     ) -> Result<()> {
@@ -281,10 +275,10 @@ impl Channel {
         Ok(on_either!(&mut self.qp, qp, route => qp.post(route(read)))?)
     }
 
-    /// Passes the tokens of successful requests to `done`, and returns how many there were. If `arm` is set and there
+    /// Passes each successful completion's token and number of requests to `done`, and returns how many there were. If `arm` is set and there
     /// were none, the [descriptor](Self::fd) becomes readable with the next. A failed request's error has its token.
     #[inline]
-    pub(super) fn reap(&mut self, arm: bool, mut done: impl FnMut(u64)) -> Result<usize, (Error, Option<u64>)> {
+    pub(super) fn reap(&mut self, arm: bool, mut done: impl FnMut(u64, u32)) -> Result<usize, (Error, Option<u64>)> {
         let mut count = 0;
         loop {
             let completions = if arm && count == 0 { self.cq.wait(Duration::ZERO) } else { self.cq.poll() };
@@ -296,7 +290,7 @@ impl Channel {
                 if let Err(error) = completion.status() {
                     return Err((error, Some(completion.token())));
                 }
-                done(completion.token());
+                done(completion.token(), completion.requests());
                 count += 1;
             }
         }

@@ -7,7 +7,9 @@ use std::io::{ErrorKind as Io, Read, Write};
 use std::net::{IpAddr, Shutdown, SocketAddr, TcpListener, TcpStream};
 use std::time::{Duration, Instant};
 
+use rustix::buffer::spare_capacity;
 use rustix::event::{PollFd, PollFlags};
+use rustix::io::Errno;
 use rustix::net::sockopt;
 
 use super::wire::{Frame, MAX_FRAME, MAX_GREETING};
@@ -16,14 +18,16 @@ use crate::util::fd::sleep;
 
 /// The most bytes that may wait for a connection that does not take them.
 const MAX_BACKLOG: u64 = 256 << 20;
+/// The least room for one read.
+const READ_SIZE: usize = 64 << 10;
 
 struct Socket {
     stream: TcpStream,
     /// Positions in the two streams.
     sent: u64,
     received: u64,
-    /// The position at which a later connection begins, as far as its 8 bytes have come.
-    opening: Option<Vec<u8>>,
+    /// The position at which a later connection begins, and how many of its bytes have come.
+    opening: Option<([u8; 8], usize)>,
     /// Writing has failed. What the peer sent before can still be read.
     is_broken: bool,
 }
@@ -36,25 +40,24 @@ pub(super) struct Control {
     /// The part of the incoming stream that is not decoded yet, which ends at the position `input_end`.
     input: Vec<u8>,
     input_end: u64,
-    chunk: Box<[u8]>,
     patience: Duration,
 }
 
 impl Control {
     /// A connection counts as lost once it has been unanswered for `patience`.
     pub(super) fn new(stream: TcpStream, patience: Duration) -> Result<Self> {
-        let (output, input, chunk) = (Vec::new(), Vec::new(), vec![0; 64 << 10].into());
-        let mut control = Self { sockets: Vec::new(), output, output_start: 0, input, input_end: 0, chunk, patience };
+        let (output, input) = (Vec::new(), Vec::new());
+        let mut control = Self { sockets: Vec::new(), output, output_start: 0, input, input_end: 0, patience };
         control.adopt(stream, None).map(|()| control)
     }
 
     /// Adds a connection that the peer adds too.
     pub(super) fn add(&mut self, mut stream: TcpStream) -> Result<()> {
         stream.write_all(&self.output_start.to_be_bytes())?;
-        self.adopt(stream, Some(Vec::new()))
+        self.adopt(stream, Some(Default::default()))
     }
 
-    fn adopt(&mut self, stream: TcpStream, opening: Option<Vec<u8>>) -> Result<()> {
+    fn adopt(&mut self, stream: TcpStream, opening: Option<([u8; 8], usize)>) -> Result<()> {
         let interval = (self.patience / 4).clamp(Duration::from_secs(1), Duration::from_secs(60));
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
@@ -124,13 +127,16 @@ impl Control {
 
     /// Appends the frames that have arrived. An error comes after those, once no connection can go on.
     pub(super) fn receive(&mut self, frames: &mut Vec<Frame>) -> Result<()> {
-        let (Self { sockets, input, input_end, chunk, .. }, mut lost) = (self, None);
-        sockets.retain_mut(|socket| socket.read(chunk, input, input_end).map_err(|error| lost = Some(error)).is_ok());
+        let (Self { sockets, input, input_end, .. }, mut lost) = (self, None);
+        sockets.retain_mut(|socket| socket.read(input, input_end).map_err(|error| lost = Some(error)).is_ok());
         let mut rest = &input[..];
         while let Some(frame) = Frame::decode(&mut rest, MAX_FRAME)? {
             frames.push(frame);
         }
-        input.drain(..input.len() - rest.len());
+        let (decoded, missing) = (input.len() - rest.len(), Frame::needs(rest, MAX_FRAME)? - rest.len());
+        input.drain(..decoded);
+        // A long frame is not copied again and again as it arrives.
+        input.reserve(missing + READ_SIZE);
         match sockets.iter().any(|socket| socket.received <= *input_end) {
             true => Ok(()),
             false => Err(lost.unwrap_or_else(|| error!(Disconnected, "a part of the control channel was lost"))),
@@ -156,33 +162,33 @@ impl Control {
 }
 
 impl Socket {
-    /// Reads a bounded amount, and appends to `input` the bytes that are new.
-    fn read(&mut self, chunk: &mut [u8], input: &mut Vec<u8>, input_end: &mut u64) -> Result<()> {
-        for _ in 0..16 {
-            if self.received > *input_end {
-                break;
+    /// Reads once, and appends to `input` the bytes that are new.
+    fn read(&mut self, input: &mut Vec<u8>, input_end: &mut u64) -> Result<()> {
+        if self.received > *input_end {
+            return Ok(());
+        }
+        input.reserve(READ_SIZE);
+        let start = input.len();
+        let read = match &mut self.opening {
+            Some((position, filled)) => rustix::io::read(&self.stream, &mut position[*filled..]),
+            None => rustix::io::read(&self.stream, spare_capacity(input)),
+        };
+        let len = match read {
+            Ok(0) => return Err(error!(Disconnected, "the peer has gone")),
+            Ok(len) => len,
+            Err(Errno::AGAIN | Errno::INTR) => return Ok(()),
+            Err(cause) => return Err(error!(Disconnected, "the control channel was lost: {cause}")),
+        };
+        if let Some((position, filled)) = &mut self.opening {
+            *filled += len;
+            if *filled == position.len() {
+                (self.received, self.opening) = (u64::from_be_bytes(*position), None);
             }
-            let room = self.opening.as_ref().map_or(chunk.len(), |opening| 8 - opening.len());
-            let bytes = match self.stream.read(&mut chunk[..room]) {
-                Ok(0) => return Err(error!(Disconnected, "the peer has gone")),
-                Ok(len) => &chunk[..len],
-                Err(cause) if matches!(cause.kind(), Io::WouldBlock | Io::Interrupted) => break,
-                Err(cause) => return Err(error!(Disconnected, "the control channel was lost: {cause}")),
-            };
-            if let Some(opening) = &mut self.opening {
-                opening.extend(bytes);
-                if let Some(position) = opening.first_chunk() {
-                    (self.received, self.opening) = (u64::from_be_bytes(*position), None);
-                }
-                continue;
-            }
-            let known = (*input_end - self.received).min(bytes.len() as u64) as usize;
-            input.extend_from_slice(&bytes[known..]);
-            self.received += bytes.len() as u64;
+        } else {
+            let known = (*input_end - self.received).min(len as u64) as usize;
+            input.drain(start..start + known);
+            self.received += len as u64;
             *input_end = self.received.max(*input_end);
-            if bytes.len() < room {
-                break;
-            }
         }
         Ok(())
     }

@@ -60,11 +60,12 @@ impl EngineBuilder {
     setters! {
         /// The most bytes in one work request, from 1 KiB to 64 MiB; 128 KiB by default.
         slice_size: usize;
-        /// The bytes in flight at which a path takes no more; 4 MiB by default. A path needs its bandwidth times its
+        /// The bytes in flight at which a path takes no more; 8 MiB by default. A path needs its bandwidth times its
         /// round trip. More than that only makes a cancellation wait longer.
         window: usize;
         /// How long a path may go without a completion before it counts as failed; 2 s by default. An idle path is
-        /// probed after half of this.
+        /// probed after half of this. One completion can stand for a quarter of the `window`, so a path needs the time
+        /// to carry that much.
         path_timeout: Duration;
         /// How long transfers wait while no path works, and how long a TCP connection of the control channel may go
         /// unanswered; 10 s by default.

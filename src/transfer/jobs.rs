@@ -23,12 +23,11 @@ impl Job {
     /// Takes the next slices: at least one, and otherwise at most `count` with at most `bytes` in all.
     pub(super) fn take(&mut self, count: usize, bytes: usize) -> (Range<usize>, usize) {
         let Some(waiting) = self.waiting.last_mut() else { return (0..0, 0) };
-        let (start, mut end, mut total) = (waiting.start, waiting.start, 0);
-        for slice in &self.order.slices[start..waiting.end.min(start + count)] {
-            if total + slice.len as usize > bytes && end > start {
-                break;
-            }
-            (end, total) = (end + 1, total + slice.len as usize);
+        let (start, mut end) = (waiting.start, waiting.end.min(waiting.start + count));
+        let mut total: usize = self.order.slices[start..end].iter().map(|slice| slice.len as usize).sum();
+        while total > bytes && end > start + 1 {
+            end -= 1;
+            total -= self.order.slices[end].len as usize;
         }
         waiting.start = end;
         self.waiting.pop_if(|waiting| waiting.start == waiting.end);

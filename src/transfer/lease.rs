@@ -127,7 +127,16 @@ fn terms(shared: &Shared, pages: &InFlight, writable: bool, message: &[u8]) -> R
         ));
     }
     let pool_len = pages.pool_in(&shared.local.nics[0].pd).map_or(0, |(pool, _)| pool.len());
-    Ok(Terms { lease: 0, writable, pool_len, keys, runs: runs.to_vec(), message: message.to_vec() })
+    Ok(Terms {
+        lease: 0,
+        writable,
+        pool_len,
+        keys,
+        runs: runs.to_vec(),
+        len: pages.byte_len(),
+        is_even: false,
+        message: message.to_vec(),
+    })
 }
 
 impl<K: Kind> Future for Lease<K> {

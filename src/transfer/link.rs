@@ -14,8 +14,10 @@ use crate::request::{Attached, AttachedPages};
 use crate::util::lock;
 
 /// The most slices in a stripe, and the most stripes on a link.
-const STRIPE_SLICES: usize = 64;
+const STRIPE_SLICES: usize = 128;
 const STRIPES: usize = 255;
+/// A short job is shared among the paths in stripes of at least so many slices.
+const LEAST_SHARE: usize = 16;
 /// A stripe's token is its place, and a probe has this one.
 const PROBE: u8 = STRIPES as u8;
 /// The most stripes on a link that copies, each of which has a place in the buffer.
@@ -69,7 +71,7 @@ pub(super) struct Link {
 impl Link {
     pub(super) fn new(channel: Channel, settings: &Settings) -> Result<Self> {
         let copies = settings.copy_on_iwarp && !channel.reads_in_place;
-        let (count, bytes) = if copies { (COPIED_STRIPES, COPIED_STRIPE_BYTES) } else { (STRIPES, 1 << 20) };
+        let (count, bytes) = if copies { (COPIED_STRIPES, COPIED_STRIPE_BYTES) } else { (STRIPES, 2 << 20) };
         let stripe_bytes = bytes.min(settings.window / 4).max(settings.slice_size);
         Ok(Self {
             buffer: copies.then(|| channel.alloc_buffer(count * stripe_bytes)).transpose()?,
@@ -103,16 +105,19 @@ impl Link {
         self.requests > 0 || self.left[usize::from(PROBE)] > 0
     }
 
-    /// Posts the next stripe of a job, towards the peer's port `remote_nic`. The link [has room](Self::has_room).
+    /// Posts the next stripe of a job that has so many `paths`, towards the peer's port `remote_nic`. The link
+    /// [has room](Self::has_room).
     pub(super) fn post(
         &mut self,
         (key, job): (usize, &mut Job),
+        paths: usize,
         remote_nic: usize,
         is_detour: bool,
         now: Instant,
     ) -> Result<(), Fault> {
         let Some(token) = self.free.pop() else { return Ok(()) };
-        let (range, bytes) = job.take(self.stripe_slices(), self.stripe_bytes);
+        let share = job.order.slices.len().div_ceil(paths).max(LEAST_SHARE);
+        let (range, bytes) = job.take(share.min(self.stripe_slices()), self.stripe_bytes);
         let (pages, terms, slices) = (&job.order.pages, &job.order.offer.terms, &job.order.slices[range.clone()]);
         let needs_copy = !terms.writable && !pages.access().contains(Access::REMOTE_WRITE);
         self.heard = if self.is_busy() { self.heard } else { now };
@@ -160,9 +165,9 @@ impl Link {
         stats: (&Mutex<Vec<PathStats>>, usize),
     ) -> Result<bool, Fault> {
         let Self { channel, left, completed, .. } = self;
-        let reaped = channel.reap(arm, |token| {
+        let reaped = channel.reap(arm, |token, requests| {
             let left = &mut left[usize::from(token as u8)];
-            *left -= 1;
+            *left -= requests as u16;
             if *left == 0 {
                 completed.push(token as u8);
             }

@@ -29,14 +29,13 @@ pub struct Offer(Arc<Claim>);
 
 impl Offer {
     pub(super) fn new(terms: Terms, shared: &Arc<Shared>) -> Self {
-        let len = terms.runs.iter().map(|run| run.end - run.start).sum();
-        Self(Arc::new(Claim { terms, len, report: Mutex::default(), shared: shared.clone() }))
+        Self(Arc::new(Claim { terms, report: Mutex::default(), shared: shared.clone() }))
     }
 
     /// The bytes in all of the offer's pages, which is never zero.
     #[allow(clippy::len_without_is_empty)]
     pub fn len(&self) -> usize {
-        self.0.len
+        self.0.terms.len
     }
 
     /// Whether the offer is one to [`push`](Self::push) to, rather than to [`pull`](Self::pull) from.
@@ -105,7 +104,7 @@ impl Offer {
         let planned = shared.local.keys(&pages).and_then(|keys| {
             self.check(&pages, writes)?;
             let (local, remote) = ((pages.runs(), pages.byte_len()), (&terms.runs[..], self.len()));
-            Ok((keys, plan::slices(local, remote, ranges, settings.slice_size)?))
+            Ok((keys, plan::slices(local, (remote, terms.is_even), ranges, settings.slice_size)?))
         });
         let (keys, (slices, bytes)) = match planned {
             Ok(planned) => planned,

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::settings::MAX_SLICES;
 use crate::error::{Result, error};
+use crate::request::PagePart;
 
 /// A part of a transfer; for [`Offer::pull_ranges`](super::Offer::pull_ranges) and
 /// [`push_ranges`](super::Offer::push_ranges). The offsets count through a list's pages as if they were one buffer.
@@ -17,26 +18,19 @@ pub struct Extent {
     pub len: usize,
 }
 
-/// One work request. The offsets are into the two pools.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Slice {
-    pub(super) local: usize,
-    pub(super) remote: usize,
-    /// The local run that it lies in.
-    pub(super) run: u32,
-    pub(super) len: u32,
-}
+type Run = Range<usize>;
 
 /// A list of runs, and the sum of their lengths.
-pub(super) type List<'a> = (&'a [Range<usize>], usize);
+pub(super) type List<'a> = (&'a [Run], usize);
 
-/// The slices of `extents`, none longer than `most`, and their bytes in all.
+/// The slices of `extents`, none longer than `most`, and their bytes in all. With the remote list comes whether its runs
+/// are known to be all of one length.
 pub(super) fn slices(
     local: List<'_>,
-    remote: List<'_>,
+    (remote, is_remote_even): (List<'_>, bool),
     extents: &[Extent],
     most: usize,
-) -> Result<(Vec<Slice>, usize)> {
+) -> Result<(Vec<PagePart>, usize)> {
     let (mut merged, mut total) = (Vec::<Extent>::with_capacity(extents.len()), 0usize);
     for &extent in extents {
         let fits = |start: usize, size: usize| start <= size && extent.len <= size - start;
@@ -74,26 +68,61 @@ pub(super) fn slices(
                  EngineBuilder::slice_size"
             ));
         }
-        let ((mut run, mut from), (mut far_run, mut to)) = (near.find(extent.local), far.find(extent.remote));
-        let (mut from_end, mut to_end, mut left) = (local.0[run].end, remote.0[far_run].end, extent.len);
-        loop {
-            let len = (from_end - from).min(to_end - to).min(left).min(most);
-            slices.push(Slice { local: from, remote: to, run: run as u32, len: len as u32 });
-            (from, to, left) = (from + len, to + len, left - len);
-            if left == 0 {
-                break;
-            }
-            if from == from_end {
-                run += 1;
-                (from, from_end) = (local.0[run].start, local.0[run].end);
-            }
-            if to == to_end {
-                far_run += 1;
-                (to, to_end) = (remote.0[far_run].start, remote.0[far_run].end);
-            }
+        if !(is_remote_even && pair_off(&mut slices, (local.0, remote.0), extent, most)) {
+            cut(&mut slices, (local.0, near.find(extent.local)), (remote.0, far.find(extent.remote)), extent.len, most);
         }
     }
     Ok((slices, total))
+}
+
+/// Adds the slices of `left` bytes, which start in each list at this run and this offset in the pool.
+#[inline(never)]
+fn cut(
+    slices: &mut Vec<PagePart>,
+    (local, (mut run, mut from)): (&[Run], (usize, usize)),
+    (remote, (mut far_run, mut to)): (&[Run], (usize, usize)),
+    mut left: usize,
+    most: usize,
+) {
+    let (mut from_end, mut to_end) = (local[run].end, remote[far_run].end);
+    loop {
+        let len = (from_end - from).min(to_end - to).min(left).min(most);
+        slices.push(PagePart { local: from, remote: to, run: run as u32, len: len as u32 });
+        (from, to, left) = (from + len, to + len, left - len);
+        if left == 0 {
+            return;
+        }
+        if from == from_end {
+            run += 1;
+            (from, from_end) = (local[run].start, local[run].end);
+        }
+        if to == to_end {
+            far_run += 1;
+            (to, to_end) = (remote[far_run].start, remote[far_run].end);
+        }
+    }
+}
+
+/// A quicker [`cut`], for an `extent` from the start of two lists of scattered pages of one size. Those of `remote` are.
+/// Returns whether it was that.
+#[inline(never)]
+fn pair_off(slices: &mut Vec<PagePart>, (local, remote): (&[Run], &[Run]), extent: Extent, most: usize) -> bool {
+    let (size, count) = (remote[0].len(), extent.len / remote[0].len());
+    let (Some(local), Some(remote)) = (local.get(..count), remote.get(..count)) else { return false };
+    // With no early exit, the compiler can look at several runs at once.
+    let is_even = |runs: &[Run]| runs.iter().fold(0, |odd, run| odd | ((run.end - run.start) ^ size)) == 0;
+    let is_whole = (extent.local, extent.remote, extent.len % size) == (0, 0, 0);
+    if !(is_whole && size <= most && is_even(local)) {
+        return false;
+    }
+    let (pairs, len) = (local.iter().zip(remote).enumerate(), size as u32);
+    slices.extend(pairs.map(move |(run, (near, far))| PagePart {
+        local: near.start,
+        remote: far.start,
+        run: run as u32,
+        len,
+    }));
+    true
 }
 
 /// Finds offsets in a list of runs.
@@ -129,14 +158,17 @@ mod tests {
     fn slices_name_exactly_the_bytes_of_their_extents() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {
-            let mut list = || Vec::from_iter((0..random.usize(1..6)).map(|n| n * 100..n * 100 + random.usize(1..30)));
+            let sizes = random.choice([1..30, 4..6, 7..8]).unwrap();
+            let mut list =
+                || Vec::from_iter((0..random.usize(1..6)).map(|n| n * 100..n * 100 + random.usize(sizes.clone())));
             let (local, remote) = (list(), list());
             let [near, far] = [&local, &remote].map(|runs| Vec::from_iter(runs.iter().cloned().flatten()));
-            let extents = [(); 3].map(|()| {
-                let (local, remote) = (random.usize(..near.len()), random.usize(..far.len()));
+            let extents = [random.bool(), false, false].map(|from_start| {
+                let [local, remote] = [&near, &far].map(|list| if from_start { 0 } else { random.usize(..list.len()) });
                 Extent { local, remote, len: random.usize(1..=(near.len() - local).min(far.len() - remote)) }
             });
-            let (slices, total) = slices((&local, near.len()), (&remote, far.len()), &extents, 7).unwrap();
+            let is_even = remote.iter().all(|run| run.len() == remote[0].len());
+            let (slices, total) = slices((&local, near.len()), ((&remote, far.len()), is_even), &extents, 7).unwrap();
             assert!(slices.iter().all(|slice| slice.len <= 7 && local[slice.run as usize].contains(&slice.local)));
             let moved = slices.iter().flat_map(|slice| (slice.local..).zip(slice.remote..).take(slice.len as usize));
             let pairs = |it: &Extent| Vec::from_iter((0..it.len).map(|n| (near[it.local + n], far[it.remote + n])));

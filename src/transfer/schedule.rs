@@ -36,8 +36,9 @@ pub(super) fn post_waiting(paths: &mut Paths, jobs: &mut Jobs, now: Instant) {
         let Some(key) = jobs.turns.pop_front() else { return };
         let job = &mut jobs[key];
         let (near, far) = (&job.order.keys, &job.order.offer.terms.keys);
+        let distance = |path: &Path| u16::from(near[path.pair.0].distance) + u16::from(far[path.pair.1].distance);
         let chosen = choose(paths.all.iter().map(|path| Candidate {
-            distance: u16::from(near[path.pair.0].distance) + u16::from(far[path.pair.1].distance),
+            distance: distance(path),
             is_working: path.is_working(),
             load: load(path),
         }));
@@ -46,8 +47,9 @@ pub(super) fn post_waiting(paths: &mut Paths, jobs: &mut Jobs, now: Instant) {
             passed += 1;
             continue;
         };
+        let equals = paths.all.iter().filter(|path| path.is_up() && distance(path) == distance(&paths.all[at])).count();
         let remote_nic = paths.all[at].pair.1;
-        let posted = paths.all[at].link_mut().map(|link| link.post((key, job), remote_nic, is_detour, now));
+        let posted = paths.all[at].link_mut().map(|link| link.post((key, job), equals, remote_nic, is_detour, now));
         if job.has_waiting() {
             jobs.turns.push_back(key);
         }

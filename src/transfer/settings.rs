@@ -31,7 +31,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             slice_size: 128 << 10,
-            window: 4 << 20,
+            window: 8 << 20,
             path_timeout: Duration::from_secs(2),
             patience: Duration::from_secs(10),
             spin: Duration::ZERO,

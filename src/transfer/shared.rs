@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::channel::Channel;
 use super::nic::Nic;
-use super::plan::Slice;
 use super::settings::Settings;
 use super::signal::{Signal, contain};
 use super::stats::PathStats;
 use super::wire::{Frame, Key, NicInfo, Report, Terms};
 use crate::error::{Error, Result, error};
 use crate::memory::pool::InFlight;
+use crate::request::PagePart;
 use crate::util::fd::EventFd;
 use crate::util::lock;
 
@@ -79,7 +79,7 @@ pub(super) fn hand_back<T>(ending: Arc<Ending<T>>, outcome: (Option<InFlight>, R
 pub(super) struct Order {
     pub(super) pages: InFlight,
     pub(super) keys: Vec<Key>,
-    pub(super) slices: Vec<Slice>,
+    pub(super) slices: Vec<PagePart>,
     pub(super) bytes: usize,
     pub(super) offer: Arc<Claim>,
     pub(super) ending: Arc<Ending<()>>,
@@ -185,7 +185,6 @@ impl Shared {
 /// A peer's offer in this side's hands. Its end tells the peer that no transfer uses the pages any more.
 pub(super) struct Claim {
     pub(super) terms: Terms,
-    pub(super) len: usize,
     pub(super) report: Mutex<Report>,
     pub(super) shared: Arc<Shared>,
 }

@@ -55,6 +55,10 @@ pub(super) struct Terms {
     pub(super) keys: Vec<Key>,
     /// Offsets into the pool.
     pub(super) runs: Vec<Range<usize>>,
+    /// The sum of their lengths, which is not sent.
+    pub(super) len: usize,
+    /// Whether they are known to be all of one length.
+    pub(super) is_even: bool,
     pub(super) message: Vec<u8>,
 }
 
@@ -250,19 +254,23 @@ impl<'a> Reader<'a> {
         let keys = self.per_nic(|from| Ok(Key { addr: from.u64()?, rkey: from.u32()?, distance: from.u8()? }))?;
         let count = at_most(self.u32()? as usize, MAX_RUNS, "runs in an offer")?;
         let (mut total, mut valid) =
-            (0u64, count > 0 && keys.iter().all(|key| key.addr.checked_add(pool_len).is_some()));
+            (0u128, count > 0 && keys.iter().all(|key| key.addr.checked_add(pool_len).is_some()));
+        // No length is more than all their bits together, so those show whether all are the same.
+        let mut bits = 0;
         let run = |bytes: &[u8; 16]| {
             let both = u128::from_be_bytes(*bytes);
             let (start, len) = ((both >> 64) as u64, both as u64);
             let end = start.wrapping_add(len);
-            (total, valid) = (total.saturating_add(len), valid & (start < end) & (end <= pool_len));
+            (total, bits) = (total + u128::from(len), bits | len);
+            valid &= start < end && end <= pool_len;
             start as usize..end as usize
         };
         let runs = self.take(count * 16)?.as_chunks().0.iter().map(run).collect();
-        if !valid || isize::try_from(total.max(pool_len)).is_err() {
+        if !valid || isize::try_from(total.max(pool_len.into())).is_err() {
             return Err(malformed("an offer is empty, or does not lie within its pool"));
         }
-        Ok(Terms { lease, writable, pool_len: pool_len as usize, keys, runs, message })
+        let (len, is_even) = (total as usize, u128::from(bits) * count as u128 == total);
+        Ok(Terms { lease, writable, pool_len: pool_len as usize, keys, runs, len, is_even, message })
     }
 }
 

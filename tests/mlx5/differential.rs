@@ -8,9 +8,10 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use fastrand::Rng;
+use rdma_verbs::pool::{Pool, PoolBuilder};
 use rdma_verbs::{
-    Access, Attached, Batch, Buf, Bufs, Carries, Completion, CompletionChannel, Connected, Cq, Gather, Op, Pd,
-    PostError, Qp, QpBuilder, Reliable, RemoteSlice, Request, Shared, Status, Unreliable, op,
+    Access, Attached, Batch, Buf, Bufs, Carries, Completion, CompletionChannel, Connected, Cq, Gather, Op, PagePart,
+    Pd, PostError, Qp, QpBuilder, Reliable, RemoteSlice, Request, Shared, Status, Unreliable, op,
 };
 
 use crate::rings::{CqRing, QpRings};
@@ -30,13 +31,22 @@ struct Stage {
     local: Shared,
     inbox: Shared,
     target: Shared,
+    pool: Pool,
 }
 
 impl Stage {
     fn new(pd: Pd) -> Self {
         let shared = |access| pd.alloc_shared(REGION, access).unwrap();
         let bufs = pd.alloc(256 * BUF).unwrap().into_bufs(BUF).unwrap();
-        Self { bufs, local: shared(Access::empty()), inbox: shared(Access::empty()), target: shared(Access::all()), pd }
+        let pool = PoolBuilder::new([&pd], BUF).alloc(DEPTH as usize).unwrap();
+        Self {
+            pool,
+            bufs,
+            local: shared(Access::empty()),
+            inbox: shared(Access::empty()),
+            target: shared(Access::all()),
+            pd,
+        }
     }
 
     fn restore(&mut self) {
@@ -430,6 +440,30 @@ impl<'a, T: Tested> Run<'a, T> {
     }
 }
 
+impl Run<'_, Reliable> {
+    /// Posts a list of READs or WRITEs of pages, and waits for it.
+    fn step_with_pages(&mut self) {
+        let mut pages = self.stage.pool.take_at(0..DEPTH as usize).unwrap();
+        pages.iter_mut().for_each(|page| page.fill(self.random.u8(..)));
+        let (pages, target, random) = (pages.into_flight(), self.stage.target.remote(), &mut self.random);
+        let (count, reads, qp) = (random.usize(1..=DEPTH as usize), random.bool(), &mut self.sides[0].qp);
+        let part = |n| PagePart {
+            local: n * BUF,
+            remote: random.usize(..REGION - BUF),
+            run: 0,
+            len: random.u32(1..=BUF as u32),
+        };
+        let (parts, attached) = (Vec::from_iter((0..count).map(part)), qp.attach_pages(&pages).unwrap());
+        if reads { qp.read_pages(&attached, &parts, target, 1) } else { qp.write_pages(&attached, &parts, target, 2) }
+            .unwrap();
+        self.note_sends();
+        assert!(self.complete(0, count as u32, true));
+        drop(attached);
+        let pages = Vec::from_iter(pages.into_pages::<Buf>().unwrap().iter().map(|page| crc(page)));
+        self.trace.push(format!("pages {pages:x?}, target {:x}", crc(&contents(&self.stage.target))));
+    }
+}
+
 fn crc(bytes: &[u8]) -> u32 {
     const CRC: crc::Crc<u32> = crc::Crc::<u32>::new(&crc::CRC_32_ISCSI);
     CRC.checksum(bytes)
@@ -465,6 +499,16 @@ fn reliable_requests_and_their_failures_are_the_providers() {
     let expected: Vec<_> =
         done.iter().map(String::as_str).chain(failed).chain(["copied to the register", "rung"]).collect();
     compare::<Reliable>(0, &expected, |run| (0..500).for_each(|_| run.step(true)));
+}
+
+#[test]
+fn lists_of_pages_are_the_providers() {
+    compare::<Reliable>(0, &["Read SUCCESS", "Write SUCCESS", "copied to the register", "rung"], |run| {
+        for _ in 0..200 {
+            run.step_with_pages();
+            run.step(true);
+        }
+    });
 }
 
 #[test]

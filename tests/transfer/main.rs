@@ -15,6 +15,7 @@ mod callers;
 mod common;
 mod leases;
 mod limits;
+mod lists;
 mod memory;
 mod moving;
 mod orders;

@@ -7,6 +7,7 @@ use super::qp::{ProviderQp, failure};
 use crate::completion::Op;
 use crate::datapath::handle::QpHandle;
 use crate::ledger::{Listed, PostFailure};
+use crate::memory::RemoteSlice;
 use crate::request::{Header, SgList, Transport};
 use crate::sys::{self, ibv_qp_ex, ibv_send_wr, ibv_sge};
 
@@ -235,6 +236,39 @@ impl ProviderSq {
             return Ok(());
         }
         Err((failure(code, "ibv_wr_complete", false), if self.keeps_failed_posts { end } else { first }.cast()))
+    }
+
+    /// Whether it uses `ibv_wr_*`.
+    pub(in crate::datapath) fn builds_requests(&self) -> bool {
+        !self.qp.ex.is_null()
+    }
+
+    /// Posts READs or WRITEs of one segment each: `others` unsignalled with one `wr_id`, and then the `last`.
+    ///
+    /// # Safety
+    /// It [builds requests](Self::builds_requests), and each is as for [`post`](Self::post).
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn post_group<const READS: bool>(
+        &mut self,
+        (marker, others): (u64, impl Iterator<Item = (ibv_sge, RemoteSlice)>),
+        (id, last): (u64, (ibv_sge, RemoteSlice)),
+    ) -> Result<(), PostFailure> {
+        let ex = self.qp.ex;
+        // SAFETY: the caller's promise, and as in `post`.
+        let code = unsafe {
+            let build = move |(ibv_sge { addr, length, lkey }, remote): (ibv_sge, RemoteSlice)| {
+                let begin = if READS { (*ex).wr_rdma_read } else { (*ex).wr_rdma_write };
+                begin.unwrap_unchecked()(ex, remote.rkey, remote.addr);
+                (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
+            };
+            (*ex).wr_start.unwrap_unchecked()(ex);
+            ((*ex).wr_id, (*ex).wr_flags) = (marker, 0);
+            others.for_each(build);
+            ((*ex).wr_id, (*ex).wr_flags) = (id, sys::IBV_SEND_SIGNALED);
+            build(last);
+            (*ex).wr_complete.unwrap_unchecked()(ex)
+        };
+        if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_wr_complete")) }
     }
 
     /// As [`post_batch`](Self::post_batch), on SRD. There only `ibv_wr_*` takes a READ or a WRITE.

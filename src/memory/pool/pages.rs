@@ -235,6 +235,10 @@ impl List {
         Some(self.store()?.in_domain(pd)?.0)
     }
 
+    pub(crate) fn runs(&self) -> &[Range<usize>] {
+        &self.runs
+    }
+
     /// Checks that the list owns `range` of its pool, as part of this run.
     #[inline(always)]
     pub(crate) fn check(&self, run: usize, range: &Range<usize>) -> Result<()> {

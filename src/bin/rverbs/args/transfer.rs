@@ -47,7 +47,7 @@ pub struct TransferArgs {
     #[arg(short, long, value_name = "NAMES", value_delimiter = ',')]
     pub device: Vec<String>,
     /// The bytes in flight on each path
-    #[arg(long, value_name = "SIZE", default_value = "4M", value_parser = quantity::size)]
+    #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = quantity::size)]
     pub window: u64,
     /// On mlx5, write and read the card's rings without the provider
     #[arg(long)]
