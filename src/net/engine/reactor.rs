@@ -202,7 +202,7 @@ impl Engine {
     #[inline(never)]
     fn receive(&mut self, buf: Buf) {
         self.protocol.session.changed = true;
-        if let Err(error) = self.protocol.receive(buf, None) {
+        if let Err(error) = self.protocol.receive_declined(buf) {
             self.on_fault(Fault::Peer(error));
         }
         self.send_due();

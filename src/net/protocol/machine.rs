@@ -72,6 +72,16 @@ impl<Q: QueuePair> Protocol<Q> {
         Ok(())
     }
 
+    /// [`receive`](Self::receive), for a SEND that [`recv_short`](Self::recv_short) has handed back.
+    #[inline(always)]
+    pub fn receive_declined(&mut self, buf: Q::Buf) -> Result<()> {
+        // Any frame with a header may have carried the credit that closed the shortcut.
+        if self.session.short_recv_limit == 0 {
+            self.session.note_credit();
+        }
+        self.receive(buf, None)
+    }
+
     /// A shortcut for [`send`](Self::send) and [`write`](Self::write), if `data` is short and can go at once. Returns
     /// whether it has gone.
     #[inline(always)]

@@ -223,7 +223,8 @@ impl<Q: QueuePair> Session<Q> {
         sent.map(drop)
     }
 
-    fn note_credit(&mut self) {
+    /// Opens or closes the shortcut for receives, by whether a `Credit` is due.
+    pub fn note_credit(&mut self) {
         self.short_recv_limit = if self.flow.owes_credit() { 0 } else { self.flow.message_limit().min(SHORT + 1) };
     }
 

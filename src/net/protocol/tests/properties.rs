@@ -143,3 +143,38 @@ fn nothing_grows_unless_both_hellos_allow_it_and_memory_can_be_had() {
         assert!(lead(&mut world, 2048) <= 4 && lead(&mut world, 8) <= 34);
     });
 }
+
+#[test]
+fn the_shortcut_for_receives_reopens_once_a_message_has_carried_the_credit() {
+    for_seeds(6, |rng| {
+        let mut world = World::new(rng, [Config::DEFAULT; 2]);
+        let send = |world: &mut World, side: usize| {
+            world.start(side, Call::Send(Outgoing::new(b"short")), b"short");
+            while world.deliver(side).unwrap() {}
+        };
+        // Returns whether the shortcut took the message.
+        let receive = |world: &mut World| {
+            send(world, 0);
+            world.ends[0].poll(usize::MAX).unwrap();
+            let (protocol, mut message) = (&mut world.ends[1].protocol, None);
+            let (frame, _) = protocol.session.qp.arrived.pop_front().unwrap();
+            let declined = protocol.recv_short(frame, &mut message).err();
+            let is_taken = declined.is_none();
+            if let Some(frame) = declined {
+                protocol.receive_declined(frame).unwrap();
+                protocol.receiver.recv(&mut protocol.session, &mut message).unwrap();
+            }
+            protocol.session.free_if_due();
+            assert_eq!(message.map(Vec::from).unwrap(), b"short");
+            is_taken
+        };
+        let depth = std::mem::take(&mut world.ends[1].qp().depth);
+        while receive(&mut world) {}
+        world.ends[1].qp().depth = depth;
+        let taken = [(); 4].map(|()| {
+            send(&mut world, 1);
+            receive(&mut world)
+        });
+        assert_eq!(taken[1..], [true; 3]);
+    });
+}
