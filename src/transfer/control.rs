@@ -20,6 +20,8 @@ use crate::util::fd::sleep;
 const MAX_BACKLOG: u64 = 256 << 20;
 /// The least room for one read.
 const READ_SIZE: usize = 64 << 10;
+/// The most bytes of one read. They are all decoded at once, and a frame of 5 bytes takes over 100 when it is.
+const MAX_READ: usize = 1 << 20;
 
 struct Socket {
     stream: TcpStream,
@@ -162,15 +164,16 @@ impl Control {
 }
 
 impl Socket {
-    /// Reads once, and appends to `input` the bytes that are new.
+    /// Reads a bounded amount, and appends to `input` the bytes that are new.
     fn read(&mut self, input: &mut Vec<u8>, input_end: &mut u64) -> Result<()> {
         if self.received > *input_end {
             return Ok(());
         }
         input.reserve(READ_SIZE);
-        let start = input.len();
+        let (start, room) = (input.len(), input.capacity() - input.len());
         let read = match &mut self.opening {
             Some((position, filled)) => rustix::io::read(&self.stream, &mut position[*filled..]),
+            None if room > MAX_READ => self.read_bounded(input),
             None => rustix::io::read(&self.stream, spare_capacity(input)),
         };
         let len = match read {
@@ -191,6 +194,17 @@ impl Socket {
             *input_end = self.received.max(*input_end);
         }
         Ok(())
+    }
+
+    /// Appends at most [`MAX_READ`] bytes, however much room a long frame has left in `input`.
+    #[cold]
+    fn read_bounded(&self, input: &mut Vec<u8>) -> Result<usize, Errno> {
+        let start = input.len();
+        match (&self.stream).take(MAX_READ as u64).read_to_end(input) {
+            Err(cause) if input.len() == start => Err(Errno::from_io_error(&cause).unwrap_or(Errno::IO)),
+            // The next read finds that a connection has ended.
+            _ => Ok(input.len() - start),
+        }
     }
 }
 
@@ -269,5 +283,27 @@ mod tests {
             }
         }
         assert_eq!(frames, Vec::from_iter((0..300).map(|lease| Frame::Revoke { lease })));
+    }
+
+    #[test]
+    fn a_long_frame_does_not_raise_how_much_is_decoded_at_once() {
+        const FRAMES: usize = MAX_READ;
+        let ((mut near, far), patience) = (connection(), Duration::from_secs(30));
+        let (mut far, mut short) = (Control::new(far, patience).unwrap(), Vec::new());
+        Frame::Credit.encode(&mut short);
+        let mut bytes = [&(MAX_FRAME as u32).to_be_bytes()[..], &vec![128; MAX_FRAME], &short.repeat(FRAMES)].concat();
+        Frame::Revoke { lease: 7 }.encode(&mut bytes);
+        near.set_nonblocking(true).unwrap();
+        let (mut rest, mut frames, deadline) = (&bytes[..], Vec::new(), Instant::now() + patience);
+        while frames.len() < FRAMES + 2 {
+            while let Ok(len @ 1..) = near.write(rest) {
+                rest = &rest[len..];
+            }
+            let before = frames.len();
+            far.receive(&mut frames).unwrap();
+            assert!(frames.len() - before <= MAX_READ / short.len() + 1, "{} frames at once", frames.len() - before);
+            assert!(Instant::now() < deadline);
+        }
+        assert_eq!((&frames[0], &frames[FRAMES + 1]), (&Frame::Optional, &Frame::Revoke { lease: 7 }));
     }
 }
