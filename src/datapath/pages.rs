@@ -42,7 +42,7 @@ impl Sender {
 
     /// Posts all of `parts` with only the last signalled, or else none. `first` is the request for the first of them.
     ///
-    /// The parts differ only in their ranges. So one takes all the checks of a request, and the others those of a range.
+    /// The parts differ only in their ranges. So one takes all the checks of a request, and the rest those of a range.
     #[inline(always)]
     fn post_together<const READS: bool, O>(
         &mut self,

@@ -175,6 +175,26 @@ impl Queue {
         assert!(self.post_with(record, |device, id| Ok(device.report(entry, id, status))));
     }
 
+    /// Posts READs that share a slot, unless the queue closes first. `give` gets the marker and the slot's `wr_id`.
+    fn group(&mut self, tokens: Range<usize>, give: impl FnOnce(&Device, [u64; 2]) -> Result<(), PostFailure>) -> bool {
+        let device = &*self.device;
+        loop {
+            if let Some(cursor) = self.poster.cursor().reach(tokens.len(), KEY) {
+                let (record, count) = ((Op::Read, Uses(7), tokens.end as u64 - 1), tokens.len() as u32);
+                let give = |ids| {
+                    tokens.for_each(|token| device.touch(token));
+                    give(device, ids)
+                };
+                // SAFETY: there is room, and the stand-in tells the truth.
+                return unsafe { cursor.post_group(record, count, give) }.is_ok();
+            }
+            if device.ledger.open_key() == 0 {
+                return false;
+            }
+            yield_now();
+        }
+    }
+
     /// Posts `groups` of requests, of each of which only the last is signalled. `give` gets their `wr_id`s, and returns
     /// how many of them the provider takes. Returns how many were accepted before the queue closed.
     fn batch(&mut self, groups: &[Range<usize>], give: impl FnOnce(&Device, &[u64]) -> usize) -> usize {
@@ -494,4 +514,40 @@ fn an_address_is_in_use_until_the_device_has_finished() {
         worker.join().unwrap();
         assert_eq!((device.ledger.uses(Uses(7)), device.ledger.uses(Uses(8))), (false, true));
     });
+}
+
+/// The second group needs the whole ring, and so the slot that the poller is emptying.
+#[test]
+fn a_group_completes_with_its_last_read_across_the_wrap() {
+    loom::model(|| {
+        let (queue, device) = Queue::new(2);
+        let poster = queue.beside(|queue| {
+            assert!(queue.group(0..2, |device, [_, id]| Ok(device.report(0, id, SUCCESS))));
+            assert!(queue.group(2..4, |device, [marker, id]| {
+                device.report(1, marker, FLUSHED);
+                Ok(device.report(2, id, FLUSHED))
+            }));
+        });
+        assert_eq!([device.poll(0), device.poll(1), device.poll(2)], [&[0, 1][..], &[], &[2, 3]]);
+        poster.join().unwrap();
+        assert_eq!((device.ledger.in_flight(), device.ledger.uses(Uses(7))), (0, false));
+    });
+}
+
+/// The provider takes the group, refuses it, or fails without saying which. An unsignalled request is before it.
+#[test]
+fn a_group_is_reclaimed_once_and_only_after_its_post() {
+    for outcome in [Ok(()), Err(REFUSED), Err(PostFailure { refused: false, ..REFUSED })] {
+        loom::model(move || {
+            let (mut queue, device) = Queue::new(3);
+            assert!(queue.post(quiet(0)));
+            let poster = queue.beside(move |queue| queue.group(1..3, |_, _| outcome));
+            device.ledger.close(Cause::Stopped);
+            let mut back = device.reclaim();
+            let posted = if poster.join().unwrap() { 3 } else { 1 };
+            back.extend(device.reclaim());
+            assert_eq!(back, Vec::from_iter(0..posted));
+            assert!(!device.ledger.uses(Uses(7)));
+        });
+    }
 }

@@ -14,13 +14,15 @@
 //! |---|---|
 //! | [`Cursor::post`], [`Cursor::post_on_window`] | post one request |
 //! | [`Poster::batch`], [`BatchPoster::push`], [`BatchPoster::finish`] | post several |
+//! | [`Cursor::reach`], then [`Cursor::post_group`] | post several that have no buffers, in one slot |
 //! | [`PoolPoster::post`] | posts to a shared receive queue, whose slots are a pool and not a ring |
 //! | [`Poller::load`], then [`Completions`] | turn the device's entries into completions |
 //! | [`Ledger::close`], a [`Notice`], then [`Reclaimer::flush`] | get back what a stopped queue will never report |
 //!
 //! The ring has one slot more than the queue is deep, and the poster moves on only to a free slot. Each request takes
 //! one step round the ring. In a batch, unsignalled requests and the signalled one after them share the first of their
-//! slots. The other slots stay free, and the poster cannot reach them again before the first has been emptied.
+//! slots. The other slots stay free, and the poster cannot reach them again before the first has been emptied. A
+//! group of READs or WRITEs shares its first slot in the same way.
 //!
 //! On EFA, requests complete in any order and are all signalled. There the ring serves as a pool: when the next slot is
 //! still busy, [`Poster::make_room`] moves a free one to that place.

@@ -300,7 +300,8 @@ impl<W> Cursor<'_, W> {
     /// a READ go unsignalled here, and nowhere else.
     ///
     /// # Safety
-    /// The cursor has [reached](Self::reach) this `count`, and the queue completes READs in order. The rest is as there.
+    /// The cursor has [reached](Self::reach) this `count`, and the queue completes READs in order. The rest is as for
+    /// [`post`](Self::post).
     #[inline(always)]
     pub(crate) unsafe fn post_group(
         self,

@@ -275,8 +275,9 @@ impl Channel {
         Ok(on_either!(&mut self.qp, qp, route => qp.post(route(read)))?)
     }
 
-    /// Passes each successful completion's token and number of requests to `done`, and returns how many there were. If `arm` is set and there
-    /// were none, the [descriptor](Self::fd) becomes readable with the next. A failed request's error has its token.
+    /// Passes each successful completion's token and number of requests to `done`, and returns how many completions
+    /// there were. If `arm` is set and there were none, the [descriptor](Self::fd) becomes readable with the next. A
+    /// failed request's error has its token.
     #[inline]
     pub(super) fn reap(&mut self, arm: bool, mut done: impl FnMut(u64, u32)) -> Result<usize, (Error, Option<u64>)> {
         let mut count = 0;

@@ -86,3 +86,26 @@ fn requests_that_the_provider_rolls_back_return_their_buffers() {
     fails(back[0].status(), ErrorKind::QpFailed, &["the provider had failed a post"]);
     assert_eq!(back.iter().flat_map(bytes).collect::<Vec<_>>(), b"ab");
 }
+
+#[test]
+fn a_list_that_the_provider_rolls_back_leaves_nothing_in_flight() {
+    let (mut client, server) = devices()[0].pair();
+    if client.cq.is_direct() {
+        return;
+    }
+    let (remote, pool) = (server.shared(&[0; 8], Access::REMOTE_WRITE), pool::PoolBuilder::new([&client.pd], 8));
+    let pages = pool.alloc(1).unwrap().take(1).unwrap().into_flight();
+    let (attached, parts) =
+        (client.qp.attach_pages(&pages).unwrap(), [PagePart { local: 0, remote: 0, run: 0, len: 8 }; 3]);
+    client.qp.post(Request::write(client.buf(b"one"), remote.remote()).signalled(false)).unwrap();
+    spoil_posts(&client.qp);
+    fails(client.qp.write_pages(&attached, &parts, remote.remote(), 0), ErrorKind::Exhausted, &["ibv_wr_complete"]);
+    assert_eq!(client.qp.in_flight(), 1);
+    drop(attached);
+    assert_eq!(pages.into_pages::<Buf>().unwrap().len(), 1);
+
+    // Inline data is not spoilt. This completion must still stand for the request before the list.
+    client.qp.post(Request::write(&b"two"[..], remote.remote())).unwrap();
+    let done = client.next();
+    assert_eq!((done.code(), done.requests(), bytes(&done)), (Status::SUCCESS, 2, b"one".to_vec()));
+}
