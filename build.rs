@@ -15,7 +15,8 @@ const OLDEST: u32 = 28;
 /// What the safe layer uses and the oldest rdma-core lacks.
 ///
 /// A function of this list is looked up at its first call, so that a program starts on an rdma-core without it. The
-/// Rust code sees `cfg(rdma_core_has = "NAME")` if the headers have a name, and `shims/older.h` sees `LACKS_NAME` if not.
+/// Rust code sees `cfg(rdma_core_has = "NAME")` if the headers have a name, and `shims/older.h` sees `LACKS_NAME` if
+/// not.
 const NEWER: [&str; 15] = [
     "IB_UVERBS_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT",
     "_ibv_query_gid_ex",

@@ -85,9 +85,9 @@
 //! Handles are owned and `Send`, and can be dropped in any order. Devices differ, so test their [`Capabilities`].
 //! Using a feature that a device lacks gives an [`Error`] that names both.
 //!
-//! Sizes and offsets in bytes are `usize`. A call that runs out of time fails with [`ErrorKind::TimedOut`]. The exception
-//! is `wait` on a queue or a channel, which returns an empty result, so that an event loop can call it with no timeout
-//! error to handle.
+//! Sizes and offsets in bytes are `usize`. A call that runs out of time fails with [`ErrorKind::TimedOut`]. The
+//! exception is `wait` on a queue or a channel, which returns an empty result, so that an event loop can call it with
+//! no timeout error to handle.
 
 #![deny(unsafe_code)]
 

@@ -1,5 +1,5 @@
-//! Connections on providers whose `ibv_query_qp` is incomplete or missing. This program defines that function itself, so
-//! it has a target of its own.
+//! Connections on providers whose `ibv_query_qp` is incomplete or missing. This program defines that function itself,
+//! so it has a target of its own.
 
 mod support;
 

@@ -1,7 +1,7 @@
 //! Feeds a hello and then frames to the protocol's parser and state, between this side's own moves. It needs no device.
 //!
-//! Nothing may panic or overflow, what parses must encode to the same bytes, and whatever the state accepts must be safe
-//! for the engine to act on: within the slots, the window, the invited targets and the limit on a message.
+//! Nothing may panic or overflow, what parses must encode to the same bytes, and whatever the state accepts must be
+//! safe for the engine to act on: within the slots, the window, the invited targets and the limit on a message.
 
 #![no_main]
 #![allow(dead_code, reason = "the crate's private modules are compiled in whole")]

@@ -58,8 +58,8 @@ impl<F: Fields> Cq<F> {
         Ok(self.reader.completions(any))
     }
 
-    /// Takes the next completion if it is a SEND's arrival in a receive of one buffer, and returns only that buffer. Any
-    /// other completion, and any error, is left for [`poll`](Self::poll).
+    /// Takes the next completion if it is a SEND's arrival in a receive of one buffer, and returns only that buffer.
+    /// Any other completion, and any error, is left for [`poll`](Self::poll).
     #[inline(always)]
     pub(crate) fn poll_message(&mut self) -> Option<Buf> {
         self.reader.poll_message()

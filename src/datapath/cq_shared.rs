@@ -146,7 +146,8 @@ impl CqShared {
         }
         then();
         let abandoned = inbox.closed.then(|| {
-            // SAFETY: there is no poller. A queue pair drains the queue after its end, and holds its ledgers until then.
+            // SAFETY: there is no poller. A queue pair drains the queue after its end, and holds its ledgers until
+            // then.
             unsafe { Abandoned::among(inbox.backlog.drain(..).map(|(entry, _)| entry.id)) }
         });
         drop(inbox);

@@ -1,7 +1,8 @@
 //! The data path: the only place that posts work requests and polls completions.
 //!
 //! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs/` hands it to the
-//! provider, or `direct/` to an mlx5 card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own types.
+//! provider, or `direct/` to an mlx5 card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own
+//! types.
 //!
 //! | File | Job |
 //! |---|---|

@@ -157,8 +157,8 @@ impl Sender {
 /// Enters a request in the ledger, and gives it to the device.
 ///
 /// # Safety
-/// The request has been admitted where `cursor` stands, so the ledger or an attachment keeps what it names alive. Inline
-/// data is borrowed until this returns.
+/// The request has been admitted where `cursor` stands, so the ledger or an attachment keeps what it names alive.
+/// Inline data is borrowed until this returns.
 #[inline(always)]
 unsafe fn enter<T: Transport>(
     cursor: Cursor<'_, WorkRequest>,

@@ -48,7 +48,8 @@ impl Device {
         self.handle.guid()
     }
 
-    /// The kernel's index for the device, which survives renaming. Old kernels have none, and rdma-core 28 cannot tell it.
+    /// The kernel's index for the device, which survives renaming. Old kernels have none, and rdma-core 28 cannot tell
+    /// it.
     #[doc(alias = "ibv_get_device_index")]
     pub fn index(&self) -> Option<u32> {
         self.handle.index()

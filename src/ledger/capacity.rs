@@ -36,7 +36,8 @@ impl Capacity {
         lock(&self.counts).depth
     }
 
-    /// Whether the flushes of this many requests fit beside the other entries. An overcommitted queue keeps half for those.
+    /// Whether the flushes of this many requests fit beside the other entries. An overcommitted queue keeps half for
+    /// those.
     pub(crate) fn has_room_for_flushes(&self, requests: u32) -> bool {
         !self.overcommit || requests <= self.depth() / 2
     }

@@ -29,9 +29,11 @@ impl Owner for QpShared {
             entry.status = efa_status(entry.status, entry.vendor_error);
         }
         let status = Status(entry.status);
-        // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps going.
+        // Any peer can send a datagram that is too long, so that must not stop a queue pair which the device keeps
+        // going.
         let is_long_datagram = (self.kind, op, status) == (sys::IBV_QPT_UD, Op::Recv, Status::LOCAL_LENGTH);
-        // SRD is specified to go on after whatever the peer or the network does. After a local error the device is asked.
+        // SRD is specified to go on after whatever the peer or the network does. After a local error the device is
+        // asked.
         let is_scalable = self.kind == sys::IBV_QPT_DRIVER;
         let is_local = matches!(
             status,
@@ -147,7 +149,8 @@ impl QueuePair for QpShared {
         self.flush_again();
     }
 
-    /// cxgb4's and erdma's providers refuse whatever is posted once the peer has closed the connection, with a bare error number.
+    /// cxgb4's and erdma's providers refuse whatever is posted once the peer has closed the connection, with a bare
+    /// error number.
     fn refused(&self, op: Op, PostFailure { errno, call, .. }: PostFailure) -> Error {
         let is_iwarp = self.context().capabilities().protocol == Protocol::IWARP;
         match self.device_state() {

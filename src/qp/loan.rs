@@ -68,8 +68,9 @@ impl Loan {
     /// Takes the buffer back, with no copy. The peer can no longer reach it.
     ///
     /// You get the window back too, for the next loan, if it is known to be closed. That is so once you have polled the
-    /// completion of a [`recall`](crate::SendQueue::recall), or of the peer's [invalidating](crate::Request::invalidate)
-    /// SEND. Otherwise this call deallocates the window, which takes a system call.
+    /// completion of a [`recall`](crate::SendQueue::recall), or of the peer's
+    /// [invalidating](crate::Request::invalidate) SEND. Otherwise this call deallocates the window, which takes a
+    /// system call.
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) until you have polled the completions of `lend` and of any `recall`.

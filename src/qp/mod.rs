@@ -4,7 +4,8 @@
 //! 2. Post receives with [`Qp::recv`], so that they are ready before the peer can send.
 //! 3. Connect it, either through a [`CmId`](crate::CmId), or by exchanging [`Endpoint`]s and calling
 //!    [`QpControl::connect`].
-//! 4. Post with [`Qp::send`], [`Qp::write`], [`Qp::read`], [`Qp::post`] or [`Qp::batch`], and poll the completion queue.
+//! 4. Post with [`Qp::send`], [`Qp::write`], [`Qp::read`], [`Qp::post`] or [`Qp::batch`], and poll the completion
+//!    queue.
 //!
 //! | To | See |
 //! |---|---|

@@ -16,7 +16,8 @@ impl<T: Transport> QpControl<T> {
     /// Lets requests on this queue pair name ranges of `pages`. It makes no call to the device.
     ///
     /// # Errors
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no pages, or if their pool is not in the queue pair's domain.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for no pages, or if their pool is not in the queue pair's
+    /// domain.
     pub fn attach_pages(&self, pages: &InFlight) -> Result<AttachedPages> {
         AttachedPages::new(&self.shared().attachments, self.pd(), pages)
     }
@@ -57,7 +58,8 @@ impl Qp<Reliable> {
 }
 
 impl<T: Transport> Qp<T> {
-    /// Drops the queue pair, and tells whether that has worked. After `Ok`, the peer can reach no local memory through it.
+    /// Drops the queue pair, and tells whether that has worked. After `Ok`, the peer can reach no local memory through
+    /// it.
     ///
     /// On siw, TCP can still send the data of an earlier request or READ, from the pages as they are by then.
     ///

@@ -11,7 +11,8 @@ macro_rules! sending {
             use $crate::request::{Carries, Connected, Destination, Gather, PostError, Request, Scatter, op};
 
             impl<T: Transport> $type<T> {
-                /// Posts a SEND of `data`, which lands in the peer's next receive. `token` comes back in the completion.
+                /// Posts a SEND of `data`, which lands in the peer's next receive. `token` comes back in the
+                /// completion.
                 ///
                 /// # Errors
                 /// Those of [`post`](Self::post).
@@ -89,8 +90,8 @@ macro_rules! sending {
                     self$($(.$path)+)?.sender.post::<T, S>(request.header, request.data)
                 }
 
-                /// Posts all the work requests that `fill` pushes with one doorbell. On most devices the doorbell is the
-                /// largest cost of a post.
+                /// Posts all the work requests that `fill` pushes with one doorbell. On most devices the doorbell is
+                /// the largest cost of a post.
                 ///
                 /// Whatever was pushed is posted, even if `fill` then fails or panics. In that case the crate signals
                 /// the last request, so that all the buffers come back.
@@ -149,14 +150,15 @@ macro_rules! sending {
                 }
 
                 /// Closes a loan's window without a system call, once earlier READs have finished. The work request
-                /// completes as [`Op::Recall`](crate::Op::Recall), after which you can [reclaim](Loan::reclaim) the loan.
+                /// completes as [`Op::Recall`](crate::Op::Recall), after which you can [reclaim](Loan::reclaim) the
+                /// loan.
                 ///
                 /// If the peer may [invalidate](Request::invalidate) the window, skip this and just reclaim the loan.
                 /// rxe's kernel driver does not check that a window is open before it closes it.
                 ///
                 /// # Errors
-                /// Those of [`post`](Self::post); [`InvalidInput`](crate::ErrorKind::InvalidInput) for a loan that is of
-                /// another queue pair, has been recalled, or is known to be closed.
+                /// Those of [`post`](Self::post); [`InvalidInput`](crate::ErrorKind::InvalidInput) for a loan that is
+                /// of another queue pair, has been recalled, or is known to be closed.
                 #[doc(alias("ibv_wr_local_inv", "IBV_WR_LOCAL_INV"))]
                 pub fn recall(&mut self, loan: &Loan, token: u64) -> Result<()> {
                     self$($(.$path)+)?.sender.invalidate(&loan.0, token)

@@ -21,7 +21,8 @@ mod sealed {
     }
 }
 
-/// A region that many work requests can use at once: a [`Frozen`], a [`Shared`], a [`DeviceRegion`] or a [`NullRegion`].
+/// A region that many work requests can use at once: a [`Frozen`], a [`Shared`], a [`DeviceRegion`] or a
+/// [`NullRegion`].
 pub trait Attachable: sealed::Attachable + Clone + Send + Sync + 'static {}
 
 /// An [`Attachable`] region that the device may write to.
@@ -102,7 +103,8 @@ impl<R: Attachable> Deref for Attached<R> {
 
 debug_as!([R: Attachable] Attached<R>, "Attached", |this| len: this.len);
 
-/// A range of an [`Attached`] region, as the data of a work request. Its borrow only has to last until the post returns.
+/// A range of an [`Attached`] region, as the data of a work request. Its borrow only has to last until the post
+/// returns.
 #[doc(alias = "ibv_sge")]
 pub struct Span<'a, R> {
     pub(super) addr: u64,

@@ -74,8 +74,8 @@ impl SgList {
     }
 }
 
-/// The one buffer that is all of `data`, if its key alone shows that `op` may use it. A READ needs more checks, except on
-/// SRD, which can always READ into a `Buf`.
+/// The one buffer that is all of `data`, if its key alone shows that `op` may use it. A READ needs more checks, except
+/// on SRD, which can always READ into a `Buf`.
 #[inline(always)]
 pub(crate) fn lone<T: Transport>(op: Op, data: &impl Gather) -> Option<&Buf> {
     data.lone().filter(|_| op != Op::Read || T::SCALABLE)
@@ -129,8 +129,8 @@ impl Limits {
     }
 
     /// The fast path for data that is not one buffer. If nothing about `data` is out of the ordinary, this writes its
-    /// segments to `scratch`, describes them in `list`, and returns true. Their count stays a constant where the type has
-    /// one.
+    /// segments to `scratch`, describes them in `list`, and returns true. Their count stays a constant where the type
+    /// has one.
     ///
     /// The list comes back through a parameter: inside a `Result` its constant fields would be packed into registers
     /// and tested at run time.

@@ -12,7 +12,8 @@ use crate::memory::{DeviceRegion, Frozen, Pd, Registration};
 use crate::sys;
 use crate::util::debug_as;
 
-/// Pages that work requests on one queue pair can use; from [`QpControl::attach_pages`](crate::QpControl::attach_pages).
+/// Pages that work requests on one queue pair can use; from
+/// [`QpControl::attach_pages`](crate::QpControl::attach_pages).
 ///
 /// The pages stay [in flight](InFlight) until this has been dropped and the queue pair has no request that names them,
 /// in the way of an [`Attached`](crate::Attached) region.
@@ -57,8 +58,8 @@ impl AttachedPages {
         Ok(Self { hold: queue.hold(list.clone()), list, addr, lkey, remotely_writable, is_read_only })
     }
 
-    /// Names `range` of the pool as the data of a SEND or a WRITE. It must lie within the [run](InFlight::runs) that has
-    /// the index `run`.
+    /// Names `range` of the pool as the data of a SEND or a WRITE. It must lie within the [run](InFlight::runs) that
+    /// has the index `run`.
     ///
     /// # Errors
     /// [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if it does not.

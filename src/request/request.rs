@@ -46,7 +46,8 @@ impl Header {
     }
 }
 
-/// A work request for the send queue, with its options. Give it to [`post`](crate::SendQueue::post) or a [`Batch`](crate::Batch).
+/// A work request for the send queue, with its options. Give it to [`post`](crate::SendQueue::post) or a
+/// [`Batch`](crate::Batch).
 ///
 /// ```no_run
 /// # use rdma_verbs::*;
@@ -176,7 +177,8 @@ impl<S: Scatter> Request<op::Atomic, S> {
         request
     }
 
-    /// An atomic that adds `amount` to the word, wrapping around. Otherwise it is like [`compare_swap`](Self::compare_swap).
+    /// An atomic that adds `amount` to the word, wrapping around. Otherwise it is like
+    /// [`compare_swap`](Self::compare_swap).
     #[inline(always)]
     #[doc(alias("IBV_WR_ATOMIC_FETCH_AND_ADD", "ibv_wr_atomic_fetch_add"))]
     pub fn fetch_add(old: S, at: RemoteSlice, amount: u64) -> Self {

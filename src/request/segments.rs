@@ -71,7 +71,8 @@ use sealed::{Origin, Registered, Segment, Segments};
 )]
 pub trait Gather: Segments {}
 
-/// The memory that a receive, READ or atomic can fill. It is any [`Gather`] but inline data and spans of frozen regions.
+/// The memory that a receive, READ or atomic can fill. It is any [`Gather`] but inline data and spans of frozen
+/// regions.
 #[diagnostic::on_unimplemented(
     message = "the device cannot write into `{Self}`",
     note = "post a `Buf` by value, or a `Span` of an attached `Shared`"

@@ -55,8 +55,8 @@ pub enum Unreliable {}
 pub enum Datagram {}
 
 /// AWS EFA's scalable reliable datagrams (SRD): SEND, WRITE and READ, to and from any number of peers, in no order.
-/// Build one with [`QpBuilder::scalable`](crate::QpBuilder::scalable). Run on the efa provider over a model, and not on a
-/// card.
+/// Build one with [`QpBuilder::scalable`](crate::QpBuilder::scalable). Run on the efa provider over a model, and not on
+/// a card.
 ///
 /// ```no_run
 /// # use rdma_verbs::*;

@@ -107,7 +107,8 @@ impl Function {
         NonNull::new(self.address.load(Ordering::Acquire)).map_or_else(|| self.find(), Ok)
     }
 
-    /// It takes no lock of its own, so a forked child cannot inherit a held one. Threads that race find the same address.
+    /// It takes no lock of its own, so a forked child cannot inherit a held one. Threads that race find the same
+    /// address.
     #[cold]
     fn find(&self) -> Result<NonNull<c_void>, i32> {
         // Some callers clear errno before a call and read it afterwards, whatever the result.

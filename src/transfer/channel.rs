@@ -211,7 +211,8 @@ pub(super) struct Channel {
     pub(super) peer_ip: Option<IpAddr>,
     pub(super) depth: usize,
     /// A request counts only once a probe that was posted after its completion has succeeded. An iWARP WRITE completes
-    /// before it has landed, siw reads a source's pages until TCP has delivered them, and rxe can complete a READ early.
+    /// before it has landed, siw reads a source's pages until TCP has delivered them, and rxe can complete a READ
+    /// early.
     pub(super) needs_confirmation: bool,
     /// The destination of a READ needs no remote rights.
     pub(super) reads_in_place: bool,

@@ -37,7 +37,8 @@ pub(super) struct Driver {
     paths: Paths,
     jobs: Jobs,
     leases: HashMap<u64, Leased>,
-    /// The peer's offers that have been neither released nor revoked, with the number of their runs; and the sum of those.
+    /// The peer's offers that have been neither released nor revoked, with the number of their runs; and the sum of
+    /// those.
     offers: HashMap<u64, usize>,
     offered_runs: usize,
     /// Since when no path has been up, or since when one has.

@@ -50,8 +50,8 @@ macro_rules! setters {
 }
 
 impl EngineBuilder {
-    /// Uses only these devices, each named as `mlx5_0` for all its ports or as `mlx5_0:1` for one. By default the engine
-    /// uses every device that it can open and use. A port that is down joins when it comes up.
+    /// Uses only these devices, each named as `mlx5_0` for all its ports or as `mlx5_0:1` for one. By default the
+    /// engine uses every device that it can open and use. A port that is down joins when it comes up.
     pub fn devices(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.devices = Some(names.into_iter().map(Into::into).collect());
         self
@@ -70,12 +70,14 @@ impl EngineBuilder {
         /// How long transfers wait while no path works, and how long a TCP connection of the control channel may go
         /// unanswered; 10 s by default.
         patience: Duration;
-        /// How long a peer's thread keeps polling after its last work before it sleeps; zero by default. On a card, some
-        /// tens of microseconds save an interrupt for each short transfer. On rxe and siw they starve the kernel's threads.
+        /// How long a peer's thread keeps polling after its last work before it sleeps; zero by default. On a card,
+        /// some tens of microseconds save an interrupt for each short transfer. On rxe and siw they starve the kernel's
+        /// threads.
         spin: Duration;
         /// The most sessions at once; 256 by default. Each has a thread, and a queue pair for each path.
         max_peers: usize;
-        /// The most bytes in the unfinished transfers with one peer; 64 GiB by default. A transfer on its own may be longer.
+        /// The most bytes in the unfinished transfers with one peer; 64 GiB by default. A transfer on its own may be
+        /// longer.
         max_bytes: usize;
         /// The traffic class, which on RoCE v2 and iWARP is the IP header's DSCP and ECN; 0 by default.
         traffic_class: u8;
@@ -224,8 +226,8 @@ impl Engine {
         Err(failure)
     }
 
-    /// The async form of [`connect`](Self::connect), which runs it on a thread. If you drop the future, that thread ends
-    /// the session as soon as it has begun.
+    /// The async form of [`connect`](Self::connect), which runs it on a thread. If you drop the future, that thread
+    /// ends the session as soon as it has begun.
     ///
     /// # Errors
     /// As for [`connect`](Self::connect).

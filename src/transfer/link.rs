@@ -52,7 +52,8 @@ pub(super) struct Link {
     free: Vec<u8>,
     /// For each token, how many of its requests have not completed.
     left: [u16; 256],
-    /// Tokens whose requests have all completed, stripes that wait for a probe, and those that the present probe confirms.
+    /// Tokens whose requests have all completed, stripes that wait for a probe, and those that the present probe
+    /// confirms.
     completed: Vec<u8>,
     unconfirmed: Vec<u8>,
     confirming: Vec<u8>,

@@ -175,7 +175,8 @@ impl Applicant {
         Peer::start(&self.local, self.remote, self.stream, Some(welcome))
     }
 
-    /// Turns the client away. Its error is [`Rejected`](crate::ErrorKind::Rejected), and has up to 1,024 bytes of `reason`.
+    /// Turns the client away. Its error is [`Rejected`](crate::ErrorKind::Rejected), and has up to 1,024 bytes of
+    /// `reason`.
     pub fn reject(self, reason: &str) {
         let _ = greet(&self.stream, &Frame::Close { reason: reason.to_owned() });
     }

@@ -1,8 +1,8 @@
 //! Move lists of pages between machines, in place and over every NIC. Needs the feature `transfer`.
 //!
-//! This is for KV-cache pages, model weights and storage blocks. One side leases pages to a peer, and the peer pulls them
-//! into pages of its own. The engine merges neighbours, stripes the rest over all working paths, and sends a failed
-//! path's share again on the others.
+//! This is for KV-cache pages, model weights and storage blocks. One side leases pages to a peer, and the peer pulls
+//! them into pages of its own. The engine merges neighbours, stripes the rest over all working paths, and sends a
+//! failed path's share again on the others.
 //!
 //! ```
 //! use rdma_verbs::Access;
@@ -43,8 +43,8 @@
 //! them. So pages are safe to reuse after a cancellation, a timeout or a drop.
 //!
 //! - A [`Transfer`] ends when each of its work requests has completed, or that request's queue pair has been destroyed.
-//! - A [`Lease`] ends when the peer has finished. If it ends sooner, or a push to it fails, the engine first destroys its
-//!   own queue pairs to that peer.
+//! - A [`Lease`] ends when the peer has finished. If it ends sooner, or a push to it fails, the engine first destroys
+//!   its own queue pairs to that peer.
 //!
 //! # Async
 //!

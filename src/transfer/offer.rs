@@ -61,8 +61,8 @@ impl Offer {
     /// # Errors
     /// The error has the pages. Its kind is:
     /// - [`OutOfBounds`](crate::ErrorKind::OutOfBounds) if the pages are too few;
-    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for an offer to push to, for read-only pages, and for those of
-    ///   another engine;
+    /// - [`InvalidInput`](crate::ErrorKind::InvalidInput) for an offer to push to, for read-only pages, and for those
+    ///   of another engine;
     /// - [`Unsupported`](crate::ErrorKind::Unsupported) on iWARP, unless the pool has `Access::REMOTE_WRITE` or the
     ///   engine [may copy](super::EngineBuilder::copy_on_iwarp);
     /// - [`QueueFull`](crate::ErrorKind::QueueFull) with 4,096 unfinished transfers, or past

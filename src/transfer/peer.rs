@@ -23,9 +23,9 @@ use crate::util::{debug_as, lock};
 /// A session with another engine; from [`Engine::connect`](super::Engine::connect) or
 /// [`Applicant::admit`](super::Applicant::admit). Both ends can do the same things, from any number of threads.
 ///
-/// Each `Peer` has a thread that moves the data, so transfers go on while your code does other work. Dropping the `Peer`
-/// ends its transfers and leases with an error. The drop waits up to half a second for the other side to take the last
-/// receipts.
+/// Each `Peer` has a thread that moves the data, so transfers go on while your code does other work. Dropping the
+/// `Peer` ends its transfers and leases with an error. The drop waits up to half a second for the other side to take
+/// the last receipts.
 pub struct Peer {
     shared: Arc<Shared>,
     thread: Option<JoinHandle<()>>,

@@ -23,8 +23,8 @@ type Run = Range<usize>;
 /// A list of runs, and the sum of their lengths.
 pub(super) type List<'a> = (&'a [Run], usize);
 
-/// The slices of `extents`, none longer than `most`, and their bytes in all. With the remote list comes whether its runs
-/// are known to be all of one length.
+/// The slices of `extents`, none longer than `most`, and their bytes in all. With the remote list comes whether its
+/// runs are known to be all of one length.
 pub(super) fn slices(
     local: List<'_>,
     (remote, is_remote_even): (List<'_>, bool),
@@ -103,8 +103,8 @@ fn cut(
     }
 }
 
-/// A quicker [`cut`], for an `extent` from the start of two lists of scattered pages of one size. Those of `remote` are.
-/// Returns whether it was that.
+/// A quicker [`cut`], for an `extent` from the start of two lists of scattered pages of one size. Those of `remote`
+/// are. Returns whether it was that.
 #[inline(never)]
 fn pair_off(slices: &mut Vec<PagePart>, (local, remote): (&[Run], &[Run]), extent: Extent, most: usize) -> bool {
     let (size, count) = (remote[0].len(), extent.len / remote[0].len());

@@ -1,7 +1,7 @@
 //! Copying the bytes of a short message.
 
-/// `copy_from_slice`, without a call of `memcpy` for the lengths that inline messages mostly have. The call would cost as
-/// much as the copy, and make the caller save its registers.
+/// `copy_from_slice`, without a call of `memcpy` for the lengths that inline messages mostly have. The call would cost
+/// as much as the copy, and make the caller save its registers.
 #[inline(always)]
 pub(crate) fn copy_short(to: &mut [u8], from: &[u8]) {
     match from.len() {

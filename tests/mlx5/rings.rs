@@ -98,7 +98,8 @@ impl QpRings {
         entry[..end.map_or(entry.len(), |at| 16 * (at + 1))].to_vec()
     }
 
-    /// What has been written to each half of the doorbell register since the last call. On the model it is plain memory.
+    /// What has been written to each half of the doorbell register since the last call. On the model it is plain
+    /// memory.
     pub fn take_register(&self) -> [Vec<u8>; 2] {
         // SAFETY: the register has two halves of that size, and nobody writes to it meanwhile.
         let register = unsafe { std::slice::from_raw_parts_mut(self.register, 2 * self.half as usize) };

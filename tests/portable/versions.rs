@@ -1,5 +1,5 @@
-//! What needs a newer rdma-core works if the installed one has it, and is `Unsupported` if not, whichever the build had.
-//! `scripts/test --run-on` runs these on other versions.
+//! What needs a newer rdma-core works if the installed one has it, and is `Unsupported` if not, whichever the build
+//! had. `scripts/test --run-on` runs these on other versions.
 
 use std::fs::File;
 

@@ -119,7 +119,8 @@ pub fn crowd(full: usize) -> usize {
     if in_lab() && env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
 }
 
-/// Whether the rdma-core that this process runs on has a function. It may not be the one that the tests were built with.
+/// Whether the rdma-core that this process runs on has a function. It may not be the one that the tests were built
+/// with.
 pub fn rdma_core_has(function: &str) -> bool {
     let name = CString::new(function).unwrap();
     // SAFETY: the name is terminated. The first two calls take any value, and see to it that both libraries are loaded.

@@ -18,7 +18,8 @@ const LAY: &str = "
             rdma link add rxe_$n$end type rxe netdev rail$n$end
         done
     done";
-/// Two addresses of one machine do not answer each other's ARP requests, and a link forgets its neighbours when it goes down.
+/// Two addresses of one machine do not answer each other's ARP requests, and a link forgets its neighbours when it goes
+/// down.
 const INTRODUCE: &str = "
     for n in 1 2; do
         ip neigh replace 10.0.$n.2 dev rail${n}a lladdr $(cat /sys/class/net/rail${n}b/address)

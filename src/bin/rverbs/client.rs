@@ -40,8 +40,8 @@ pub struct Test<'a> {
 }
 
 impl Client {
-    /// Connects to the first of a server's addresses that answers. `inline` is the most bytes that a test would send inline.
-    /// `direct` asks both ends for the direct path.
+    /// Connects to the first of a server's addresses that answers. `inline` is the most bytes that a test would send
+    /// inline. `direct` asks both ends for the direct path.
     pub fn connect(addresses: &[SocketAddr], link: &ConnectionArgs, inline: u32, direct: bool) -> Result<Self> {
         let mut failure = None;
         for &server in addresses {

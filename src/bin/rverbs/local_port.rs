@@ -59,9 +59,9 @@ impl LocalPort {
         Ok(Self { pd, port, gid, direct: None })
     }
 
-    /// For a TCP control connection: the port named, or else the best of those with the peer's kind of link. That is the
-    /// one with an address of that connection, or else the first active one that can be connected by hand, one with an
-    /// address in this network namespace before any other.
+    /// For a TCP control connection: the port named, or else the best of those with the peer's kind of link. That is
+    /// the one with an address of that connection, or else the first active one that can be connected by hand, one with
+    /// an address in this network namespace before any other.
     pub fn beside_tcp(device: Option<&str>, choice: GidChoice) -> Result<Self> {
         let mut ports = Vec::new();
         for (context, port) in device.map_or_else(all_ports, named_ports)? {

@@ -51,8 +51,8 @@ barrier! {
 
 barrier! {
     /// The stores before this have left the processor. One goes before a store to a doorbell register, so that the
-    /// card finds the record up to date. One goes after it, so that the store does not wait in a write-combining buffer,
-    /// where the next doorbell could overtake it or merge with it.
+    /// card finds the record up to date. One goes after it, so that the store does not wait in a write-combining
+    /// buffer, where the next doorbell could overtake it or merge with it.
     ///
     /// Write-combining stores are exempt from x86-64's order of stores. On aarch64, `dmb` orders stores but does not
     /// push them out.

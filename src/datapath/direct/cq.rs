@@ -206,8 +206,8 @@ impl DirectCq {
     /// Asks for an event at the first entry that has not been taken. The card ignores this unless it has the right
     /// count of the queue's earlier `events`.
     pub(in crate::datapath) fn arm(&self, solicited_only: bool, events: u32) {
-        // SAFETY: the records and the registers live as long as the queue. Every queue of the context has this register,
-        // and the provider too writes it with one store and no lock.
+        // SAFETY: the records and the registers live as long as the queue. Every queue of the context has this
+        // register, and the provider too writes it with one store and no lock.
         unsafe {
             let [taken, arming] = &*self.records;
             let command = (events % 4) << 28 | u32::from(solicited_only) << 24 | u32::from_be(taken.load(Relaxed));

@@ -93,8 +93,8 @@ fn pair(high: u32, low: u32) -> u64 {
 }
 
 /// # Safety
-/// `sge` is readable. The card must not be told of an empty one, which it would read as 2 GiB, or of one that long, which
-/// it would take for inline data.
+/// `sge` is readable. The card must not be told of an empty one, which it would read as 2 GiB, or of one that long,
+/// which it would take for inline data.
 #[inline(always)]
 pub(super) unsafe fn data_segment(sge: *const ibv_sge) -> Segment {
     // SAFETY: the caller's promise. The length and the lkey make up the second word, and one load takes both.

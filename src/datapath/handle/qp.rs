@@ -163,7 +163,8 @@ impl QpHandle {
             handle.scatters[RECV] = scatters && unscattered.is_none();
             Ok((handle, attr.cap))
         };
-        // Not for raw packets: with `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair and not be refused.
+        // Not for raw packets: with `ibv_wr_*`, a frame too short for mlx5 would fail the queue pair and not be
+        // refused.
         if context.quirks().wr_api && (is_connected(kind) || kind == sys::IBV_QPT_UD) {
             let comp_mask = attr.comp_mask | sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
             let send_ops_flags = operations(kind, context.capabilities().features).into();

@@ -51,12 +51,12 @@ impl PoolBuilder {
         self
     }
 
-    /// Lets a pool whose pages have mutable slices take `Access::REMOTE_WRITE`. Peers can then push to its pages, and an
-    /// iWARP device can READ into them with no copy.
+    /// Lets a pool whose pages have mutable slices take `Access::REMOTE_WRITE`. Peers can then push to its pages, and
+    /// an iWARP device can READ into them with no copy.
     ///
     /// # Safety
-    /// No peer of these domains writes to a page unless that page is [in flight](super::InFlight). A peer that runs this
-    /// crate's transfer engine keeps to that. A faulty or hostile one can change bytes behind a reference.
+    /// No peer of these domains writes to a page unless that page is [in flight](super::InFlight). A peer that runs
+    /// this crate's transfer engine keeps to that. A faulty or hostile one can change bytes behind a reference.
     pub unsafe fn trust_peers(mut self) -> Self {
         self.trusts_peers = true;
         self
@@ -74,8 +74,8 @@ impl PoolBuilder {
         self
     }
 
-    /// Allocates on this NUMA node, or says that memory which exists already is there. Transfers then prefer that node's
-    /// devices.
+    /// Allocates on this NUMA node, or says that memory which exists already is there. Transfers then prefer that
+    /// node's devices.
     pub fn numa_node(mut self, node: u32) -> Self {
         self.numa_node = Some(node);
         self

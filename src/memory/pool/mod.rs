@@ -1,7 +1,7 @@
 //! Memory that is registered in several protection domains at once, and handed out as owned pages.
 //!
-//! A [`Buf`](crate::Buf) belongs to one domain, and so to one device. A [`Pool`] is for data that any of several devices
-//! may move. The module `transfer` is built on it, and you can also post its pages yourself:
+//! A [`Buf`](crate::Buf) belongs to one domain, and so to one device. A [`Pool`] is for data that any of several
+//! devices may move. The module `transfer` is built on it, and you can also post its pages yourself:
 //!
 //! ```no_run
 //! # use rdma_verbs::{pool::*, *};

@@ -1,7 +1,7 @@
 //! Who owns a pool's bytes. This file makes every Rust reference to them.
 //!
-//! A page of a writable pool has one [`Slot`] at a time, which the store's bitmap ensures. A reference comes only from a
-//! [`Page`], and a work request can name only a [`List`] that is behind an [`InFlight`]. A slot is never in both.
+//! A page of a writable pool has one [`Slot`] at a time, which the store's bitmap ensures. A reference comes only from
+//! a [`Page`], and a work request can name only a [`List`] that is behind an [`InFlight`]. A slot is never in both.
 
 use std::any::TypeId;
 use std::marker::PhantomData;

@@ -362,9 +362,9 @@ impl FlowControl {
         self.admit(frame, Credit { slots: slots as u16, window: window as u32, demand: 0 }).map(|()| frame)
     }
 
-    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule and is
-    /// shorter than `limit`, and returns whether they have brought credit. Otherwise it changes nothing. The limit is at
-    /// most [`message_limit`](Self::message_limit).
+    /// A shortcut for [`receive`](Self::receive): accepts `bytes` if they are a whole message that breaks no rule and
+    /// is shorter than `limit`, and returns whether they have brought credit. Otherwise it changes nothing. The limit
+    /// is at most [`message_limit`](Self::message_limit).
     #[inline(always)]
     pub fn receive_whole(&mut self, bytes: &[u8], limit: usize) -> Option<bool> {
         let (len, counts) = Frame::parse_whole(bytes)?;

@@ -87,8 +87,8 @@ impl<Q: QueuePair> Session<Q> {
         Ok(is_sent)
     }
 
-    /// Posts `data` as a whole message if it can go inline now, and returns whether it has. An error is left for the next
-    /// attempt to meet.
+    /// Posts `data` as a whole message if it can go inline now, and returns whether it has. An error is left for the
+    /// next attempt to meet.
     #[inline(always)]
     pub fn send_short(&mut self, data: &impl Payload) -> bool {
         let len = data.left();
@@ -173,8 +173,8 @@ impl<Q: QueuePair> Session<Q> {
         self.changed = true;
     }
 
-    /// Frees the slots and posts a `Credit`, if they make a batch. An error leaves the `Credit` due, so the next attempt
-    /// reports it.
+    /// Frees the slots and posts a `Credit`, if they make a batch. An error leaves the `Credit` due, so the next
+    /// attempt reports it.
     #[inline(always)]
     pub fn free_if_due(&mut self) {
         if self.flow.owes_slots() {

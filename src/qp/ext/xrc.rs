@@ -78,7 +78,8 @@ impl SrqBuilder {
     ///
     /// # Errors
     /// As [`build`](Self::build); [`CqTooSmall`](crate::ErrorKind::CqTooSmall);
-    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with [`datagram`](Self::datagram), or another context's objects.
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) with [`datagram`](Self::datagram), or another context's
+    /// objects.
     #[doc(alias("ibv_create_srq_ex", "IBV_SRQT_XRC"))]
     pub fn build_xrc<F: Fields>(&self, domain: &XrcDomain, cq: &Cq<F>) -> Result<Srq> {
         self.create(Some((&domain.handle, cq.shared())))

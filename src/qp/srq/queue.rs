@@ -189,7 +189,8 @@ impl Srq {
     ///
     /// # Errors
     /// [`Busy`](crate::ErrorKind::Busy) until its queue pairs and builders have been dropped, and their completion
-    /// queues have then been polled until empty. In an XRC domain: while it has receives and its completion queue lives.
+    /// queues have then been polled until empty. In an XRC domain: while it has receives and its completion queue
+    /// lives.
     #[allow(clippy::result_large_err)]
     pub fn close(self) -> Result<Bufs, Refused<Self>> {
         if self.awaiting_cq().is_some() {

@@ -34,7 +34,8 @@ pub(super) struct State {
     consumers_left: usize,
 }
 
-/// What a queue pair holds of its shared receive queue. After its end its completion queue does, until it has been empty.
+/// What a queue pair holds of its shared receive queue. After its end its completion queue does, until it has been
+/// empty.
 #[derive(Clone)]
 pub(crate) struct SrqLink {
     pub(crate) reservation: SharedReservation,
