@@ -1,4 +1,4 @@
-//! The cost of a completion when one queue pair reports to the queue, and when a thousand do.
+//! The cost of a completion when one queue pair reports to the queue, when 64 do, and when a thousand do.
 
 use rdma_verbs::{Access, Bufs, CmId, Cq, Pd, Qp, Result};
 
@@ -14,8 +14,8 @@ fn cost_poll_one_qp(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
 }
 
 #[inline(never)]
-fn cost_poll_two_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
-    std::hint::black_box(2);
+fn cost_poll_sixty_four_qps(cq: &mut Cq, free: &mut Bufs) -> Result<()> {
+    std::hint::black_box(DEPTH);
     reap(cq, free, DEPTH)
 }
 
@@ -58,6 +58,6 @@ fn measure(
 
 pub fn run(listener: &CmId, pd: &Pd, direct: bool) -> Result<()> {
     measure(listener, pd, (1, direct), cost_poll_one_qp)?;
-    measure(listener, pd, (2, direct), cost_poll_two_qps)?;
+    measure(listener, pd, (DEPTH, direct), cost_poll_sixty_four_qps)?;
     measure(listener, pd, (MANY, direct), cost_poll_thousand_qps)
 }
