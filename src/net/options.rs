@@ -186,7 +186,7 @@ impl ConnectionOptions {
     /// Asks for the [direct path](crate::CqBuilder::direct), on which the crate writes and reads an mlx5 card's rings
     /// itself.
     ///
-    /// A short message then takes about two thirds of the instructions. Every call works as before, and the peer need
+    /// A short message then takes a little over half the instructions. Every call works as before, and the peer need
     /// not do the same. On any other device the connection runs on the provider. Its `Debug` output shows which path it
     /// got.
     ///
