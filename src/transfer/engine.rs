@@ -237,6 +237,7 @@ impl Engine {
         credentials: &[u8],
         timeout: Duration,
     ) -> Result<Peer> {
+        self.0.refuse_inherited()?;
         let (engine, credentials, outcome) = (self.clone(), credentials.to_vec(), Arc::new(Signal::default()));
         let its = Arc::clone(&outcome);
         spawn("transfer-dial", move || {

@@ -66,8 +66,12 @@ impl Listener {
     }
 
     /// The async form of [`accept`](Self::accept). Dropping the future loses nothing.
-    pub async fn accept_async(&self) -> Applicant {
-        self.lobby.applicants.until(VecDeque::pop_front).await
+    ///
+    /// # Errors
+    /// [`InvalidInput`](crate::ErrorKind::InvalidInput) in a forked child.
+    pub async fn accept_async(&self) -> Result<Applicant> {
+        self.lobby.local.refuse_inherited()?;
+        Ok(self.lobby.applicants.until(VecDeque::pop_front).await)
     }
 }
 

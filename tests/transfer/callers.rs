@@ -85,9 +85,13 @@ fn a_forked_child_is_refused_and_does_not_wait_for_threads_that_it_lacks() {
         // SAFETY: the child makes a few calls and then ends, without returning.
         let child = unsafe { libc::fork() };
         if child == 0 {
-            let polled = pin!(a.peer.recv_async()).poll(&mut Context::from_waker(Waker::noop())).map(is_refused);
+            let task = &mut Context::from_waker(Waker::noop());
             let refusals = [
-                polled == true.into(),
+                pin!(a.peer.recv_async()).poll(task).map(is_refused) == true.into(),
+                pin!(a.peer.next_offer_async()).poll(task).map(is_refused) == true.into(),
+                pin!(listener.accept_async()).poll(task).map(is_refused) == true.into(),
+                pin!(b.engine.connect_async(listener.local_addr(), b"", moment)).poll(task).map(is_refused)
+                    == true.into(),
                 is_refused(a.peer.recv(moment)),
                 is_refused(a.peer.next_offer(moment)),
                 is_refused(listener.accept(moment)),

@@ -123,7 +123,7 @@ async fn tasks_connect_claim_and_pull() {
         let (address, pool) = (listener.local_addr(), pool.alloc(64).unwrap());
         let lists = [1, 2].map(|seed| filled(pool.take(16).unwrap(), seed));
         let server = tokio::spawn(async move {
-            let peer = listener.accept_async().await.admit().unwrap();
+            let peer = listener.accept_async().await.unwrap().admit().unwrap();
             let [first, second] = lists.map(|pages| peer.offer(pages, b"").unwrap());
             peer.send(&second.ticket().to_bytes()).unwrap();
             assert!(second.await.is_ok() && first.await.is_ok());
