@@ -9,7 +9,7 @@ use rdma_verbs::{Connection, ErrorKind, RemoteSlice};
 
 use crate::common::*;
 use crate::support::devices;
-use crate::support::resources::pinned_kib;
+use crate::support::resources::{pinned_kib, rounding_kib};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Allocations {
@@ -222,7 +222,7 @@ fn one_thread_serves_1000_connections() {
         let ((), _servers) = both(visit, serve);
         let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / count as u64);
         println!("{}: {each:?} KiB resident and registered for each", device.name);
-        assert!(each[0].max(each[1]) <= 256, "{each:?}");
+        assert!(each[0].max(each[1]) <= 256 + rounding_kib(3), "{each:?}");
     }
 }
 
@@ -244,6 +244,6 @@ fn a_connection_that_has_done_everything_takes_at_most_256_kib() {
         let _ends: Vec<_> = (0..PAIRS).map(|_| work()).collect();
         let each = [0, 1].map(|at| memory_kib()[at].saturating_sub(before[at]) / (2 * PAIRS));
         println!("{}: {each:?} KiB resident and registered for each", device.name);
-        assert!(each[0].max(each[1]) <= 256, "{each:?}");
+        assert!(each[0].max(each[1]) <= 256 + rounding_kib(3), "{each:?}");
     }
 }

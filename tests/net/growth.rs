@@ -6,7 +6,7 @@ use rdma_verbs::{Connection, ErrorKind, Features, Op, RemoteSlice};
 
 use crate::common::*;
 use crate::stranger::*;
-use crate::support::resources::pinned_kib;
+use crate::support::resources::{pinned_kib, rounding_kib};
 use crate::support::{TestDevice, devices};
 
 /// The first test shows that nothing grows on the other devices.
@@ -57,7 +57,7 @@ fn an_idle_connection_gives_its_larger_window_back() {
                 end.set_recv_timeout(BRIEF);
                 fails(end.recv(), ErrorKind::TimedOut, "receive from");
             }
-            pinned_kib() <= before + 80 + 28
+            pinned_kib() <= before + 80 + 28 + rounding_kib(2)
         });
         server.set_recv_timeout(PATIENCE);
         both(|| client.send(&long).unwrap(), || expect(&server, &long));

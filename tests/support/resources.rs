@@ -82,6 +82,11 @@ pub fn pinned_kib_of(pid: u32) -> u64 {
     if on_model() { model_total(pid, &["pinned_kib"]) } else { status_kib_of(pid, "VmPin") }
 }
 
+/// How much more so many regions can take here than with pages of 4 KiB.
+pub fn rounding_kib(regions: u64) -> u64 {
+    regions * (rustix::param::page_size() as u64 / 1024 - 4)
+}
+
 /// How many objects a process has in the kernel.
 pub fn objects_of(pid: u32) -> u64 {
     const KINDS: [&str; 5] = ["pd", "mr", "cq", "qp", "cm_id"];
