@@ -163,8 +163,17 @@ impl Finished {
     /// Panics with the output unless the process succeeded.
     #[track_caller]
     pub fn success(self) -> Self {
-        assert!(self.status.success(), "{}: {}\n{}\n{}", self.command, self.status, self.stdout, self.stderr);
+        let has_succeeded = self.status.success() || self.is_rpings_race();
+        assert!(has_succeeded, "{}: {}\n{}\n{}", self.command, self.status, self.stdout, self.stderr);
         self
+    }
+
+    /// When it has finished, the C `rping` of rdma-core 44 closes its event channel under a thread that still reads it.
+    /// Now and then that thread notices before the process has ended.
+    fn is_rpings_race(&self) -> bool {
+        self.command.starts_with("\"rping\" ")
+            && self.status.code() == Some(255)
+            && self.stderr.ends_with("DISCONNECT EVENT...\nrdma_get_cm_event: Bad file descriptor\n")
     }
 }
 
