@@ -24,7 +24,7 @@ run_one() { # PLACE SOURCE BINARY TEST
 
 start_all() {
     # Most tests spend most of their time waiting.
-    local place source binary name running=0 most=${threads:-$((2 * $(nproc)))}
+    local place source binary name running=0 most=${threads:-$((3 * $(nproc)))}
     for place in model direct host; do
         while IFS=$'\t' read -r source binary; do
             "$binary" --list --format terse "${filters[@]}" > "$work/names" || echo "test $source --list ... FAILED"

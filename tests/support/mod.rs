@@ -113,10 +113,10 @@ pub fn on_model() -> bool {
     env::var_os("RDMA_VERBS_MODEL").is_some()
 }
 
-/// How many peers a test of `full` peers has. The emulated guest needs minutes for a thousand, so it gets a tenth,
-/// unless `RDMA_VERBS_FULL_SIZE` is set, as it is in `scripts/soak`.
+/// How many peers a test of `full` peers has: a tenth, unless `RDMA_VERBS_FULL_SIZE` is set. `.ci/run` sets it for the
+/// model, and `scripts/soak` also for the guest, which needs minutes for a thousand.
 pub fn crowd(full: usize) -> usize {
-    if in_lab() && env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
+    if env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
 }
 
 /// Whether the rdma-core that this process runs on has a function. It may not be the one that the tests were built
