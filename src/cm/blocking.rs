@@ -47,12 +47,14 @@ impl CmId {
     /// As [`new`](Self::new), [`bind`](Self::bind) and [`listen`](Self::listen).
     #[doc(alias = "rdma_create_ep")]
     pub fn listening(address: impl ToSocketAddrs) -> Result<Self> {
-        first_that_works(address, |address| {
-            let id = Self::new(PortSpace::TCP)?;
-            id.set_reuse_addr(true)?;
-            id.bind(address)?;
-            id.listen(BACKLOG).map(|()| id)
-        })
+        first_that_works(address, |address| Self::new(PortSpace::TCP)?.into_listener(address))
+    }
+
+    /// Makes a new identifier listen on `address`.
+    pub(crate) fn into_listener(self, address: SocketAddr) -> Result<Self> {
+        self.set_reuse_addr(true)?;
+        self.bind(address)?;
+        self.listen(BACKLOG).map(|()| self)
     }
 
     /// Finds the device and the route for `address`. To choose the local address, [`bind`](Self::bind) first.

@@ -96,12 +96,7 @@ pub struct Acceptor {
 impl Acceptor {
     pub fn new(addresses: &[SocketAddr], options: &ConnectionOptions) -> Result<Self> {
         options.check()?;
-        let listen = |address| {
-            let id = options.new_id()?;
-            id.set_reuse_addr(true)?;
-            id.bind(address)?;
-            id.listen(MAX_PENDING as u32).map(|()| id)
-        };
+        let listen = |address| options.new_id()?.into_listener(address);
         let (options, id) = (options.clone(), first_that_works(addresses, listen)?);
         let (has_work, all) = (EventFd::new()?, Epoll::new()?);
         all.add(&id, 0).and_then(|()| all.add(&has_work, 0))?;
