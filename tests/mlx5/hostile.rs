@@ -103,37 +103,22 @@ mod subscribers {
     use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
     use std::sync::{Arc, mpsc};
 
+    use tracing::Subscriber;
     use tracing::field::Field;
-    use tracing::span::{Attributes, Id, Record};
-    use tracing::{Event, Metadata, Subscriber};
 
     use super::*;
+    use crate::support::traced::subscriber;
     use crate::support::watched::watched_buf;
 
     /// Calls a function at each event that has this message.
-    struct At<F>(&'static str, F);
-
-    impl<F: Fn() + 'static> Subscriber for At<F> {
-        fn enabled(&self, _: &Metadata<'_>) -> bool {
-            true
-        }
-
-        fn event(&self, event: &Event<'_>) {
+    fn at(message: &'static str, call: impl Fn() + Send + Sync + 'static) -> impl Subscriber {
+        subscriber("", move |event| {
             event.record(&mut |_: &Field, value: &dyn Debug| {
-                if format!("{value:?}") == self.0 {
-                    self.1();
+                if format!("{value:?}") == message {
+                    call();
                 }
             });
-        }
-
-        fn new_span(&self, _: &Attributes<'_>) -> Id {
-            Id::from_u64(1)
-        }
-
-        fn record(&self, _: &Id, _: &Record<'_>) {}
-        fn record_follows_from(&self, _: &Id, _: &Id) {}
-        fn enter(&self, _: &Id) {}
-        fn exit(&self, _: &Id) {}
+        })
     }
 
     /// Does `work` with a subscriber that panics at `message`, which must come.
@@ -144,7 +129,7 @@ mod subscribers {
             called.send(()).unwrap();
             resume_unwind(Box::new(()))
         };
-        drop(catch_unwind(AssertUnwindSafe(|| tracing::subscriber::with_default(At(message, panic), work))));
+        drop(catch_unwind(AssertUnwindSafe(|| tracing::subscriber::with_default(at(message, panic), work))));
         calls.try_recv().unwrap();
     }
 
@@ -207,7 +192,7 @@ mod subscribers {
             let [node, _peer] = crate::across(&devices()[0], |qp| qp);
             let (qp, (answer, answers)) = (Arc::new(node.qp), mpsc::channel());
             let asked = qp.clone();
-            let ask = At("queue pair stopped", move || answer.send(asked.failure()).unwrap());
+            let ask = at("queue pair stopped", move || answer.send(asked.failure()).unwrap());
             let stopping = std::thread::spawn(move || tracing::subscriber::with_default(ask, || qp.fail()));
             assert_eq!(answers.recv_timeout(PATIENCE).unwrap().unwrap().kind(), ErrorKind::QpFailed);
             stopping.join().unwrap();

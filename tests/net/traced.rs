@@ -3,39 +3,27 @@
 use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex};
 
+use tracing::Subscriber;
 use tracing::field::Field;
-use tracing::span::{Attributes, Id, Record};
-use tracing::{Event, Metadata, Subscriber};
 
 use crate::common::*;
 use crate::support::devices;
+use crate::support::traced::subscriber;
 
 /// Keeps the events of connections as lines of text.
-#[derive(Clone, Default)]
+#[derive(Default)]
 struct Log(Arc<Mutex<Vec<String>>>);
 
-impl Subscriber for Log {
-    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.target().starts_with("rdma_verbs::net")
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let mut line = event.metadata().level().to_string();
-        event.record(&mut |field: &Field, value: &dyn Debug| write!(line, " {field}={value:?}").unwrap());
-        self.0.lock().unwrap().push(line);
-    }
-
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
-        Id::from_u64(1)
-    }
-
-    fn record(&self, _: &Id, _: &Record<'_>) {}
-    fn record_follows_from(&self, _: &Id, _: &Id) {}
-    fn enter(&self, _: &Id) {}
-    fn exit(&self, _: &Id) {}
-}
-
 impl Log {
+    fn subscriber(&self) -> impl Subscriber + use<> {
+        let lines = self.0.clone();
+        subscriber("rdma_verbs::net", move |event| {
+            let mut line = event.metadata().level().to_string();
+            event.record(&mut |field: &Field, value: &dyn Debug| write!(line, " {field}={value:?}").unwrap());
+            lines.lock().unwrap().push(line);
+        })
+    }
+
     /// Checks that each event since the last call has the words for it, and that there are no others.
     #[track_caller]
     fn has(&self, expected: &[&[&str]]) {
@@ -50,7 +38,7 @@ impl Log {
 fn opening_ending_and_failing_are_reported_and_messages_are_not() {
     for device in devices() {
         let log = Log::default();
-        let _subscribed = tracing::subscriber::set_default(log.clone());
+        let _subscribed = tracing::subscriber::set_default(log.subscriber());
         let (client, server) = pair(&device);
         let peer = &client.peer_addr().to_string();
         log.has(&[&["DEBUG", "connection open", peer, &device.name]]);

@@ -8,6 +8,8 @@ pub mod model;
 pub mod pair;
 pub mod path;
 pub mod resources;
+#[cfg(feature = "tracing")]
+pub mod traced;
 pub mod watched;
 
 use std::env;
