@@ -36,6 +36,8 @@ impl Log {
 /// The server is accepted on another thread, which has no subscriber.
 #[test]
 fn opening_ending_and_failing_are_reported_and_messages_are_not() {
+    // While there is only one subscriber, tracing turns an event off for good if a thread without one meets it first.
+    let _second = tracing::Dispatch::new(tracing::subscriber::NoSubscriber::new());
     for device in devices() {
         let log = Log::default();
         let _subscribed = tracing::subscriber::set_default(log.subscriber());
