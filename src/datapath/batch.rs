@@ -9,8 +9,8 @@ use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::direct::DirectSq;
-use super::send::{Checks, Path, Sender, inline_flag, may_be_quiet, record, refuse, suits_transport, with_route};
+use super::direct::{Direct, DirectSq};
+use super::send::{Checks, Sender, inline_flag, may_be_quiet, record, refuse, suits_transport, with_route};
 use super::verbs::{WorkRequest, kinds};
 use crate::ledger::{BatchPoster, Step};
 use crate::memory::Bufs;
@@ -46,22 +46,20 @@ impl Sender {
         let filled = ManuallyDrop::new(catch_unwind(AssertUnwindSafe(|| fill(&mut batch))));
         let Batch { poster, kinds, .. } = batch;
         // SAFETY: `push` has checked each request, and the ledger or an attachment keeps what it names alive. Inline
-        // data is borrowed for `'data`.
+        // data and destinations are borrowed for `'data`.
         unsafe {
             poster.finish(
                 !matches!(*filled, Ok(Ok(_))),
                 #[inline(always)]
                 |requests| {
-                    match (path, kinds) {
+                    match (&mut path.direct, kinds) {
                         (_, 0) => {}
-                        (Path::Provider(provider), _) if T::SCALABLE => {
-                            return provider.post_scalable_batch(requests, kinds);
-                        }
-                        (Path::Provider(provider), _) => return provider.post_batch(requests, kinds),
-                        (Path::Direct(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
-                        (Path::Direct(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
-                        (Path::Direct(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
-                        (Path::Direct(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
+                        _ if T::SCALABLE => return path.provider.post_scalable_batch(requests, kinds),
+                        (Direct::Mlx5(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
+                        (Direct::Mlx5(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
+                        (Direct::Mlx5(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
+                        (Direct::Mlx5(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
+                        _ => return path.provider.post_batch(requests, kinds),
                     }
                     Ok(())
                 },
@@ -119,8 +117,9 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     where
         T: Carries<O>,
     {
-        let (Request { mut header, data, .. }, mut list) = (request, SgList::EMPTY);
-        let (step, checks) = (if T::ADDRESSED { self.poster.free_step() } else { self.poster.step() }, self.checks);
+        let Request { header, data, op } = request;
+        let (mut header, mut list) = (header.routed::<T, O>(&op), SgList::EMPTY);
+        let (step, checks) = (self.poster.step(), self.checks);
         // SAFETY: the short path makes the checks of `admit`. At most `depth` requests are admitted, and `sges` has
         // room for the segments of one more than that.
         unsafe {
@@ -130,7 +129,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
                 list = SgList::of(buf, false);
                 Some(buf.key())
             } else {
-                checks.limits.describe_ordinary(header.op, &data, scratch(), &mut list).then_some(checks.limits.pd_key)
+                checks.limits.describe_ordinary(header.op, &data, scratch(), &mut list).then_some(&checks.limits.pd_key)
             };
             list.uses = with_route::<T>(list.uses, &header);
             let quiet = !T::SCALABLE && may_be_quiet(&header, &list);
@@ -146,6 +145,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
                 return Ok(());
             }
             rarely();
+            let step = if T::ADDRESSED { self.poster.free_step() } else { step };
             let room = self.poster.room(step);
             if let Err(violation) = checks.admit::<T, S>(room, (&mut header, &data), scratch(), &mut list) {
                 return refuse(checks.explain(self.poster.poster(), header.op, violation), data);
@@ -168,11 +168,12 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
         unsafe {
             self.poster.push(
                 step,
-                record(header, bufs, list, quiet),
+                record::<T>(header, bufs, list, quiet),
                 #[inline(always)]
                 |request, ticket| {
                     if T::SCALABLE {
                         ticket.note_address(header.route.uses);
+                        return request.describe_scalable(ticket.id, header, list);
                     }
                     request.describe::<T>(ticket.id, header, list);
                 },

@@ -1,7 +1,7 @@
 //! Posting a list of READs or WRITEs of pages, which share one slot of the ledger and one completion.
 
-use super::direct::DirectSq;
-use super::send::{Path, Sender};
+use super::direct::{Direct, DirectSq};
+use super::send::Sender;
 use crate::completion::Op;
 use crate::device::Features;
 use crate::error::Result;
@@ -55,7 +55,7 @@ impl Sender {
         // iWARP lets a later request overtake a READ.
         let can_share = limits.features.contains(Features::READ_INTO_BUF) && poster.may_go_unsignalled();
         let is_ordinary = can_share
-            && !matches!(path, Path::Provider(provider) if !provider.builds_requests())
+            && (matches!(path.direct, Direct::Mlx5(_)) || path.provider.builds_requests())
             && limits.describe_ordinary(header.op, &data, &mut sges[..limits.max_sge as usize], &mut list)
             && limits.check::<Reliable>(&header, &list, &checks.can_read).is_ok()
             && pages.contain(parts, limits.max_ordinary_len, remote.len());
@@ -72,10 +72,10 @@ impl Sender {
             cursor.post_group((header.op, list.uses, header.token), parts.len() as u32, |[marker, id]| {
                 let (last, others) = parts.split_last().unwrap_unchecked();
                 let (others, last) = ((marker, others.iter().map(describe)), (id, describe(last)));
-                match path {
-                    Path::Provider(provider) => return provider.post_group::<READS>(others, last),
-                    Path::Direct(direct) => write_group::<READS>(direct, others, last),
-                }
+                let Direct::Mlx5(direct) = &mut path.direct else {
+                    return path.provider.post_group::<READS>(others, last);
+                };
+                write_group::<READS>(direct, others, last);
                 Ok(())
             })
         };

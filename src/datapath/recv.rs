@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::direct::DirectRq;
+use super::direct::{Direct, DirectRq};
 use super::handle::{QpHandle, RECV, SrqHandle};
-use super::send::{Path, refuse};
+use super::send::refuse;
 use super::verbs::{ProviderRq, ReceiveRequest, post_shared};
 use crate::completion::Op;
 use crate::device::Context;
 use crate::error::Error;
 use crate::ledger::{Attachments, Cursor, Ledger, NoRoom, PoolPoster, Poster, QueuePair, Record, Ticket, Unclaimed};
-use crate::memory::{Buf, Bufs};
+use crate::memory::Bufs;
 use crate::request::{Limits, PostError, QueueInfo, Scatter, SgList, Transport, Violation, lone};
 use crate::sys::{self, ibv_sge};
 
@@ -34,7 +34,8 @@ impl Scratch {
         if !(list.lone || bufs.is_empty()) {
             bufs.note_offsets(self.data().get(..list.count as usize).unwrap_or_default());
         }
-        Record { bufs, token, op: Op::Recv, uses: list.uses, lone: list.lone, has_header: datagram, quiet: false }
+        let &SgList { uses, lone, .. } = list;
+        Record { bufs, token, op: Op::Recv, uses, lone, has_header: datagram, quiet: false, all_signalled: true }
     }
 
     /// Puts the ledger's place for the routing header in front of a `list` that was gathered here.
@@ -47,10 +48,17 @@ impl Scratch {
     }
 }
 
+/// How a receive queue's requests reach the device.
+struct Path {
+    /// It is never posted to on the direct path, since its own record of the ring is stale there.
+    provider: ProviderRq,
+    direct: Direct<DirectRq>,
+}
+
 /// The one poster of a queue pair's receive queue.
 pub(crate) struct Receiver {
     poster: Poster<ReceiveRequest>,
-    path: Path<ProviderRq, DirectRq>,
+    path: Path,
     limits: Limits,
     scratch: Scratch,
     context: Context,
@@ -75,7 +83,7 @@ impl Receiver {
         let limits = Limits::for_receives(handle.pd(), attachments, max_sge, handle.scatters[RECV]);
         let is_pool = handle.completes_in_any_order();
         Self {
-            path: handle.direct_rq().map_or_else(|| Path::Provider(ProviderRq::new(handle)), Path::Direct),
+            path: Path { provider: ProviderRq::new(handle), direct: handle.direct_rq() },
             scratch: Scratch::new(&limits, handle.blank_segment()),
             context: handle.pd().context().clone(),
             datagram: handle.kind == sys::IBV_QPT_UD,
@@ -96,7 +104,7 @@ impl Receiver {
         }
         let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
         let is_ordinary = self.limits.describe_ordinary(Op::Recv, &into, self.scratch.data(), &mut list);
-        if !(is_ordinary && cursor.room().admits(self.limits.pd_key)) {
+        if !(is_ordinary && cursor.room().admits(&self.limits.pd_key)) {
             return self.post_slowly::<T>(into, token);
         }
         // SAFETY: it has been admitted.
@@ -111,10 +119,8 @@ impl Receiver {
         // `admit`, and the ledger keeps it alive.
         unsafe {
             let mut batch = self.poster.batch();
-            let first_key = |bufs: &Bufs| bufs.iter().next().map(Buf::key);
-            while let Some(key) = first_key(&bufs)
-                && let step = batch.step()
-                && batch.admits(step, key)
+            while let step = batch.step()
+                && bufs.iter().next().is_some_and(|buf| batch.admits(step, buf.key()))
                 && let Some(buf) = bufs.next()
             {
                 let list = SgList::of(&buf, true);
@@ -124,11 +130,10 @@ impl Receiver {
             batch.finish(
                 false,
                 #[inline(always)]
-                |requests| match &mut self.path {
+                |requests| match &mut self.path.direct {
                     // The queue may be closed, and a forked child may not even have its memory.
                     _ if requests.start == requests.end => Ok(()),
-                    Path::Provider(provider) => provider.post_batch(requests),
-                    Path::Direct(direct) => {
+                    Direct::Mlx5(direct) => {
                         let all = std::slice::from_raw_parts(
                             requests.start,
                             requests.end.offset_from_unsigned(requests.start),
@@ -136,6 +141,7 @@ impl Receiver {
                         direct.post_all(all.iter().map(ReceiveRequest::read));
                         Ok(())
                     }
+                    _ => self.path.provider.post_batch(requests),
                 },
             );
         }
@@ -150,28 +156,23 @@ impl Receiver {
 
     #[inline(always)]
     fn post_any<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        let (cursor, mut list, scratch) = (self.poster.cursor(), SgList::EMPTY, self.scratch.data());
-        // A datagram's segments must follow its routing header, so even one buffer's are gathered.
-        let admitted = if T::DATAGRAM {
-            let gathered = self.limits.gather(Op::Recv, &into, scratch, &mut list);
-            gathered.and_then(|()| cursor.room().check().map_err(Violation::NoRoom))
-        } else {
-            self.limits.admit::<T, _>(cursor.room(), Op::Recv, &into, scratch, &mut list)
-        };
-        if let Err(violation) = admitted {
-            if T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room() {
-                return self.post_again::<T>(into, token);
+        loop {
+            let (cursor, mut list, scratch) = (self.poster.cursor(), SgList::EMPTY, self.scratch.data());
+            // A datagram's segments must follow its routing header, so even one buffer's are gathered.
+            let admitted = if T::DATAGRAM {
+                let gathered = self.limits.gather(Op::Recv, &into, scratch, &mut list);
+                gathered.and_then(|()| cursor.room().check().map_err(Violation::NoRoom))
+            } else {
+                self.limits.admit::<T, _>(cursor.room(), Op::Recv, &into, scratch, &mut list)
+            };
+            let Err(violation) = admitted else {
+                // SAFETY: it has been admitted.
+                return unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) };
+            };
+            if !(T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room()) {
+                return refuse(self.explain(violation), into);
             }
-            return refuse(self.explain(violation), into);
         }
-        // SAFETY: it has been admitted.
-        unsafe { enter::<T>(cursor, (&mut self.path, &mut self.scratch), (into, list), token) }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn post_again<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
-        self.post::<T>(into, token)
     }
 
     #[cold]
@@ -193,7 +194,7 @@ impl Receiver {
 #[inline(always)]
 unsafe fn enter<T: Transport>(
     cursor: Cursor<'_, ReceiveRequest>,
-    (path, scratch): (&mut Path<ProviderRq, DirectRq>, &mut Scratch),
+    (path, scratch): (&mut Path, &mut Scratch),
     (into, mut list): (impl Scatter, SgList),
     token: u64,
 ) -> Result<(), PostError> {
@@ -209,9 +210,9 @@ unsafe fn enter<T: Transport>(
                 if T::SCALABLE && !list.lone {
                     list.pad(&scratch.0[0]);
                 }
-                match path {
-                    Path::Provider(provider) => return provider.post(ticket.id, &list),
-                    Path::Direct(direct) => direct.post(ticket.id, &list),
+                match &mut path.direct {
+                    Direct::Mlx5(direct) if T::DIRECT => direct.post(ticket.id, &list),
+                    _ => return path.provider.post(ticket.id, &list),
                 }
                 Ok(())
             },

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use super::direct::DirectSq;
+use super::direct::{Direct, DirectSq};
 use super::handle::{QpHandle, SEND};
 use super::verbs::{ProviderSq, WorkRequest};
 use crate::completion::Op;
@@ -14,18 +14,17 @@ use crate::memory::Bufs;
 use crate::request::{Gather, Header, Limits, PostError, QueueInfo, SgList, Transport, Violation, lone};
 use crate::sys;
 
-/// How a work queue's requests reach the device. Its own tag makes telling them apart one comparison.
-#[repr(u8)]
-pub(super) enum Path<P, D> {
-    Provider(P),
-    /// The provider is never posted to, since its own record of the ring is stale.
-    Direct(D),
+/// How a send queue's requests reach the device.
+pub(super) struct Path {
+    /// It is never posted to on the direct path, since its own record of the ring is stale there.
+    pub(super) provider: ProviderSq,
+    pub(super) direct: Direct<DirectSq>,
 }
 
 /// The one poster of a send queue.
 pub(crate) struct Sender {
     pub(super) poster: Poster<WorkRequest>,
-    pub(super) path: Path<ProviderSq, DirectSq>,
+    pub(super) path: Path,
     pub(super) checks: Checks,
     /// Room for the segments of as many requests as a batch can have, and one more.
     pub(super) sges: Vec<sys::ibv_sge>,
@@ -92,7 +91,7 @@ impl Sender {
         let (context, datagram) = (handle.pd().context().clone(), handle.kind == sys::IBV_QPT_UD);
         let is_pool = handle.completes_in_any_order();
         Self {
-            path: handle.direct_sq().map_or_else(|| Path::Provider(ProviderSq::new(handle)), Path::Direct),
+            path: Path { provider: ProviderSq::new(handle), direct: handle.direct_sq() },
             checks: Checks { limits, can_read, blank: handle.blank_segment(), context, datagram },
             sges: vec![sys::ibv_sge::default(); (ledger.depth() as usize + 1) * limits.max_sge as usize],
             poster: Poster::new(qp, ledger, signal_all, WorkRequest::list).pooled(is_pool),
@@ -115,7 +114,7 @@ impl Sender {
             let scratch = self.sges.get_unchecked_mut(..checks.limits.max_sge as usize);
             if !(checks.limits.describe_ordinary(header.op, &data, scratch, &mut list)
                 && suits_transport::<T, S>(header.op, &list)
-                && cursor.room().admits(checks.limits.pd_key)
+                && cursor.room().admits(&checks.limits.pd_key)
                 && checks.limits.check::<T>(&header, &list, &checks.can_read).is_ok())
             {
                 return self.post_slowly::<T, S>(Header { ..header }, data);
@@ -133,24 +132,20 @@ impl Sender {
 
     #[inline(always)]
     fn post_any<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
-        let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
-        // SAFETY: there is room for the segments of one request, which is entered only once it has been admitted.
-        unsafe {
-            let scratch = self.sges.get_unchecked_mut(..self.checks.limits.max_sge as usize);
-            if let Err(violation) = self.checks.admit::<T, S>(cursor.room(), (&mut header, &data), scratch, &mut list) {
-                if T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room() {
-                    return self.post_again::<T, S>(header, data);
+        loop {
+            let (cursor, mut list) = (self.poster.cursor(), SgList::EMPTY);
+            // SAFETY: there is room for the segments of one request, which is entered only once it has been admitted.
+            let violation = unsafe {
+                let scratch = self.sges.get_unchecked_mut(..self.checks.limits.max_sge as usize);
+                match self.checks.admit::<T, S>(cursor.room(), (&mut header, &data), scratch, &mut list) {
+                    Ok(()) => return enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list),
+                    Err(violation) => violation,
                 }
+            };
+            if !(T::ADDRESSED && matches!(violation, Violation::NoRoom(NoRoom::Full)) && self.poster.make_room()) {
                 return refuse(self.checks.explain(&self.poster, header.op, violation), data);
             }
-            enter::<T>(cursor, &mut self.path, header, data.into_bufs(), &list)
         }
-    }
-
-    #[cold]
-    #[inline(never)]
-    fn post_again<T: Transport, S: Gather>(&mut self, header: Header, data: S) -> Result<(), PostError> {
-        self.post::<T, S>(header, data)
     }
 }
 
@@ -162,7 +157,7 @@ impl Sender {
 #[inline(always)]
 unsafe fn enter<T: Transport>(
     cursor: Cursor<'_, WorkRequest>,
-    path: &mut Path<ProviderSq, DirectSq>,
+    path: &mut Path,
     mut header: Header,
     bufs: Bufs,
     list: &SgList,
@@ -170,17 +165,19 @@ unsafe fn enter<T: Transport>(
     // SAFETY: the caller's promise.
     unsafe {
         cursor.post(
-            record(&header, bufs, list, !T::SCALABLE && may_be_quiet(&header, list)),
+            record::<T>(&header, bufs, list, !T::SCALABLE && may_be_quiet(&header, list)),
             #[inline(always)]
             |ticket| {
                 header.flags |= if ticket.signalled { sys::IBV_SEND_SIGNALED } else { 0 };
                 if T::SCALABLE {
                     ticket.note_address(header.route.uses);
                 }
-                match path {
-                    Path::Provider(provider) => return provider.post::<T>(ticket.id, &header, list),
-                    Path::Direct(direct) if T::DIRECT => direct.post(ticket.id, &header, list),
-                    Path::Direct(_) => unreachable!("such a queue pair is never built"),
+                if path.provider.can_build(&header, list) {
+                    return path.provider.build::<T>(ticket.id, &header, list);
+                }
+                match &mut path.direct {
+                    Direct::Mlx5(direct) if T::DIRECT => direct.post(ticket.id, &header, list),
+                    _ => return path.provider.post::<T>(ticket.id, &header, list),
                 }
                 Ok(())
             },
@@ -212,8 +209,9 @@ pub(super) fn may_be_quiet(header: &Header, list: &SgList) -> bool {
 }
 
 #[inline(always)]
-pub(super) fn record(header: &Header, bufs: Bufs, list: &SgList, quiet: bool) -> Record {
-    Record { bufs, token: header.token, op: header.op, uses: list.uses, lone: list.lone, has_header: false, quiet }
+pub(super) fn record<T: Transport>(header: &Header, bufs: Bufs, list: &SgList, quiet: bool) -> Record {
+    let (&Header { token, op, .. }, &SgList { uses, lone, .. }) = (header, list);
+    Record { bufs, token, op, uses, lone, has_header: false, quiet, all_signalled: T::SCALABLE }
 }
 
 #[inline(always)]

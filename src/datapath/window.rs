@@ -3,6 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use super::direct::Direct;
 use super::handle::not_served;
 use super::send::{Path, Sender};
 use super::verbs::WindowRequest;
@@ -95,7 +96,7 @@ impl Sender {
         flags: u32,
         request: WindowRequest,
     ) -> Result<()> {
-        let Path::Provider(provider) = &mut self.path else { return Err(not_served("memory windows")) };
+        let Path { provider, direct: Direct::No } = &mut self.path else { return Err(not_served("memory windows")) };
         let (cursor, flags) = (self.poster.cursor(), flags | sys::IBV_SEND_SIGNALED);
         // SAFETY: the caller's promise, and the ledger holds the binding until the request has completed.
         unsafe { cursor.post_on_window(what, |ticket| provider.post_on_window((ticket.id, flags), request)) }

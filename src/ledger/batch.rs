@@ -96,8 +96,8 @@ impl<W: Listed> BatchPoster<'_, W> {
 
     /// As [`Room::admits`], with the key kept in a register.
     #[inline(always)]
-    pub(crate) fn admits(&self, step: Step, key: usize) -> bool {
-        step.0.state().is_free() && key == self.open_key
+    pub(crate) fn admits(&self, step: Step, key: &usize) -> bool {
+        step.0.state().is_free() && *key == self.open_key
     }
 
     /// As [`step`](Self::step), and in a pool it is a free one if there is any.
@@ -123,11 +123,16 @@ impl<W: Listed> BatchPoster<'_, W> {
     /// [may be](Self::may_be_quiet).
     #[inline(always)]
     pub(crate) unsafe fn push(&mut self, step: Step, record: Record, describe: impl FnOnce(&mut W, Ticket<'_>)) {
-        let (class, Record { mut bufs, token, op, uses, lone, quiet, .. }) = (record.class(), record);
+        let (class, Record { mut bufs, token, op, uses, lone, quiet, all_signalled, .. }) = (record.class(), record);
         let (place, group, slot) = (self.place, &mut self.group, self.slot);
         // SAFETY: `end` is the empty end of a list that the group's slot owns, and the step is free. At most `depth`
         // steps have room, and the list is longer than that.
         unsafe {
+            if all_signalled {
+                (self.slot, self.place, group.first) = (step.0, place.add(1), place.add(1));
+                slot.fill(bufs).publish(class, op, uses, token);
+                return describe(&mut *place, Ticket { id: slot.id(), signalled: true, slot: &slot });
+            }
             let end = bufs.end(lone).unwrap_or(group.end);
             std::mem::replace(&mut group.end, end).write(bufs);
             (group.uses, self.slot, self.place) = (group.uses.and(uses), step.0, place.add(1));

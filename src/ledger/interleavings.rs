@@ -115,7 +115,7 @@ impl Listed for u64 {
 
 fn signalled(token: usize) -> Record {
     let (bufs, token, uses) = (Bufs::default(), token as u64, Uses::NONE);
-    Record { bufs, token, op: Op::Send, uses, lone: false, has_header: false, quiet: false }
+    Record { bufs, token, op: Op::Send, uses, lone: false, has_header: false, quiet: false, all_signalled: false }
 }
 
 fn quiet(token: usize) -> Record {
@@ -205,7 +205,7 @@ impl Queue {
             let mut batch = self.poster.batch();
             for (token, end) in groups.iter().flat_map(|tokens| tokens.clone().map(|token| (token, tokens.end))) {
                 let step = batch.step();
-                if !(batch.admits(step, KEY) || wait_for(batch.room(step))) {
+                if !(batch.admits(step, &KEY) || wait_for(batch.room(step))) {
                     break;
                 }
                 let record = if token + 1 < end && batch.may_be_quiet() { quiet(token) } else { signalled(token) };

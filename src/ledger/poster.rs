@@ -46,6 +46,8 @@ pub(crate) struct Record {
     pub(crate) has_header: bool,
     /// It is a SEND or WRITE that may go unsignalled.
     pub(crate) quiet: bool,
+    /// No request of its queue is ever quiet. It is a constant, and spares the look for unsignalled ones before it.
+    pub(crate) all_signalled: bool,
 }
 
 impl Record {
@@ -108,10 +110,11 @@ pub(crate) struct Room<'a> {
 }
 
 impl Room<'_> {
-    /// Whether it may, and the queue's protection domain has this key. That takes two comparisons.
+    /// Whether it may, and the queue's protection domain has this key. That takes two comparisons. The key is a
+    /// reference, so that the second can take it straight from memory.
     #[inline(always)]
-    pub(crate) fn admits(self, key: usize) -> bool {
-        self.next.state().is_free() && self.ledger.open_key() == key
+    pub(crate) fn admits(self, key: &usize) -> bool {
+        self.next.state().is_free() && self.ledger.open_key() == *key
     }
 
     /// A closed queue is reported before a full one, since waiting does not mend it.
@@ -259,7 +262,7 @@ impl<W> Cursor<'_, W> {
         record: Record,
         give: impl FnOnce(Ticket<'_>) -> Result<(), PostFailure>,
     ) -> Result<(), Refused<Bufs>> {
-        let (class, Record { bufs, token, op, uses, quiet, .. }) = (record.class(), record);
+        let (class, Record { bufs, token, op, uses, quiet, all_signalled, .. }) = (record.class(), record);
         // SAFETY: the slot at `head` is free, and the caller has seen that the next one is.
         let owned = unsafe { self.slot.fill(bufs) };
         let signalled = !(quiet && self.poster.run < self.poster.max_run);
@@ -268,7 +271,7 @@ impl<W> Cursor<'_, W> {
             self.slot.set_counts(0, 1);
             owned.publish(class::UNSIGNALLED, op, uses, token);
             self.poster.markers[op as usize & 1]
-        } else if op == Op::Recv || self.poster.run == 0 {
+        } else if all_signalled || self.poster.run == 0 {
             owned.publish(class, op, uses, token);
             self.slot.id()
         } else {
@@ -290,7 +293,7 @@ impl<W> Cursor<'_, W> {
         for _ in 1..count {
             self.next = self.next.state().is_free().then(|| self.next.next())?;
         }
-        self.room().admits(key).then_some(self)
+        self.room().admits(&key).then_some(self)
     }
 
     /// As [`post`](Self::post), for a group of READs or WRITEs that have no buffers. `give` gets the `wr_id` of all but

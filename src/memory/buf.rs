@@ -198,8 +198,8 @@ impl Buf {
     }
 
     #[inline(always)]
-    pub(crate) fn key(&self) -> usize {
-        self.get().key
+    pub(crate) fn key(&self) -> &usize {
+        &self.get().key
     }
 
     /// The segment for the whole capacity, or for the length.

@@ -87,7 +87,7 @@ macro_rules! sending {
                 where
                     T: Carries<O>,
                 {
-                    self$($(.$path)+)?.sender.post::<T, S>(request.header, request.data)
+                    self$($(.$path)+)?.sender.post::<T, S>(request.header.routed::<T, O>(&request.op), request.data)
                 }
 
                 /// Posts all the work requests that `fill` pushes with one doorbell. On most devices the doorbell is

@@ -6,9 +6,9 @@ use crate::ledger::{Attachments, Hold, Uses};
 use crate::sys;
 use crate::util::debug_as;
 
-/// Where a datagram goes. On XRC, `qp_num` is the peer's shared receive queue.
-#[derive(Clone, Copy)]
-pub(crate) struct Route {
+/// Where a datagram goes.
+#[derive(Debug)]
+pub struct Route {
     /// The exposed address of the `ibv_ah`.
     pub(crate) ah: usize,
     pub(crate) qp_num: u32,
@@ -64,8 +64,8 @@ impl Destination {
     }
 
     #[inline(always)]
-    pub(super) fn route(&self) -> Route {
-        self.route
+    pub(super) fn route(&self) -> &Route {
+        &self.route
     }
 }
 

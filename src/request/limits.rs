@@ -1,6 +1,6 @@
 //! The checks that come before every post, since providers do not make them all.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering, compiler_fence};
 
 use super::request::Header;
 use super::segments::Gather;
@@ -205,19 +205,21 @@ impl Limits {
             self.gather(op, data, scratch, list)?;
             return room.check().map_err(Violation::NoRoom);
         };
-        *list = SgList::of(buf, op == Op::Recv);
-        if !room.admits(buf.key()) {
-            rarely();
-            if buf.key() & !1 != self.pd_key {
-                return Err(Violation::OtherDomain);
-            }
-            if list.len > self.max_len {
-                return Err(Violation::Length(list.len.into()));
-            }
-            room.check().map_err(Violation::NoRoom)?;
-            list.must_signal = buf.len() > self.max_unsignalled as usize;
+        if room.admits(buf.key()) {
+            *list = SgList::of(buf, op == Op::Recv);
+            return Ok(());
         }
-        Ok(())
+        rarely();
+        // Has this branch load for itself what only it needs.
+        compiler_fence(Ordering::Acquire);
+        *list = SgList { must_signal: buf.len() > self.max_unsignalled as usize, ..SgList::of(buf, op == Op::Recv) };
+        if buf.key() & !1 != self.pd_key {
+            return Err(Violation::OtherDomain);
+        }
+        if list.len > self.max_len {
+            return Err(Violation::Length(list.len.into()));
+        }
+        room.check().map_err(Violation::NoRoom)
     }
 
     /// Checks `data` and writes its segments to `scratch`, which is as long as the most that the queue takes. The empty

@@ -37,6 +37,7 @@ pub use transport::{
     Carries, Connected, Datagram, RawPacket, Reliable, Scalable, Transport, Unreliable, XrcRecv, XrcSend,
 };
 
+pub(crate) use destination::Route;
 pub(crate) use limits::{Limits, SgList, Violation, lone};
 pub(crate) use refusal::QueueInfo;
 pub(crate) use request::Header;

@@ -1,12 +1,14 @@
 //! The operations as types, so that posting one that a transport lacks does not compile.
 
+use super::destination::Route;
+
 /// A SEND to the connected peer.
 #[derive(Debug)]
 pub enum Send {}
 
 /// A SEND to a [`Destination`](crate::Destination).
 #[derive(Debug)]
-pub struct SendTo<'a>(std::marker::PhantomData<&'a ()>);
+pub struct SendTo<'a>(pub(super) &'a Route);
 
 /// An RDMA WRITE.
 #[derive(Debug)]
@@ -26,4 +28,4 @@ pub struct ToSrq<O>(std::marker::PhantomData<O>);
 
 /// The WRITE or READ `O`, at a [`Destination`](crate::Destination).
 #[derive(Debug)]
-pub struct To<'a, O>(std::marker::PhantomData<&'a O>);
+pub struct To<'a, O>(pub(super) &'a Route, pub(super) std::marker::PhantomData<&'a O>);

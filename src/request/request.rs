@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use super::destination::{Destination, Route};
 use super::op;
 use super::segments::{Gather, Scatter};
+use super::transport::Carries;
 use crate::completion::Op;
 use crate::error::{Error, Refused};
 use crate::memory::{Bufs, RemoteSlice};
@@ -23,7 +24,7 @@ impl From<Error> for PostError {
 
 /// A request without its data. After inlining most of it is constant, and the rest is in registers.
 #[derive(Clone, Copy)]
-pub(crate) struct Header {
+pub(crate) struct Header<'a> {
     pub(crate) op: Op,
     /// The `IBV_WR_*` value, and the `IBV_SEND_*` flags.
     pub(crate) opcode: u32,
@@ -33,16 +34,25 @@ pub(crate) struct Header {
     pub(crate) remote: RemoteSlice,
     /// What an atomic compares with or adds, and what it swaps in.
     pub(crate) operands: [u64; 2],
-    pub(crate) route: Route,
+    /// It is read where it is needed. A copy would be saved on the stack across the provider's calls.
+    pub(crate) route: &'a Route,
+    /// On XRC, the peer's shared receive queue.
+    pub(crate) srq_number: u32,
     pub(crate) token: u64,
 }
 
-impl Header {
+impl Header<'static> {
     /// A signalled request with no options.
     #[inline(always)]
     pub(crate) fn new(op: Op, opcode: u32, remote: Option<RemoteSlice>) -> Self {
         let (flags, remote) = (sys::IBV_SEND_SIGNALED, remote.unwrap_or(RemoteSlice { addr: 0, len: 0, rkey: 0 }));
-        Self { op, opcode, flags, word: 0, remote, operands: [0; 2], route: Route::NONE, token: 0 }
+        Self { op, opcode, flags, word: 0, remote, operands: [0; 2], route: &Route::NONE, srq_number: 0, token: 0 }
+    }
+
+    /// Adds the destination that the request's `op` has.
+    #[inline(always)]
+    pub(crate) fn routed<T: Carries<O>, O>(self, op: &Option<O>) -> Header<'_> {
+        Header { route: op.as_ref().map_or(&Route::NONE, T::route), ..self }
     }
 }
 
@@ -58,15 +68,16 @@ impl Header {
 #[must_use]
 #[doc(alias = "ibv_send_wr")]
 pub struct Request<O, S> {
-    pub(crate) header: Header,
+    pub(crate) header: Header<'static>,
     pub(crate) data: S,
-    op: PhantomData<O>,
+    /// Present if it has the request's destination.
+    pub(crate) op: Option<O>,
 }
 
 impl<O, S> Request<O, S> {
     #[inline(always)]
     fn new(op: Op, opcode: u32, data: S, remote: Option<RemoteSlice>) -> Self {
-        Self { header: Header::new(op, opcode, remote), data, op: PhantomData }
+        Self { header: Header::new(op, opcode, remote), data, op: None }
     }
 
     #[inline(always)]
@@ -95,9 +106,8 @@ impl<O, S> Request<O, S> {
     /// an immediate value first.
     #[inline(always)]
     #[doc(alias = "ibv_wr_set_ud_addr")]
-    pub fn to(mut self, peer: &Destination) -> Request<op::To<'_, O>, S> {
-        self.header.route = peer.route();
-        Request { header: self.header, data: self.data, op: PhantomData }
+    pub fn to(self, peer: &Destination) -> Request<op::To<'_, O>, S> {
+        Request { header: self.header, data: self.data, op: Some(op::To(peer.route(), PhantomData)) }
     }
 
     /// For an [`XrcSend`](crate::XrcSend) queue pair: names the peer's shared receive queue by its
@@ -106,8 +116,8 @@ impl<O, S> Request<O, S> {
     #[inline(always)]
     #[doc(alias("ibv_wr_set_xrc_srqn", "remote_srqn"))]
     pub fn to_srq(mut self, number: u32) -> Request<op::ToSrq<O>, S> {
-        self.header.route.qp_num = number;
-        Request { header: self.header, data: self.data, op: PhantomData }
+        self.header.srq_number = number;
+        Request { header: self.header, data: self.data, op: None }
     }
 }
 
@@ -133,9 +143,7 @@ impl<'a, S: Gather> Request<op::SendTo<'a>, S> {
     #[inline(always)]
     #[doc(alias = "ibv_wr_set_ud_addr")]
     pub fn send_to(data: S, to: &'a Destination) -> Self {
-        let mut request = Self::new(Op::Send, sys::IBV_WR_SEND, data, None);
-        request.header.route = to.route();
-        request
+        Self { op: Some(op::SendTo(to.route())), ..Self::new(Op::Send, sys::IBV_WR_SEND, data, None) }
     }
 }
 

@@ -86,7 +86,7 @@ fn segment_of(buf: &Buf, whole: bool) -> Segment {
         addr: sge.addr,
         len: sge.length as usize,
         lkey: sge.lkey,
-        origin: Origin::Buf { key: buf.key() },
+        origin: Origin::Buf { key: *buf.key() },
         on_host: true,
     }
 }

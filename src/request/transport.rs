@@ -1,5 +1,6 @@
 //! The kinds of queue pair, as types.
 
+use super::destination::Route;
 use super::op;
 use crate::sys;
 
@@ -14,13 +15,18 @@ mod sealed {
         const SCALABLE: bool = false;
         /// Whether every request has a destination. Only such queues can complete in any order.
         const ADDRESSED: bool = Self::DATAGRAM || Self::SCALABLE;
-        /// Whether every request names a shared receive queue of the peer's, in its route's `qp_num`.
+        /// Whether every request names a shared receive queue of the peer's.
         const XRC: bool = false;
         /// Whether the direct path serves it.
         const DIRECT: bool = false;
     }
 
-    pub trait Carries<O> {}
+    pub trait Carries<O> {
+        #[inline(always)]
+        fn route(_: &O) -> &super::Route {
+            &super::Route::NONE
+        }
+    }
 }
 
 /// A kind of queue pair.
@@ -159,6 +165,15 @@ impl Connected for Reliable {}
 impl Connected for Unreliable {}
 
 macro_rules! carries {
+    ($transport:ty, with a destination: $($op:ty),+) => {$(
+        impl<'a> sealed::Carries<$op> for $transport {
+            #[inline(always)]
+            fn route<'op>(op: &'op $op) -> &'op Route {
+                op.0
+            }
+        }
+        impl<'a> Carries<$op> for $transport {}
+    )+};
     ($transport:ty: $($op:ty),+) => {$(
         impl sealed::Carries<$op> for $transport {}
         impl Carries<$op> for $transport {}
@@ -167,7 +182,7 @@ macro_rules! carries {
 
 carries!(Reliable: op::Send, op::Write, op::Read, op::Atomic);
 carries!(Unreliable: op::Send, op::Write);
-carries!(Datagram: op::SendTo<'_>);
-carries!(Scalable: op::SendTo<'_>, op::To<'_, op::Write>, op::To<'_, op::Read>);
+carries!(Datagram, with a destination: op::SendTo<'a>);
+carries!(Scalable, with a destination: op::SendTo<'a>, op::To<'a, op::Write>, op::To<'a, op::Read>);
 carries!(XrcSend: op::ToSrq<op::Send>, op::ToSrq<op::Write>, op::ToSrq<op::Read>, op::ToSrq<op::Atomic>);
 carries!(RawPacket: op::Send);

@@ -24,3 +24,10 @@ pub(super) use cq::{CqLayout, DirectCq};
 pub(super) use ids::Ids;
 pub(super) use recv::DirectRq;
 pub(super) use send::{DirectSq, QpLayout};
+
+/// A work queue's writer on the direct path, if it has one. Its own tag makes asking that one comparison.
+#[repr(u8)]
+pub(super) enum Direct<M> {
+    No,
+    Mlx5(M),
+}

@@ -177,7 +177,8 @@ impl DirectSq {
     pub(in crate::datapath) unsafe fn post(&mut self, id: u64, header: &Header, list: &SgList) {
         // SAFETY: the caller's promise.
         unsafe {
-            if list.len == 0 {
+            // Reading the length here spares the provider's path its load.
+            if if list.lone { (*list.sges).length } else { list.len } == 0 {
                 return self.post_empty(id, Header { ..*header });
             }
             self.post_with(

@@ -8,7 +8,7 @@ use super::domain::{Doorbell, ThreadDomainHandle, XrcdHandle};
 use super::efadv;
 use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
-use crate::datapath::direct::{DirectRq, DirectSq, Ids, QpLayout};
+use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, QpLayout};
 use crate::device::{Context, Features, Gid};
 use crate::memory::{Pd, Shared};
 use crate::sys;
@@ -53,7 +53,7 @@ pub(crate) struct QpHandle {
     pub(crate) number: u32,
     pub(crate) kind: u32,
     pub(crate) has_srq: bool,
-    /// It has every `ibv_wr_*` operation of its transport.
+    /// It has every `ibv_wr_*` operation of its transport, and its send queue is not on the direct path.
     pub(in crate::datapath) wr_api: bool,
     /// For each queue: the provider copies what arrives with the processor.
     pub(in crate::datapath) scatters: [bool; 2],
@@ -124,6 +124,7 @@ impl QpHandle {
         }
         let ids = [SEND, RECV].map(|side| is_direct[side].then(|| Ids::new(layout.rings[side].entries)));
         handle.rings = Some(Rings { layout, ids, owns_register });
+        handle.wr_api &= !is_direct[SEND];
         Ok((handle, granted))
     }
 
@@ -242,14 +243,15 @@ impl QpHandle {
     }
 
     /// The writer of a send queue on the direct path, which is new or has just been reset.
-    pub(in crate::datapath) fn direct_sq(&self) -> Option<DirectSq> {
-        let rings = self.rings.as_ref()?;
-        DirectSq::new(&rings.layout, self.ids(SEND)?.clone(), self.number, rings.owns_register)
+    pub(in crate::datapath) fn direct_sq(&self) -> Direct<DirectSq> {
+        let (Some(rings), Some(ids)) = (&self.rings, self.ids(SEND)) else { return Direct::No };
+        DirectSq::new(&rings.layout, ids.clone(), self.number, rings.owns_register).map_or(Direct::No, Direct::Mlx5)
     }
 
     /// The same for the receive queue.
-    pub(in crate::datapath) fn direct_rq(&self) -> Option<DirectRq> {
-        DirectRq::new(&self.rings.as_ref()?.layout, self.ids(RECV)?.clone())
+    pub(in crate::datapath) fn direct_rq(&self) -> Direct<DirectRq> {
+        let (Some(rings), Some(ids)) = (&self.rings, self.ids(RECV)) else { return Direct::No };
+        DirectRq::new(&rings.layout, ids.clone()).map_or(Direct::No, Direct::Mlx5)
     }
 
     pub(crate) fn modify(&self, attr: &sys::ibv_qp_attr, mask: u32) -> Result<(), i32> {

@@ -6,10 +6,11 @@
 mod cq;
 mod qp;
 mod recv;
+mod scalable;
 mod send;
 
 pub(crate) use cq::ProviderCq;
-pub(crate) use send::SCALABLE_SEGMENTS;
+pub(crate) use scalable::SCALABLE_SEGMENTS;
 
 pub(super) use cq::PollFn;
 pub(crate) use qp::ProviderQp;

@@ -15,7 +15,7 @@ use crate::sys::{self, ibv_qp_ex, ibv_send_wr, ibv_sge};
 /// [reads](Self::read) it back.
 #[repr(transparent)]
 #[derive(Clone, Copy, Default)]
-pub(in crate::datapath) struct WorkRequest(ibv_send_wr);
+pub(in crate::datapath) struct WorkRequest(pub(super) ibv_send_wr);
 
 impl WorkRequest {
     /// `len` requests, each of which leads to the next.
@@ -36,16 +36,9 @@ impl WorkRequest {
             wr.__bindgen_anon_1.imm_data = word;
         }
         if T::XRC {
-            wr.qp_type.xrc.remote_srqn = route.qp_num;
+            wr.qp_type.xrc.remote_srqn = header.srq_number;
         }
         match op {
-            // The union has no room for both a destination and remote memory. The provider never reads such a request,
-            // so the destination goes where an atomic has its operands.
-            Op::Write | Op::Read if T::SCALABLE => {
-                (wr.wr.atomic.remote_addr, wr.wr.atomic.rkey) = (remote.addr, remote.rkey);
-                wr.wr.atomic.compare_add = route.ah as u64;
-                wr.wr.atomic.swap = u64::from(route.qkey) << 32 | u64::from(route.qp_num);
-            }
             Op::Send if T::ADDRESSED => {
                 wr.wr.ud.ah = with_exposed_provenance_mut(route.ah);
                 (wr.wr.ud.remote_qpn, wr.wr.ud.remote_qkey) = (route.qp_num, route.qkey);
@@ -67,7 +60,7 @@ impl WorkRequest {
     /// # Safety
     /// That is so, and the request's segments are still where they were.
     #[inline(always)]
-    pub(in crate::datapath) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header, SgList) {
+    pub(in crate::datapath) unsafe fn read(&self, plain_opcode: Option<u32>) -> (u64, Header<'static>, SgList) {
         let (wr, mut list) = (&self.0, SgList { sges: self.0.sg_list, count: 1, ..SgList::EMPTY });
         let mut header = Header::new(Op::Send, plain_opcode.unwrap_or(wr.opcode), None);
         header.flags = wr.send_flags;
@@ -112,9 +105,6 @@ pub(in crate::datapath) mod kinds {
     pub(in crate::datapath) const OTHER: u32 = 1 << 31;
 }
 
-/// The most segments of a SEND on SRD. The card's work queue entry has room for no more.
-pub(crate) const SCALABLE_SEGMENTS: usize = 2;
-
 /// What a request does to a memory window.
 pub(in crate::datapath) enum WindowRequest {
     /// Binds a window of type 1, or with no length closes it.
@@ -125,9 +115,10 @@ pub(in crate::datapath) enum WindowRequest {
 
 /// Posts to one send queue.
 pub(in crate::datapath) struct ProviderSq {
-    qp: ProviderQp,
-    /// For a request on its own.
-    wr: WorkRequest,
+    pub(super) qp: ProviderQp,
+    /// For a request on its own: a signalled SEND of one `Buf`, of which little changes, and any other.
+    plain: ibv_send_wr,
+    other: WorkRequest,
     /// Where the provider names a request that it refuses; null between posts.
     bad: *mut ibv_send_wr,
     /// A call that has no `bad_wr` may have queued the request that it fails. rxe reports a failed doorbell so.
@@ -137,9 +128,64 @@ pub(in crate::datapath) struct ProviderSq {
 impl ProviderSq {
     pub(in crate::datapath) fn new(handle: &QpHandle) -> Self {
         let keeps_failed_posts = handle.pd().context().quirks().keeps_failed_posts;
-        Self { qp: ProviderQp::new(handle), wr: WorkRequest::default(), bad: null_mut(), keeps_failed_posts }
+        let (opcode, send_flags) = (sys::IBV_WR_SEND, sys::IBV_SEND_SIGNALED);
+        let plain = ibv_send_wr { num_sge: 1, opcode, send_flags, ..Default::default() };
+        Self { qp: ProviderQp::new(handle), plain, other: WorkRequest::default(), bad: null_mut(), keeps_failed_posts }
     }
 
+    /// Whether `ibv_wr_*` is to take this request. It never is on the direct path.
+    #[inline(always)]
+    pub(in crate::datapath) fn can_build(&self, header: &Header, list: &SgList) -> bool {
+        // The setters for lists are not used: rxe's truncate before rdma-core 64.
+        self.builds_requests() && list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ
+    }
+
+    /// Posts one request through `ibv_wr_*`.
+    ///
+    /// # Safety
+    /// It [can](Self::can_build), and the rest is as for [`post`](Self::post).
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn build<T: Transport>(
+        &mut self,
+        id: u64,
+        header: &Header,
+        list: &SgList,
+    ) -> Result<(), PostFailure> {
+        let Header { opcode, flags, word, remote, route, .. } = *header;
+        // SAFETY: the caller's promise. A queue pair with `ex` was created with every operation of its transport, so
+        // the functions are there, and they may be mixed with `ibv_post_send`.
+        let code = unsafe {
+            // Fetching it for each call costs no more than a copy, and spares a register.
+            let (fetch, ex) = (|| (&raw const self.qp.ex).read_volatile(), self.qp.ex);
+            ((*ex).wr_id, (*ex).wr_flags) = (id, flags);
+            (*ex).wr_start.unwrap_unchecked()(ex);
+            let ex = fetch();
+            match opcode {
+                sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+                sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
+                sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+                sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, word),
+                _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, remote.rkey, remote.addr, word),
+            }
+            if T::ADDRESSED {
+                let (ex, ah) = (fetch(), with_exposed_provenance_mut(route.ah));
+                (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, ah, route.qp_num, route.qkey);
+            }
+            let (ex, ibv_sge { addr, length, lkey }) = (fetch(), *list.sges);
+            if flags & sys::IBV_SEND_INLINE == 0 {
+                (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
+            } else {
+                let data = with_exposed_provenance_mut(addr as usize);
+                (*ex).wr_set_inline_data.unwrap_unchecked()(ex, data, length as usize);
+            }
+            let ex = fetch();
+            (*ex).wr_complete.unwrap_unchecked()(ex)
+        };
+        if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_wr_complete")) }
+    }
+
+    /// Posts one request through `ibv_post_send`.
+    ///
     /// # Safety
     /// The request has been checked, and what it names stays alive until it has completed.
     #[inline(always)]
@@ -149,21 +195,17 @@ impl ProviderSq {
         header: &Header,
         list: &SgList,
     ) -> Result<(), PostFailure> {
-        // SAFETY: the caller's promise. A queue pair with `ex` was created with every operation of its transport, so
-        // the functions are there, and they may be mixed with `ibv_post_send`.
-        unsafe {
-            // The setters for lists are not used: rxe's truncate before rdma-core 64.
-            if (T::SCALABLE || !self.qp.ex.is_null()) && list.count == 1 && header.opcode <= sys::IBV_WR_RDMA_READ {
-                ((*self.qp.ex).wr_id, (*self.qp.ex).wr_flags) = (id, header.flags);
-                (*self.qp.ex).wr_start.unwrap_unchecked()(self.qp.ex);
-                build::<T>(|| self.qp.ex, header, list.sges);
-                let code = (*self.qp.ex).wr_complete.unwrap_unchecked()(self.qp.ex);
-                return if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_wr_complete")) };
-            }
-            self.wr.describe::<T>(id, header, list);
-            let code = self.qp.send_list(&raw mut self.wr.0, &raw mut self.bad);
-            if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_post_send")) }
-        }
+        let is_plain = list.lone && (header.opcode, header.flags) == (sys::IBV_WR_SEND, sys::IBV_SEND_SIGNALED);
+        let wr = if is_plain && !T::ADDRESSED && !T::XRC {
+            (self.plain.wr_id, self.plain.sg_list) = (id, list.sges.cast_mut());
+            &raw mut self.plain
+        } else {
+            self.other.describe::<T>(id, header, list);
+            &raw mut self.other.0
+        };
+        // SAFETY: the caller's promise.
+        let code = unsafe { self.qp.send_list(wr, &raw mut self.bad) };
+        if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_post_send")) }
     }
 
     /// # Safety
@@ -214,7 +256,7 @@ impl ProviderSq {
         kinds: u32,
     ) -> Result<(), (PostFailure, *mut WorkRequest)> {
         let (ex, first, end) = (self.qp.ex, requests.start.cast::<ibv_send_wr>(), requests.end.cast::<ibv_send_wr>());
-        // SAFETY: the caller's promise, and as in `post`.
+        // SAFETY: the caller's promise, and as in `build`.
         let code = unsafe {
             match if ex.is_null() { kinds::OTHER } else { kinds } {
                 kinds::WRITE => build_batch::<{ sys::IBV_WR_RDMA_WRITE }>(ex, first, end),
@@ -254,7 +296,7 @@ impl ProviderSq {
         (id, last): (u64, (ibv_sge, RemoteSlice)),
     ) -> Result<(), PostFailure> {
         let ex = self.qp.ex;
-        // SAFETY: the caller's promise, and as in `post`.
+        // SAFETY: the caller's promise, and as in `build`.
         let code = unsafe {
             let build = move |(ibv_sge { addr, length, lkey }, remote): (ibv_sge, RemoteSlice)| {
                 let begin = if READS { (*ex).wr_rdma_read } else { (*ex).wr_rdma_write };
@@ -269,114 +311,6 @@ impl ProviderSq {
             (*ex).wr_complete.unwrap_unchecked()(ex)
         };
         if code == 0 { Ok(()) } else { Err(self.failed(code, "ibv_wr_complete")) }
-    }
-
-    /// As [`post_batch`](Self::post_batch), on SRD. There only `ibv_wr_*` takes a READ or a WRITE.
-    ///
-    /// # Safety
-    /// As there, and the queue pair is an SRD one.
-    #[inline(always)]
-    pub(in crate::datapath) unsafe fn post_scalable_batch(
-        &self,
-        requests: Range<*mut WorkRequest>,
-        kinds: u32,
-    ) -> Result<(), (PostFailure, *mut WorkRequest)> {
-        let (ex, first, end) = (self.qp.ex, requests.start, requests.end);
-        // SAFETY: the caller's promise, and as in `post`.
-        let code = unsafe {
-            match kinds {
-                kinds::WRITE => build_scalable_batch::<{ kinds::WRITE }>(ex, first.cast(), end.cast()),
-                kinds::READ => build_scalable_batch::<{ kinds::READ }>(ex, first.cast(), end.cast()),
-                _ => build_scalable_batch::<{ kinds::OTHER }>(ex, first.cast(), end.cast()),
-            }
-        };
-        // The provider rolls all of a failed batch back.
-        if code == 0 { Ok(()) } else { Err((failure(code, "ibv_wr_complete", false), first)) }
-    }
-}
-
-/// Posts the SRD requests from `wr` up to before `end`, and returns the code of `ibv_wr_complete`.
-///
-/// # Safety
-/// As for [`ProviderSq::post_scalable_batch`], and the requests are of these [`kinds`].
-#[inline(never)]
-unsafe fn build_scalable_batch<const KINDS: u32>(
-    ex: *mut ibv_qp_ex,
-    mut wr: *const ibv_send_wr,
-    end: *const ibv_send_wr,
-) -> i32 {
-    let is_plain = KINDS != kinds::OTHER;
-    // SAFETY: the caller's promise. Each union is read as `describe` has written it.
-    unsafe {
-        (*ex).wr_start.unwrap_unchecked()(ex);
-        (*ex).wr_flags = sys::IBV_SEND_SIGNALED;
-        while wr != end {
-            let (remote, word) = (&raw const (*wr).wr.atomic, &raw const (*wr).__bindgen_anon_1.imm_data);
-            let opcode = if is_plain { KINDS.ilog2() } else { (*wr).opcode };
-            (*ex).wr_id = (*wr).wr_id;
-            match opcode {
-                sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
-                sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, *word),
-                sys::IBV_WR_RDMA_READ => {
-                    (*ex).wr_rdma_read.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr);
-                }
-                sys::IBV_WR_RDMA_WRITE => {
-                    (*ex).wr_rdma_write.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr);
-                }
-                _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, (*remote).rkey, (*remote).remote_addr, *word),
-            }
-            let (ah, qp_num, qkey) = if matches!(opcode, sys::IBV_WR_SEND | sys::IBV_WR_SEND_WITH_IMM) {
-                ((*wr).wr.ud.ah, (*wr).wr.ud.remote_qpn, (*wr).wr.ud.remote_qkey)
-            } else {
-                let (ah, numbers) = ((*remote).compare_add as usize, (*remote).swap);
-                (with_exposed_provenance_mut(ah), numbers as u32, (numbers >> 32) as u32)
-            };
-            (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, ah, qp_num, qkey);
-            let sges = std::slice::from_raw_parts((*wr).sg_list, if is_plain { 1 } else { (*wr).num_sge as usize });
-            if !is_plain && (*wr).send_flags & sys::IBV_SEND_INLINE != 0 {
-                let mut parts = [sys::ibv_data_buf::default(); SCALABLE_SEGMENTS];
-                for (part, sge) in parts.iter_mut().zip(sges) {
-                    (part.addr, part.length) = (with_exposed_provenance_mut(sge.addr as usize), sge.length as usize);
-                }
-                (*ex).wr_set_inline_data_list.unwrap_unchecked()(ex, sges.len().min(parts.len()), parts.as_ptr());
-            } else if let [ibv_sge { addr, length, lkey }] = *sges {
-                (*ex).wr_set_sge.unwrap_unchecked()(ex, lkey, addr, length);
-            } else {
-                (*ex).wr_set_sge_list.unwrap_unchecked()(ex, sges.len(), sges.as_ptr());
-            }
-            wr = wr.add(1);
-        }
-        (*ex).wr_complete.unwrap_unchecked()(ex)
-    }
-}
-
-/// Builds one request through `ibv_wr_*`. Fetching `ex` for each call costs no more than a copy, and spares a register.
-///
-/// # Safety
-/// `ibv_wr_start` has been called, the request is a SEND, WRITE or READ, and `sge` is its one segment.
-#[inline(always)]
-unsafe fn build<T: Transport>(ex: impl Fn() -> *mut ibv_qp_ex, header: &Header, sge: *const ibv_sge) {
-    let Header { opcode, flags, word, remote, route, .. } = *header;
-    // SAFETY: the caller's promise.
-    unsafe {
-        match opcode {
-            sys::IBV_WR_RDMA_WRITE => (*ex()).wr_rdma_write.unwrap_unchecked()(ex(), remote.rkey, remote.addr),
-            sys::IBV_WR_SEND => (*ex()).wr_send.unwrap_unchecked()(ex()),
-            sys::IBV_WR_RDMA_READ => (*ex()).wr_rdma_read.unwrap_unchecked()(ex(), remote.rkey, remote.addr),
-            sys::IBV_WR_SEND_WITH_IMM => (*ex()).wr_send_imm.unwrap_unchecked()(ex(), word),
-            _ => (*ex()).wr_rdma_write_imm.unwrap_unchecked()(ex(), remote.rkey, remote.addr, word),
-        }
-        if T::ADDRESSED {
-            let ah = with_exposed_provenance_mut(route.ah);
-            (*ex()).wr_set_ud_addr.unwrap_unchecked()(ex(), ah, route.qp_num, route.qkey);
-        }
-        let ibv_sge { addr, length, lkey } = *sge;
-        if flags & sys::IBV_SEND_INLINE == 0 {
-            (*ex()).wr_set_sge.unwrap_unchecked()(ex(), lkey, addr, length);
-        } else {
-            let data = with_exposed_provenance_mut(addr as usize);
-            (*ex()).wr_set_inline_data.unwrap_unchecked()(ex(), data, length as usize);
-        }
     }
 }
 
