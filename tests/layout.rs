@@ -155,6 +155,7 @@ fn unsafe_code_is_only_in_the_core_and_in_the_owners_of_c_handles() {
     let is_allowed = |module: &Module| {
         ["sys", "error", "memory", "ledger", "datapath", "raw"].contains(&module[0].as_str())
             || module.iter().any(|part| part == "handle")
+            || module == &["device", "owner"]
     };
     let mut all = modules("src");
     all.retain(|module, code| has_word(code, |word| word == "unsafe") && !is_allowed(module));

@@ -98,7 +98,7 @@ impl CompletionChannel {
     }
 
     pub(crate) fn next(&self) -> Result<Option<CqId>> {
-        self.0.handle.raw.refuse_forked("wait on a completion channel")?;
+        self.0.handle.refuse_forked("wait on a completion channel")?;
         match self.next_woken().map_or_else(|| self.0.handle.next_event(), Ok) {
             Ok(cq) => Ok(Some(cq)),
             Err(libc::EAGAIN | libc::EINTR) => Ok(None),
@@ -132,12 +132,12 @@ impl CompletionChannel {
 
     /// The device that the channel is on.
     pub fn context(&self) -> &Context {
-        &self.0.handle.context
+        self.0.handle.context()
     }
 
     /// The C object, valid while `self` lives. Its descriptor is non-blocking.
     pub fn as_raw(&self) -> *mut sys::ibv_comp_channel {
-        self.0.handle.raw.get()
+        self.0.handle.as_ptr()
     }
 }
 

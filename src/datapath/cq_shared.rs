@@ -72,7 +72,7 @@ impl CqShared {
     }
 
     pub(crate) fn context(&self) -> &Context {
-        &self.handle.context
+        self.handle.context()
     }
 
     /// Changes the inbox, and has the poller look at it.

@@ -31,8 +31,8 @@ pub use channel::CompletionChannel;
 
 pub(crate) use cq_shared::CqShared;
 pub(crate) use handle::{
-    ChannelHandle, CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle,
-    lock_numbers, not_served,
+    CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle, lock_numbers,
+    not_served,
 };
 pub(crate) use poll::CqReader;
 pub(crate) use recv::{Receiver, SharedReceiver, repost};

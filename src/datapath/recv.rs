@@ -232,7 +232,7 @@ pub(crate) struct SharedReceiver {
 impl SharedReceiver {
     /// The queue takes `max_sge` segments besides a routing header. The pool has no slots yet.
     pub(crate) fn new(handle: Arc<SrqHandle>, max_sge: u32, datagram: bool) -> Self {
-        let limits = Limits::for_receives(&handle.pd, &handle.attachments, max_sge, handle.scatters());
+        let limits = Limits::for_receives(handle.pd(), handle.attachments(), max_sge, handle.scatters());
         Self {
             pool: PoolPoster::default(),
             scratch: Scratch::new(&limits, ibv_sge::default()),
@@ -263,7 +263,7 @@ impl SharedReceiver {
                 },
                 |failure| match failure.errno {
                     libc::ENOMEM if failure.refused => Error::full(false, depth),
-                    errno => self.handle.pd.context().failed(errno, failure.call, "post a receive"),
+                    errno => self.handle.pd().context().failed(errno, failure.call, "post a receive"),
                 },
             )
         }
@@ -271,7 +271,7 @@ impl SharedReceiver {
 
     #[cold]
     fn explain(&self, violation: Violation) -> Error {
-        let (context, limits, datagram) = (self.handle.pd.context(), &self.limits, self.datagram);
+        let (context, limits, datagram) = (self.handle.pd().context(), &self.limits, self.datagram);
         let sge_setting = ("SrqBuilder", "max_sge", context.capabilities().max_srq_sge - u32::from(datagram));
         QueueInfo { context, limits, op: Op::Recv, depth: self.pool.depth(), sge_setting, datagram }.explain(violation)
     }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::event::{CqId, DeviceEvent, DeviceEventKind, SrqId, Subject};
 use crate::provider::EfaAttr;
 use crate::sys;
-use crate::util::{Object, Ownership, check, find_loaded, string};
+use crate::util::{Live, Object, Ownership, calls, check, find_loaded, string};
 
 /// An array of pointers from rdma-core, which keeps what they point to alive.
 struct List<T> {
@@ -134,15 +134,10 @@ impl ContextHandle {
         unsafe { BorrowedFd::borrow_raw((*self.raw.get()).async_fd) }
     }
 
-    /// Makes a call that only fills in a `T`.
-    fn query<T: Default>(&self, call: impl FnOnce(*mut sys::ibv_context, &mut T) -> i32) -> Result<T, i32> {
-        let mut answer = T::default();
-        check(call(self.raw.get(), &mut answer)).map(|()| answer)
-    }
-
     pub(super) fn query_device(&self) -> Result<sys::ibv_device_attr_ex, i32> {
+        let mut attr = Default::default();
         // SAFETY: the context is open, and the input is optional.
-        self.query(|raw, attr| unsafe { sys::ibv_query_device_ex(raw, null(), attr) })
+        check(unsafe { sys::ibv_query_device_ex(self.raw.get(), null(), &mut attr) }).map(|()| attr)
     }
 
     /// Fails unless libibverbs has loaded libefa, and the device is of that provider. Also tells whether libefa has
@@ -153,37 +148,31 @@ impl ContextHandle {
         unsafe {
             let query: Query = find_loaded(c"libefa.so.1", c"efadv_query_device").ok_or(libc::EOPNOTSUPP)?;
             let is_recent = find_loaded::<unsafe extern "C" fn()>(c"libefa.so.1", c"efadv_get_max_sq_depth").is_some();
-            self.query(|raw, attr| query(raw, attr, size_of::<EfaAttr>() as u32)).map(|attr| (attr, is_recent))
+            let mut attr = EfaAttr::default();
+            check(query(self.raw.get(), &mut attr, size_of::<EfaAttr>() as u32)).map(|()| (attr, is_recent))
         }
     }
 
-    pub(super) fn query_port(&self, port: u8) -> Result<sys::ibv_port_attr, i32> {
-        // SAFETY: the context is open.
-        self.query(|raw, attr| unsafe { sys::ibv_query_port(raw, port, attr) })
-    }
-
-    /// In hundreds of megabits a second.
-    #[cfg(rdma_core_has = "ibv_query_port_speed")]
-    pub(super) fn query_port_speed(&self, port: u8) -> Result<u64, i32> {
-        // SAFETY: the context is open.
-        self.query(|raw, speed| unsafe { sys::ibv_query_port_speed(raw, port.into(), speed) })
+    calls! {
+        pub(super) fn query_port(port: u8) -> sys::ibv_port_attr = ibv_query_port;
+        /// In hundreds of megabits a second.
+        #[cfg(rdma_core_has = "ibv_query_port_speed")]
+        pub(super) fn query_port_speed(port: u32) -> u64 = ibv_query_port_speed;
+        /// In network order.
+        pub(super) fn query_pkey(port: u8, index: i32) -> u16 = ibv_query_pkey;
+        fn query_values(values: &mut sys::ibv_values_ex) = ibv_query_rt_values_ex;
+        fn get_event() -> sys::ibv_async_event = ibv_get_async_event;
     }
 
     #[cfg(not(rdma_core_has = "ibv_query_port_speed"))]
-    pub(super) fn query_port_speed(&self, _port: u8) -> Result<u64, i32> {
+    pub(super) fn query_port_speed(&self, _port: u32) -> Result<u64, i32> {
         Err(libc::EOPNOTSUPP)
-    }
-
-    pub(super) fn query_pkey(&self, port: u8, index: u16) -> Result<u16, i32> {
-        // SAFETY: the context is open.
-        self.query(|raw, pkey| unsafe { sys::ibv_query_pkey(raw, port, index.into(), pkey) }).map(u16::from_be)
     }
 
     /// The device's raw clock, in ticks.
     pub(super) fn query_clock(&self) -> Result<u64, i32> {
         let mut values = sys::ibv_values_ex { comp_mask: sys::IBV_VALUES_MASK_RAW_CLOCK, ..Default::default() };
-        // SAFETY: the context is open.
-        check(unsafe { sys::ibv_query_rt_values_ex(self.raw.get(), &mut values) })?;
+        self.query_values(&mut values)?;
         // Providers put ticks where a `timespec` has nanoseconds.
         Ok((values.raw_clock.tv_sec as u64).wrapping_mul(1_000_000_000).wrapping_add(values.raw_clock.tv_nsec as u64))
     }
@@ -201,8 +190,7 @@ impl ContextHandle {
     /// and acknowledges it. Destroying that object waits for the acknowledgement, so `record` must not do that.
     pub(super) fn next_event<T>(&self, record: impl FnOnce(DeviceEvent, usize) -> T) -> Result<T, i32> {
         use DeviceEventKind as Kind;
-        // SAFETY: the context is open.
-        let mut event = self.query(|raw, event| unsafe { sys::ibv_get_async_event(raw, event) })?;
+        let mut event = self.get_event()?;
         let sys::ibv_async_event { element, event_type } = event;
         // SAFETY: each arm reads the member that ibv_get_async_event(3) gives for its events. The queue pair is alive
         // until the event is acknowledged.
@@ -257,6 +245,15 @@ impl ContextHandle {
             drop(spacer);
             queue(0x10_0000)
         });
+    }
+}
+
+// SAFETY: the context is open until the drop.
+unsafe impl Live for ContextHandle {
+    type Object = sys::ibv_context;
+
+    fn with_object<R>(&self, call: impl FnOnce(*mut Self::Object) -> R) -> R {
+        call(self.raw.get())
     }
 }
 

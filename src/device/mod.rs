@@ -43,6 +43,8 @@ mod handle;
 mod interfaces;
 mod location;
 mod open;
+#[allow(unsafe_code)]
+mod owner;
 mod port;
 mod removal;
 mod sysfs;
@@ -66,3 +68,5 @@ pub(crate) use gid::GidIdentity;
 pub(crate) use handle::ContextHandle;
 pub(crate) use location::Location;
 pub(crate) use open::refuse_efa_alone;
+pub(crate) use owner::Owner;
+pub(crate) use removal::Fate;

@@ -125,7 +125,7 @@ fn nominal_rate(attr: &sys::ibv_port_attr) -> Option<u32> {
 
 impl Context {
     fn effective_rate(&self, port: u8) -> Option<u32> {
-        u32::try_from(self.handle().query_port_speed(port).ok()?).ok()?.checked_mul(100).filter(|&rate| rate > 0)
+        u32::try_from(self.handle().query_port_speed(port.into()).ok()?).ok()?.checked_mul(100).filter(|&rate| rate > 0)
     }
 
     /// Queries a port. Ports are numbered from 1.
@@ -172,8 +172,8 @@ impl Context {
     /// The same as for [`port`](Self::port).
     #[doc(alias("ibv_query_pkey", "ibv_get_pkey_index"))]
     pub fn pkeys(&self, port: u8) -> Result<Vec<u16>> {
-        let query = |index| {
-            (self.handle().query_pkey(port, index))
+        let query = |index: u16| {
+            (self.handle().query_pkey(port, index.into()).map(u16::from_be))
                 .map_err(|errno| self.failed(errno, "ibv_query_pkey", format_args!("read partition key {index}")))
         };
         (0..self.port(port)?.pkey_table_len).map(query).collect()

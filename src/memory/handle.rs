@@ -5,80 +5,43 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-use crate::device::Context;
+use crate::device::{Context, Owner};
 use crate::sys;
-use crate::util::{Object, Ownership, check};
+use crate::util::check;
 
-/// A live C object on a device. It keeps its context and its `parent` alive, and leaks both if it cannot be destroyed.
-pub(crate) struct Handle<T, P: Clone = ()> {
-    raw: Object<T>,
-    /// The C destructor, until it has succeeded.
-    destructor: Option<Destructor<T>>,
-    parent: P,
-    context: Context,
-}
+pub(crate) type PdHandle = Owner<sys::ibv_pd>;
+pub(crate) type MrHandle = Owner<sys::ibv_mr, Arc<PdHandle>>;
+pub(super) type MwHandle = Owner<sys::ibv_mw, Arc<PdHandle>>;
 
-type Destructor<T> = unsafe extern "C" fn(*mut T) -> i32;
-
-pub(crate) type PdHandle = Handle<sys::ibv_pd>;
-pub(crate) type MrHandle = Handle<sys::ibv_mr, Arc<PdHandle>>;
-pub(super) type MwHandle = Handle<sys::ibv_mw, Arc<PdHandle>>;
-
-impl<T, P: Clone> Handle<T, P> {
-    fn new(raw: Object<T>, destructor: Destructor<T>, parent: P, context: &Context) -> Self {
-        Self { raw, destructor: Some(destructor), parent, context: context.clone() }
-    }
-
-    pub(super) fn as_ptr(&self) -> *mut T {
-        self.raw.get()
-    }
-
-    pub(super) fn context(&self) -> &Context {
-        &self.context
-    }
-
-    /// Destroys the object now, or returns it if the device refuses.
-    pub(super) fn try_destroy(mut self) -> Option<Self> {
-        (!self.destroy()).then_some(self)
-    }
-
-    fn destroy(&mut self) -> bool {
-        // SAFETY: the object is alive, its children have held it, and after a success the handle is only dropped.
-        self.destructor.take_if(|destructor| self.context.destroy(&self.raw, |raw| unsafe { destructor(raw) }));
-        self.destructor.is_none()
-    }
-}
-
-impl<T, P: Clone> Drop for Handle<T, P> {
-    fn drop(&mut self) {
-        if !self.destroy() {
-            std::mem::forget((self.parent.clone(), self.context.clone()));
-        }
-    }
+/// What to register.
+pub(super) enum Target<'a> {
+    /// The whole address space, with the flags [`IMPLICIT`].
+    Everything,
+    /// `len` bytes of a dma-buf from `offset` on, at the address `iova`.
+    Dmabuf {
+        fd: BorrowedFd<'a>,
+        offset: u64,
+        len: usize,
+        iova: u64,
+        flags: u32,
+    },
+    /// All of this memory. The kernel refuses to free device memory that still has a region.
+    Device {
+        memory: &'a DmHandle,
+        flags: u32,
+    },
+    Nothing,
 }
 
 impl PdHandle {
     pub(super) fn alloc(context: &Context) -> Result<Self, i32> {
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_pd(context.as_raw()) })?;
-        Ok(Self::new(raw, sys::ibv_dealloc_pd, (), context))
-    }
-
-    /// # Safety
-    /// `raw` is a protection domain of `context`, and stays alive as `ownership` says.
-    pub(crate) unsafe fn from_raw(context: &Context, raw: NonNull<sys::ibv_pd>, ownership: Ownership) -> Self {
-        Self::new(Object::adopt(raw, ownership), sys::ibv_dealloc_pd, (), context)
+        unsafe { Self::new(sys::ibv_alloc_pd(context.as_raw()), sys::ibv_dealloc_pd, (), context) }
     }
 
     pub(super) fn alloc_mw(self: &Arc<Self>, kind: sys::ibv_mw_type) -> Result<MwHandle, i32> {
         // SAFETY: the domain is alive.
-        let raw = Object::created(unsafe { sys::ibv_alloc_mw(self.as_ptr(), kind) })?;
-        Ok(Handle::new(raw, sys::ibv_dealloc_mw, self.clone(), &self.context))
-    }
-
-    /// Takes what a C function that registers memory has just returned.
-    fn registered(self: &Arc<Self>, raw: *mut sys::ibv_mr) -> Result<MrHandle, i32> {
-        Ok(Handle::new(Object::created(raw)?, sys::ibv_dereg_mr, self.clone(), &self.context))
+        unsafe { Owner::new(sys::ibv_alloc_mw(self.as_ptr(), kind), sys::ibv_dealloc_mw, self.clone(), self.context()) }
     }
 
     /// Registers `bytes` at their own addresses.
@@ -89,40 +52,31 @@ impl PdHandle {
     pub(super) unsafe fn register(self: &Arc<Self>, bytes: NonNull<[u8]>, flags: u32) -> Result<MrHandle, i32> {
         let (start, len) = (bytes.as_ptr().cast::<std::ffi::c_void>(), bytes.len());
         // SAFETY: the domain is alive, and the rest is the caller's promise.
-        self.registered(unsafe { sys::ibv_reg_mr_iova2(self.as_ptr(), start, len, start.addr() as u64, flags) })
-    }
-
-    /// Registers the whole address space, with the flags [`IMPLICIT`].
-    pub(super) fn register_implicit(self: &Arc<Self>) -> Result<MrHandle, i32> {
-        // SAFETY: the domain is alive. Peers get no rights, so the device reaches only what a work request names.
-        self.registered(unsafe { sys::ibv_reg_mr_iova2(self.as_ptr(), null_mut(), usize::MAX, 0, IMPLICIT) })
-    }
-
-    /// Registers `len` bytes of a dma-buf from `offset` on, at the address `iova`.
-    pub(super) fn register_dmabuf(
-        self: &Arc<Self>,
-        (dmabuf, offset): (BorrowedFd<'_>, u64),
-        len: usize,
-        iova: u64,
-        flags: u32,
-    ) -> Result<MrHandle, i32> {
-        let (fd, flags) = (dmabuf.as_raw_fd(), flags as i32);
-        // SAFETY: the domain and the descriptor are alive, and no memory of Rust's is named.
-        self.registered(unsafe { sys::ibv_reg_dmabuf_mr(self.as_ptr(), offset, len, iova, fd, flags) })
-    }
-
-    /// Registers all of `memory`. The kernel refuses to free device memory that still has a region.
-    pub(super) fn register_dm(self: &Arc<Self>, memory: &DmHandle, flags: u32) -> Result<MrHandle, i32> {
-        if memory.context().as_raw() != self.context.as_raw() {
-            return Err(libc::EINVAL);
+        unsafe {
+            let raw = sys::ibv_reg_mr_iova2(self.as_ptr(), start, len, start.addr() as u64, flags);
+            Owner::new(raw, sys::ibv_dereg_mr, self.clone(), self.context())
         }
-        // SAFETY: the domain and the memory are alive, and of one context.
-        self.registered(unsafe { sys::ibv_reg_dm_mr(self.as_ptr(), memory.as_ptr(), 0, memory.len, flags) })
     }
 
-    pub(super) fn alloc_null(self: &Arc<Self>) -> Result<MrHandle, i32> {
-        // SAFETY: the domain is alive.
-        self.registered(unsafe { sys::ibv_alloc_null_mr(self.as_ptr()) })
+    /// Registers something that gives a peer no right to any memory of Rust's.
+    pub(super) fn register_other(self: &Arc<Self>, target: Target<'_>) -> Result<MrHandle, i32> {
+        let (pd, context) = (self.as_ptr(), self.context());
+        // SAFETY: the domain, the descriptor and the device memory are alive, and of one context. The device reaches
+        // the address space only where a work request names it.
+        unsafe {
+            let raw = match target {
+                Target::Everything => sys::ibv_reg_mr_iova2(pd, null_mut(), usize::MAX, 0, IMPLICIT),
+                Target::Dmabuf { fd, offset, len, iova, flags } => {
+                    sys::ibv_reg_dmabuf_mr(pd, offset, len, iova, fd.as_raw_fd(), flags as i32)
+                }
+                Target::Device { memory, .. } if memory.context().as_raw() != context.as_raw() => {
+                    return Err(libc::EINVAL);
+                }
+                Target::Device { memory, flags } => sys::ibv_reg_dm_mr(pd, memory.as_ptr(), 0, memory.len, flags),
+                Target::Nothing => sys::ibv_alloc_null_mr(pd),
+            };
+            Owner::new(raw, sys::ibv_dereg_mr, self.clone(), context)
+        }
     }
 
     pub(super) fn advise(&self, advice: u32, flags: u32, mut range: sys::ibv_sge) -> Result<(), i32> {
@@ -135,12 +89,6 @@ impl PdHandle {
 pub(super) const IMPLICIT: u32 = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ON_DEMAND;
 
 impl MrHandle {
-    /// # Safety
-    /// `raw` is a memory region of `pd`, and stays alive as `ownership` says.
-    pub(crate) unsafe fn from_raw(pd: &Arc<PdHandle>, raw: NonNull<sys::ibv_mr>, ownership: Ownership) -> Self {
-        Self::new(Object::adopt(raw, ownership), sys::ibv_dereg_mr, pd.clone(), &pd.context)
-    }
-
     /// The lkey and the rkey.
     pub(super) fn keys(&self) -> (u32, u32) {
         // SAFETY: the region is alive, and changes only through `&mut self`.
@@ -154,31 +102,32 @@ impl MrHandle {
     /// # Safety
     /// Nothing uses the region, and Rust holds no reference that the remote rights in `flags` would break.
     pub(super) unsafe fn reregister(&mut self, pd: &Arc<PdHandle>, flags: u32) -> bool {
-        if self.raw.is_inherited() || pd.context.as_raw() != self.context.as_raw() {
+        if self.is_inherited() || pd.context().as_raw() != self.context().as_raw() {
             return false;
         }
         let (mut what, mut new_pd) = (sys::IBV_REREG_MR_CHANGE_ACCESS, null_mut());
-        if pd.as_ptr() != self.parent.as_ptr() {
+        if pd.as_ptr() != self.parent().as_ptr() {
             (what, new_pd) = (what | sys::IBV_REREG_MR_CHANGE_PD, pd.as_ptr());
         }
         // SAFETY: the region and the domain are alive and of one context; the rest is the caller's promise.
-        let changed =
-            unsafe { sys::ibv_rereg_mr(self.as_ptr(), what as i32, new_pd, null_mut(), 0, flags as i32) } == 0;
-        if changed {
-            self.parent = pd.clone();
+        unsafe {
+            let changed = sys::ibv_rereg_mr(self.as_ptr(), what as i32, new_pd, null_mut(), 0, flags as i32) == 0;
+            if changed {
+                self.set_parent(pd.clone());
+            }
+            changed
         }
-        changed
     }
 }
 
 /// An `ibv_dm`. Providers copy whole 32-bit words to and from it, through pointers that they take to be aligned.
 pub(super) struct DmHandle {
-    handle: Handle<sys::ibv_dm>,
+    handle: Owner<sys::ibv_dm>,
     len: usize,
 }
 
 impl std::ops::Deref for DmHandle {
-    type Target = Handle<sys::ibv_dm>;
+    type Target = Owner<sys::ibv_dm>;
 
     fn deref(&self) -> &Self::Target {
         &self.handle
@@ -189,8 +138,9 @@ impl DmHandle {
     pub(super) fn alloc(context: &Context, len: usize, log_alignment: u32) -> Result<Self, i32> {
         let mut attr = sys::ibv_alloc_dm_attr { length: len, log_align_req: log_alignment, comp_mask: 0 };
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_dm(context.as_raw(), &mut attr) })?;
-        Ok(Self { handle: Handle::new(raw, sys::ibv_free_dm, (), context), len })
+        let handle =
+            unsafe { Owner::new(sys::ibv_alloc_dm(context.as_raw(), &mut attr), sys::ibv_free_dm, (), context) }?;
+        Ok(Self { handle, len })
     }
 
     pub(super) fn len(&self) -> usize {

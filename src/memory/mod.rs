@@ -81,6 +81,5 @@ pub use remote::{Access, RemoteSlice};
 pub use shared::Shared;
 
 pub(crate) use buf::GRH_LEN;
-pub(crate) use handle::{MrHandle, PdHandle};
 pub(crate) use region::Region;
 pub(crate) use registration::Registration;

@@ -71,7 +71,7 @@ impl Ah {
     }
 }
 
-debug_as!([] Ah, "Ah", |this| device: this.0.pd().context().name());
+debug_as!([] Ah, "Ah", |this| device: this.0.context().name());
 
 impl QpControl<Datagram> {
     /// Combines an address handle with a remote queue pair's number and Q_Key, for sending datagrams from this queue
@@ -83,7 +83,7 @@ impl QpControl<Datagram> {
     pub fn destination(&self, ah: &Ah, qp_num: u32, qkey: u32) -> Result<Destination> {
         let context = self.pd().context();
         context.within("a queue pair's number", qp_num, 0, context.quirks().max_qp_number)?;
-        if ah.0.pd().key() != self.pd().key() {
+        if ah.0.parent().key() != self.pd().key() {
             return Err(error!(InvalidInput, "the address handle is of another protection domain than the queue pair"));
         }
         Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw()), qp_num, qkey))

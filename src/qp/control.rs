@@ -143,7 +143,7 @@ impl QpShared {
         let groups = &mut lock(&self.state).groups;
         if !groups.contains(&(gid, lid)) {
             self.handle
-                .set_member((gid, lid), true)
+                .attach_multicast(&gid.to_c(), lid)
                 .map_err(|errno| self.context().failed(errno, "ibv_attach_mcast", format_args!("join {gid}")))?;
             groups.push((gid, lid));
         }
@@ -156,7 +156,7 @@ impl QpShared {
             return Err(error!(InvalidInput, "queue pair {} is not in the group {gid}", self.number));
         };
         self.handle
-            .set_member((gid, lid), false)
+            .detach_multicast(&gid.to_c(), lid)
             .map_err(|errno| self.context().failed(errno, "ibv_detach_mcast", format_args!("leave {gid}")))?;
         groups.swap_remove(at);
         Ok(())

@@ -172,9 +172,9 @@ impl Drop for QpShared {
         context.dispatcher().unwatch(self.raw().addr());
         let mut state = lock(&self.state);
         self.recover_receive(&state, Cause::Dropped);
-        for group in state.groups.drain(..) {
+        for (gid, lid) in state.groups.drain(..) {
             // If this fails so does the destruction, which is handled.
-            let _ = self.handle.set_member(group, false);
+            let _ = self.handle.detach_multicast(&gid.to_c(), lid);
         }
         let numbers = lock_numbers(&context);
         if !self.handle.destroy() {

@@ -1,47 +1,22 @@
-//! The C calls for address handles, flow steering, ECE and rate limits. Errors are plain error numbers.
+//! The C calls for address handles, rates and flow steering. Errors are plain error numbers.
 
-use std::ptr::{NonNull, null_mut};
+use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::shared::QpShared;
-use crate::device::Context;
+use crate::device::{Context, Owner};
 use crate::memory::Pd;
 use crate::sys;
-use crate::util::{Object, Ownership, check, lock};
+use crate::util::check;
 
-/// An `ibv_ah`.
-pub(crate) struct AhHandle {
-    raw: Object<sys::ibv_ah>,
-    pd: Pd,
-}
+pub(crate) type AhHandle = Owner<sys::ibv_ah, Pd>;
+pub(super) type CountersHandle = Owner<sys::ibv_counters>;
+pub(super) type FlowHandle = Owner<sys::ibv_flow, (Option<Arc<CountersHandle>>, Arc<QpShared>)>;
 
 impl AhHandle {
     pub(super) fn create(pd: &Pd, mut attr: sys::ibv_ah_attr) -> Result<Self, i32> {
         // SAFETY: the domain is alive.
-        Object::created(unsafe { sys::ibv_create_ah(pd.as_raw(), &mut attr) }).map(|raw| Self { raw, pd: pd.clone() })
-    }
-
-    /// # Safety
-    /// As for [`Ah::from_raw`](crate::Ah::from_raw).
-    pub(crate) unsafe fn adopt(pd: &Pd, raw: NonNull<sys::ibv_ah>, ownership: Ownership) -> Self {
-        Self { raw: Object::adopt(raw, ownership), pd: pd.clone() }
-    }
-
-    pub(super) fn as_ptr(&self) -> *mut sys::ibv_ah {
-        self.raw.get()
-    }
-
-    pub(super) fn pd(&self) -> &Pd {
-        &self.pd
-    }
-}
-
-impl Drop for AhHandle {
-    fn drop(&mut self) {
-        // SAFETY: a work request in flight keeps its address handle alive, so there is none.
-        if !self.pd.context().destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_ah(raw) }) {
-            std::mem::forget(self.pd.clone());
-        }
+        unsafe { Self::new(sys::ibv_create_ah(pd.as_raw(), &mut attr), sys::ibv_destroy_ah, pd.clone(), pd.context()) }
     }
 }
 
@@ -71,36 +46,13 @@ pub(super) fn megabits_of_rate(rate: u32) -> i32 {
     unsafe { sys::ibv_rate_to_mbps(rate) }
 }
 
-// mlx5 keeps the ECE options in plain fields that `ibv_modify_qp` uses too, so both calls take the state's lock.
-
-pub(super) fn set_ece(qp: &QpShared, mut ece: sys::ibv_ece) -> Result<(), i32> {
-    let _alone = lock(&qp.state);
-    // SAFETY: the queue pair is alive, and is not being modified.
-    check(unsafe { sys::ibv_set_ece(qp.raw(), &mut ece) })
-}
-
-pub(super) fn query_ece(qp: &QpShared) -> Result<sys::ibv_ece, i32> {
-    let (_alone, mut ece) = (lock(&qp.state), sys::ibv_ece::default());
-    // SAFETY: the queue pair is alive, and is not being modified.
-    check(unsafe { sys::ibv_query_ece(qp.raw(), &mut ece) }).map(|()| ece)
-}
-
-pub(super) fn limit_rate(qp: &QpShared, mut attr: sys::ibv_qp_rate_limit_attr) -> Result<(), i32> {
-    // SAFETY: the queue pair is alive.
-    check(unsafe { sys::ibv_modify_qp_rate_limit(qp.raw(), &mut attr) })
-}
-
-/// An `ibv_counters`.
-pub(super) struct CountersHandle {
-    raw: Object<sys::ibv_counters>,
-    context: Context,
-}
-
 impl CountersHandle {
     pub(super) fn create(context: &Context) -> Result<Self, i32> {
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_create_counters(context.as_raw(), &mut Default::default()) })?;
-        Ok(Self { raw, context: context.clone() })
+        unsafe {
+            let raw = sys::ibv_create_counters(context.as_raw(), &mut Default::default());
+            Self::new(raw, sys::ibv_destroy_counters, (), context)
+        }
     }
 
     /// Makes the counter at `index` count this `IBV_COUNTER_*` value, for the flows to come.
@@ -114,23 +66,6 @@ impl CountersHandle {
         let mut values = [0; 2];
         // SAFETY: the counters are alive, and `values` has the length given.
         check(unsafe { sys::ibv_read_counters(self.as_ptr(), values.as_mut_ptr(), 2, 0) }).map(|()| values)
-    }
-
-    pub(super) fn as_ptr(&self) -> *mut sys::ibv_counters {
-        self.raw.get()
-    }
-
-    pub(super) fn context(&self) -> &Context {
-        &self.context
-    }
-}
-
-impl Drop for CountersHandle {
-    fn drop(&mut self) {
-        // SAFETY: every flow holds its counters, so none is left.
-        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_counters(raw) }) {
-            std::mem::forget(self.context.clone());
-        }
     }
 }
 
@@ -191,37 +126,19 @@ impl FlowAttr {
     }
 }
 
-/// An `ibv_flow`.
-pub(super) struct FlowHandle {
-    raw: Object<sys::ibv_flow>,
-    counters: Option<Arc<CountersHandle>>,
-    qp: Arc<QpShared>,
-}
-
 impl FlowHandle {
     /// The caller has checked that the counters are of the queue pair's context.
     pub(super) fn create(qp: &Arc<QpShared>, mut rule: FlowAttr) -> Result<Self, i32> {
         let attr = (&raw mut rule).wrapping_byte_add(std::mem::offset_of!(FlowAttr, attr)).cast();
         // SAFETY: the queue pair and the counters are alive, and `attr` is followed by as many specifications as it
         // says.
-        let raw = Object::created(unsafe { sys::ibv_create_flow(qp.raw(), attr) })?;
-        Ok(Self { raw, counters: rule.counters, qp: qp.clone() })
-    }
-
-    pub(super) fn as_ptr(&self) -> *mut sys::ibv_flow {
-        self.raw.get()
+        unsafe {
+            let raw = sys::ibv_create_flow(qp.raw(), attr);
+            Self::new(raw, sys::ibv_destroy_flow, (rule.counters, qp.clone()), qp.context())
+        }
     }
 
     pub(super) fn qp_num(&self) -> u32 {
-        self.qp.number
-    }
-}
-
-impl Drop for FlowHandle {
-    fn drop(&mut self) {
-        // SAFETY: the flow is alive, and nothing else refers to it.
-        if !self.qp.context().destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_flow(raw) }) {
-            std::mem::forget((self.counters.take(), self.qp.clone()));
-        }
+        self.parent().1.number
     }
 }

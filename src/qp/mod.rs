@@ -57,5 +57,4 @@ pub use srq::{Srq, SrqBuilder, SrqInfo};
 pub use crate::datapath::Batch;
 
 pub(crate) use ext::Ece;
-pub(crate) use handle::AhHandle;
 pub(crate) use shared::{QpShared, WeakQp};

@@ -1,20 +1,64 @@
-//! Taking over the queues that C code made.
+//! Taking over the objects that C code made.
 
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::queue::{RawCq, RawQp};
+use crate::cm::handle::{ChannelHandle, IdHandle};
+use crate::cm::{CmId, EventChannel};
 use crate::completion::Fields;
 use crate::cq::{CompletionChannel, Cq};
-use crate::datapath::{ChannelHandle, CqHandle, CqShared, Domain, QpHandle};
-use crate::device::Context;
+use crate::datapath::{CqHandle, CqShared, Domain, QpHandle};
+use crate::device::{Context, ContextHandle, Owner};
 use crate::error::Result;
 use crate::ledger::Capacity;
-use crate::memory::Pd;
-use crate::qp::{Qp, QpControl};
+use crate::memory::{Memory, Mr, Pd, Region};
+use crate::qp::{Ah, Qp, QpControl};
 use crate::request::Transport;
 use crate::sys;
 use crate::util::Ownership;
+
+impl Context {
+    /// Wraps a context that C code has opened.
+    ///
+    /// # Errors
+    /// Fails if the device cannot be queried. An owned context is closed in that case.
+    ///
+    /// # Safety
+    /// `raw` is an open context, and stays open as [`Ownership`] says.
+    pub unsafe fn from_raw(raw: NonNull<sys::ibv_context>, ownership: Ownership) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { ContextHandle::from_raw(raw, ownership) })
+    }
+}
+
+impl Pd {
+    /// Wraps a protection domain that C code has allocated.
+    ///
+    /// # Safety
+    /// `raw` is a protection domain of `context`, and stays alive as [`Ownership`] says.
+    pub unsafe fn from_raw(context: &Context, raw: NonNull<sys::ibv_pd>, ownership: Ownership) -> Self {
+        // SAFETY: the caller's promise.
+        Self::new(unsafe { Owner::adopt((raw, ownership), sys::ibv_dealloc_pd, (), context) })
+    }
+}
+
+impl Mr {
+    /// Wraps a memory region that C code has registered over `memory`.
+    ///
+    /// # Safety
+    /// - `raw` is a region of `pd` over exactly the bytes of `memory`, at their own addresses.
+    /// - It has `IBV_ACCESS_LOCAL_WRITE` and no remote right.
+    /// - No work request or memory window uses it.
+    /// - It stays alive as [`Ownership`] says.
+    pub unsafe fn from_raw(pd: &Pd, raw: NonNull<sys::ibv_mr>, memory: impl Memory, ownership: Ownership) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe {
+            let handle = Owner::adopt((raw, ownership), sys::ibv_dereg_mr, pd.handle().clone(), pd.context());
+            Region::adopt(pd, handle, memory)
+        })
+    }
+}
 
 impl CompletionChannel {
     /// Wraps a channel that C code made, and makes its descriptor non-blocking.
@@ -30,7 +74,7 @@ impl CompletionChannel {
         ownership: Ownership,
     ) -> Result<Self> {
         // SAFETY: the caller's promise.
-        Self::new(unsafe { ChannelHandle::adopt(context, raw, ownership) }, None)
+        Self::new(unsafe { Owner::adopt((raw, ownership), sys::ibv_destroy_comp_channel, (), context) }, None)
     }
 }
 
@@ -125,6 +169,44 @@ unsafe fn adopt<T: Transport>(
 ) -> Result<QpControl<T>> {
     let builder = pd.qp().with_transport::<T>();
     // SAFETY: the caller's promise.
-    let handle = unsafe { QpHandle::adopt(&builder.parents(&cqs, Domain::None), raw, ownership) };
+    let handle = unsafe { QpHandle::adopt(&builder.parents(&cqs, Domain::None), (raw, ownership)) };
     builder.adopt(handle, cqs, with_ledgers)
+}
+
+impl Ah {
+    /// Wraps an address handle that C code made.
+    ///
+    /// # Safety
+    /// `raw` is an address handle of `pd`, and stays alive as [`Ownership`] says.
+    pub unsafe fn from_raw(pd: &Pd, raw: NonNull<sys::ibv_ah>, ownership: Ownership) -> Self {
+        // SAFETY: the caller's promise.
+        Self::wrap(unsafe { Owner::adopt((raw, ownership), sys::ibv_destroy_ah, pd.clone(), pd.context()) })
+    }
+}
+
+impl EventChannel {
+    /// Wraps an event channel that C code made, and makes its file descriptor non-blocking.
+    ///
+    /// # Errors
+    /// If the descriptor cannot be made non-blocking.
+    ///
+    /// # Safety
+    /// `raw` is a channel that stays alive as [`Ownership`] says. From now on only this crate may read its events. The
+    /// crate discards the events of identifiers that are not wrapped in a [`CmId`].
+    pub unsafe fn from_raw(raw: NonNull<sys::rdma_event_channel>, ownership: Ownership) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        Self::wrap(unsafe { ChannelHandle::adopt(raw, ownership) })
+    }
+}
+
+impl CmId {
+    /// Wraps an identifier that C code made.
+    ///
+    /// # Safety
+    /// `raw` is an identifier on `channel` that is new or only bound, and is not wrapped already. It has no queue pair
+    /// and no unacknowledged event. It stays alive as [`Ownership`] says.
+    pub unsafe fn from_raw(channel: &EventChannel, raw: NonNull<sys::rdma_cm_id>, ownership: Ownership) -> Self {
+        // SAFETY: the caller's promise.
+        Self::wrap(channel, unsafe { IdHandle::adopt(channel.handle(), raw, ownership) })
+    }
 }

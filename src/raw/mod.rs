@@ -1,9 +1,6 @@
 //! Working with C code: objects that it made, and queues without a ledger.
 
 mod adopt;
-mod ah;
-mod cm;
-mod device;
 mod queue;
 
 pub use queue::{RawCq, RawQp};

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 
 use super::fork;
 use crate::error::{Result, error};
+use crate::sys;
 
 /// Who destroys a C object that is handed to a `from_raw` function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,11 +78,57 @@ impl<T> Object<T> {
 
     /// Calls `destroy` if the object is ours. Returns whether what the object uses may now be freed.
     ///
-    /// An object on a device goes through [`Context::destroy`](crate::Context::destroy), which allows for its removal.
+    /// An object on a device has an [`Owner`](crate::device::Owner), which allows for its removal.
     pub(crate) fn destroy(&self, destroy: impl FnOnce(*mut T) -> i32) -> bool {
         !self.is_inherited() && (self.ownership == Ownership::Borrowed || destroy(self.get()) == 0)
     }
 }
+
+/// An owner whose C object can take the [`calls`].
+///
+/// # Safety
+/// The object is alive during `call`, and has whichever lock those calls need.
+pub(crate) unsafe trait Live {
+    type Object;
+
+    fn with_object<R>(&self, call: impl FnOnce(*mut Self::Object) -> R) -> R;
+}
+
+/// An argument that is valid whatever its value: a number, or a reference to a struct of numbers.
+pub(crate) trait Plain {}
+
+macro_rules! plain_types {
+    ($($type:ty),*) => {$(impl Plain for $type {})*};
+}
+
+plain_types!(u8, u16, u32, i32, &sys::ibv_gid, &mut sys::ibv_ece, &mut sys::ibv_modify_cq_attr, &mut sys::ibv_qp_attr);
+plain_types!(&mut sys::ibv_qp_rate_limit_attr, &mut sys::ibv_srq_attr, &mut sys::ibv_values_ex);
+
+pub(crate) fn plain<T: Plain>(argument: T) -> T {
+    argument
+}
+
+/// Gives a [`Live`] owner methods for the C functions that need nothing but a live object, and that return an error
+/// code. A method's result is the one value that the function fills in through its last argument.
+macro_rules! calls {
+    ($(
+        $(#[$attribute:meta])*
+        $visibility:vis fn $name:ident($($argument:ident: $type:ty),*) $(-> $answer:ty)? = $function:ident;
+    )*) => {$(
+        $(#[$attribute])*
+        #[allow(unused_mut, unused_parens)]
+        $visibility fn $name(&self, $($argument: $type),*) -> Result<($($answer)?), i32> {
+            use $crate::util::{Live, check};
+            let mut answer = Default::default();
+            // SAFETY: the object is alive, the arguments are plain, and the answer is whole and writable.
+            let outcome = self.with_object(|object| check(unsafe {
+                $crate::sys::$function(object, $($crate::util::plain::<$type>($argument),)* $(&raw mut answer as *mut $answer)?)
+            }));
+            outcome.map(|()| answer)
+        }
+    )*};
+}
+pub(crate) use calls;
 
 pub(crate) fn errno() -> i32 {
     std::io::Error::last_os_error().raw_os_error().unwrap_or(0)

@@ -16,7 +16,7 @@ pub(crate) use crate::sys::os::at_exit;
 pub(crate) use crate::sys::string;
 pub(crate) use copy::copy_short;
 pub(crate) use fork::InChild;
-pub(crate) use handle::{Object, check, errno, find_loaded};
+pub(crate) use handle::{Live, Object, calls, check, errno, find_loaded, plain};
 pub(crate) use macros::{c_enum, debug_as, rarely, trace};
 pub(crate) use range::within;
 pub(crate) use sync::{lock, tick};

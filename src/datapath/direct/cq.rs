@@ -7,10 +7,10 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::barrier::{flush_stores, loads_from_memory};
 use super::ids::{IdTable, Ids};
 use crate::completion::{Cqe, Extras};
 use crate::sys;
+use crate::sys::barrier::{flush_stores, loads_from_memory};
 
 /// Where the ring of a completion queue is: `struct mlx5dv_cq`.
 #[repr(C)]

@@ -9,17 +9,14 @@
 //! | `send.rs`, `recv.rs` | write work queue entries, and ring the doorbell |
 //! | `cq.rs` | read completion entries, and arm the queue |
 //! | `ids.rs` | find the `wr_id` of a completion, since the card does not carry one |
-//! | `barrier.rs` | order this processor's accesses as the card sees them |
 //!
 //! Every number in a ring is big-endian. `docs/direct.md` has the argument.
 
-mod barrier;
 mod cq;
 mod ids;
 mod recv;
 mod send;
 
-pub(super) use barrier::IS_KNOWN as HAS_BARRIERS;
 pub(super) use cq::{CqLayout, DirectCq};
 pub(super) use ids::Ids;
 pub(super) use recv::DirectRq;

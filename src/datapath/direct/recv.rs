@@ -3,10 +3,10 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::barrier::stores_to_memory;
 use super::ids::Ids;
 use super::send::{QpLayout, Segment, data_segment};
 use crate::request::SgList;
+use crate::sys::barrier::stores_to_memory;
 use crate::sys::ibv_sge;
 
 /// Ends a list that is shorter than its entry: a segment with no bytes, and an lkey that no region has.

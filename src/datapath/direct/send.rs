@@ -13,11 +13,19 @@
 use std::ptr::{NonNull, with_exposed_provenance};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::barrier::{Lane, flush_stores, stores_to_memory};
 use super::ids::{Ids, IdsView};
 use crate::request::{Header, SgList};
+use crate::sys::barrier::{flush_stores, stores_to_memory};
 use crate::sys::{self, ibv_sge};
 use crate::util::{copy_short, rarely};
+
+/// Sixteen bytes that one instruction stores.
+#[cfg(target_arch = "x86_64")]
+type Lane = std::arch::x86_64::__m128i;
+#[cfg(target_arch = "aarch64")]
+type Lane = std::arch::aarch64::uint64x2_t;
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+type Lane = [u64; 2];
 
 /// A segment of an entry, in the card's byte order.
 pub(super) type Segment = [u64; 2];

@@ -9,32 +9,22 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::domain::Doorbell;
 use super::mlx5dv::Mlx5dv;
 use crate::datapath::direct::DirectCq;
-use crate::device::{Context, CqId};
+use crate::device::{Context, CqId, Fate, Owner};
 use crate::error::{Error, Result, error};
 use crate::sys;
-use crate::util::{Object, Ownership, check};
+use crate::util::{Ownership, calls, check};
 
-pub(crate) struct ChannelHandle {
-    pub(crate) raw: Object<sys::ibv_comp_channel>,
-    pub(crate) context: Context,
-}
+pub(crate) type ChannelHandle = Owner<sys::ibv_comp_channel>;
 
 impl ChannelHandle {
     pub(crate) fn create(context: &Context) -> Result<Self, i32> {
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_create_comp_channel(context.as_raw()) })?;
-        Ok(Self { raw, context: context.clone() })
-    }
-
-    /// # Safety
-    /// `raw` is a channel of `context`, and stays alive as `ownership` says.
-    pub(crate) unsafe fn adopt(context: &Context, raw: NonNull<sys::ibv_comp_channel>, ownership: Ownership) -> Self {
-        Self { raw: Object::adopt(raw, ownership), context: context.clone() }
+        unsafe { Self::new(sys::ibv_create_comp_channel(context.as_raw()), sys::ibv_destroy_comp_channel, (), context) }
     }
 
     pub(crate) fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.raw.get()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).fd) }
     }
 
     /// Reads one event, and acknowledges it.
@@ -42,7 +32,7 @@ impl ChannelHandle {
         let (mut cq, mut cq_context) = (null_mut(), null_mut());
         // SAFETY: the channel is alive, and a queue cannot be destroyed before its event is acknowledged.
         unsafe {
-            check(sys::ibv_get_cq_event(self.raw.get(), &mut cq, &mut cq_context))?;
+            check(sys::ibv_get_cq_event(self.as_ptr(), &mut cq, &mut cq_context))?;
             sys::ibv_ack_cq_events(cq, 1);
         }
         Ok(CqId(cq.addr()))
@@ -53,25 +43,24 @@ impl ChannelHandle {
     fn release_removed_queue(&self) {
         // SAFETY: the channel and its context are alive, and that is the lock under which libibverbs counts.
         unsafe {
-            let mutex = &raw mut (*self.context.as_raw()).mutex;
+            let mutex = &raw mut (*self.context().as_raw()).mutex;
             libc::pthread_mutex_lock(mutex);
-            (*self.raw.get()).refcnt -= 1;
+            (*self.as_ptr()).refcnt -= 1;
             libc::pthread_mutex_unlock(mutex);
         }
     }
 }
 
-impl Drop for ChannelHandle {
-    fn drop(&mut self) {
-        // SAFETY: every queue on the channel holds it, so none is left.
-        if !self.raw.destroy(|raw| unsafe { sys::ibv_destroy_comp_channel(raw) }) {
-            std::mem::forget(self.context.clone());
-        }
+type CqOwner = Owner<sys::ibv_cq, Option<Arc<ChannelHandle>>>;
+
+impl CqOwner {
+    calls! {
+        fn modify(attr: &mut sys::ibv_modify_cq_attr) = ibv_modify_cq;
     }
 }
 
 pub(crate) struct CqHandle {
-    pub(crate) raw: Object<sys::ibv_cq>,
+    pub(crate) raw: CqOwner,
     /// The `IBV_WC_EX_WITH_*` flags of an extended queue.
     extended: Option<u32>,
     /// The direct path was asked for, whether or not the device has it.
@@ -81,8 +70,6 @@ pub(crate) struct CqHandle {
     /// It may hide entries of a queue pair that is gone, so no other may begin to report to it. This is set and acted
     /// on under [`lock_numbers`](super::lock_numbers).
     is_spent: AtomicBool,
-    channel: Option<Arc<ChannelHandle>>,
-    pub(crate) context: Context,
 }
 
 impl CqHandle {
@@ -96,24 +83,25 @@ impl CqHandle {
         let extended = fields.map(|fields| fields | ordinary_fields(context, fields));
         let mut attr = sys::ibv_cq_init_attr_ex {
             cqe: depth,
-            channel: channel.as_ref().map_or(null_mut(), |channel| channel.raw.get()),
+            channel: channel.as_ref().map_or(null_mut(), |channel| channel.as_ptr()),
             comp_vector: vector,
             wc_flags: extended.unwrap_or(0).into(),
             ..Default::default()
         };
         // SAFETY: the context and the channel are alive. An `ibv_cq_ex` begins with an `ibv_cq`.
-        let raw = Object::created(unsafe {
-            match extended {
+        let raw = unsafe {
+            let raw = match extended {
                 Some(_) => sys::ibv_create_cq_ex(context.as_raw(), &mut attr).cast(),
                 None => sys::ibv_create_cq(context.as_raw(), depth as i32, null_mut(), attr.channel, vector as i32),
-            }
-        })?;
+            };
+            Owner::new(raw, sys::ibv_destroy_cq, channel, context)?
+        };
         let direct = Mlx5dv::for_direct_path(context).filter(|_| wants_direct).and_then(|provider| {
             let doorbell = Doorbell::for_direct_path(context, true)?;
             // SAFETY: the queue is new.
             Some((unsafe { provider.take_over(raw.get()) }?, doorbell))
         });
-        Ok(Self { raw, extended, wants_direct, direct, is_spent: false.into(), channel, context: context.clone() })
+        Ok(Self { raw, extended, wants_direct, direct, is_spent: false.into() })
     }
 
     /// The queue and its depth.
@@ -126,12 +114,13 @@ impl CqHandle {
         channel: Option<Arc<ChannelHandle>>,
     ) -> (Self, u32) {
         // SAFETY: the caller's promise.
-        let depth = unsafe { (*raw.as_ptr()).cqe }.unsigned_abs();
-        let (raw, context) = (Object::adopt(raw, ownership), context.clone());
-        (
-            Self { raw, extended: None, wants_direct: false, direct: None, is_spent: false.into(), channel, context },
-            depth,
-        )
+        let (depth, raw) =
+            unsafe { ((*raw.as_ptr()).cqe, Owner::adopt((raw, ownership), sys::ibv_destroy_cq, channel, context)) };
+        (Self { raw, extended: None, wants_direct: false, direct: None, is_spent: false.into() }, depth.unsigned_abs())
+    }
+
+    pub(crate) fn context(&self) -> &Context {
+        self.raw.context()
     }
 
     pub(crate) fn extended(&self) -> Option<u32> {
@@ -154,7 +143,7 @@ impl CqHandle {
 
     /// Notes that a queue pair was destroyed with requests that could still report here.
     pub(crate) fn note_orphans(&self) {
-        self.is_spent.fetch_or(self.context.quirks().hides_stale_entries, Ordering::Relaxed);
+        self.is_spent.fetch_or(self.context().quirks().hides_stale_entries, Ordering::Relaxed);
     }
 
     pub(crate) fn is_spent(&self) -> bool {
@@ -187,9 +176,7 @@ impl CqHandle {
 
     pub(crate) fn moderate(&self, cq_count: u16, cq_period: u16) -> Result<(), i32> {
         let moderate = sys::ibv_moderate_cq { cq_count, cq_period };
-        let mut attr = sys::ibv_modify_cq_attr { attr_mask: sys::IBV_CQ_ATTR_MODERATE, moderate };
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_modify_cq(self.raw.get(), &mut attr) })
+        self.raw.modify(&mut sys::ibv_modify_cq_attr { attr_mask: sys::IBV_CQ_ATTR_MODERATE, moderate })
     }
 }
 
@@ -212,18 +199,10 @@ fn ordinary_fields(context: &Context, fields: u32) -> u32 {
 impl Drop for CqHandle {
     fn drop(&mut self) {
         if !self.raw.is_inherited() {
-            self.context.dispatcher().unwatch(self.id().0);
+            self.context().dispatcher().unwatch(self.id().0);
         }
-        let mut code = 0;
-        let destroyed = self.context.destroy(&self.raw, |raw| {
-            // SAFETY: every queue pair holds this, so none is left, and every event was acknowledged as it was read.
-            code = unsafe { sys::ibv_destroy_cq(raw) };
-            code
-        });
-        if !destroyed {
-            std::mem::forget((self.channel.take(), self.context.clone()));
-        } else if let Some(channel) = self.channel.as_ref().filter(|_| code != 0) {
-            channel.release_removed_queue();
+        if self.raw.end() == Fate::Removed {
+            self.raw.parent().iter().for_each(|channel| channel.release_removed_queue());
         }
     }
 }

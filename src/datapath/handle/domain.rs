@@ -2,17 +2,20 @@
 
 use std::sync::{Arc, Mutex, Weak};
 
-use crate::device::Context;
+use crate::device::{Context, Owner};
 use crate::error::Result;
 use crate::memory::Pd;
 use crate::sys;
-use crate::util::{Object, lock};
+use crate::util::lock;
 
 /// A C thread domain. On mlx5 that is a doorbell register which the provider gives to no other queue pair.
-pub(super) struct Doorbell {
-    raw: Object<sys::ibv_td>,
-    context: Context,
-}
+pub(crate) type Doorbell = Owner<sys::ibv_td>;
+
+/// The parent domain that joins a thread domain to a protection domain. No `Pd` has it, or any thread could make queue
+/// pairs in it.
+pub(crate) type ThreadDomainHandle = Owner<sys::ibv_pd, (Arc<Doorbell>, Pd)>;
+
+pub(crate) type XrcdHandle = Owner<sys::ibv_xrcd>;
 
 /// How many direct queue pairs of a context get a doorbell register each. The card has only so many for all processes.
 const OWN_DOORBELLS: usize = 32;
@@ -26,8 +29,10 @@ static DOORBELLS: Mutex<Vec<(Key, Weak<Doorbell>)>> = Mutex::new(Vec::new());
 impl Doorbell {
     fn create(context: &Context) -> Result<Arc<Self>, i32> {
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_alloc_td(context.as_raw(), &mut Default::default()) })?;
-        Ok(Arc::new(Self { raw, context: context.clone() }))
+        unsafe {
+            Self::new(sys::ibv_alloc_td(context.as_raw(), &mut Default::default()), sys::ibv_dealloc_td, (), context)
+        }
+        .map(Arc::new)
     }
 
     /// The one that the direct queue pairs of `context` share, or else a new one unless they have enough.
@@ -43,23 +48,6 @@ impl Doorbell {
     }
 }
 
-impl Drop for Doorbell {
-    fn drop(&mut self) {
-        // SAFETY: every parent domain holds this, so none is left.
-        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_td(raw) }) {
-            std::mem::forget(self.context.clone());
-        }
-    }
-}
-
-/// The parent domain that joins a thread domain to a protection domain. No `Pd` has it, or any thread could make queue
-/// pairs in it.
-pub(crate) struct ThreadDomainHandle {
-    pub(super) raw: Object<sys::ibv_pd>,
-    doorbell: Arc<Doorbell>,
-    pub(crate) pd: Pd,
-}
-
 impl ThreadDomainHandle {
     pub(crate) fn create(pd: &Pd) -> Result<Self> {
         let context = pd.context();
@@ -71,25 +59,17 @@ impl ThreadDomainHandle {
 
     pub(super) fn join(pd: &Pd, doorbell: Arc<Doorbell>) -> Result<Self, i32> {
         let mut attr =
-            sys::ibv_parent_domain_init_attr { pd: pd.as_raw(), td: doorbell.raw.get(), ..Default::default() };
+            sys::ibv_parent_domain_init_attr { pd: pd.as_raw(), td: doorbell.as_ptr(), ..Default::default() };
         // SAFETY: both domains are alive, and the result keeps them so.
-        let raw = Object::created(unsafe { sys::ibv_alloc_parent_domain(pd.context().as_raw(), &mut attr) })?;
-        Ok(Self { raw, doorbell, pd: pd.clone() })
-    }
-}
-
-impl Drop for ThreadDomainHandle {
-    fn drop(&mut self) {
-        // SAFETY: every queue pair holds this, so none is left.
-        if !self.pd.context().destroy(&self.raw, |raw| unsafe { sys::ibv_dealloc_pd(raw) }) {
-            std::mem::forget((self.doorbell.clone(), self.pd.clone()));
+        unsafe {
+            let raw = sys::ibv_alloc_parent_domain(pd.context().as_raw(), &mut attr);
+            Self::new(raw, sys::ibv_dealloc_pd, (doorbell, pd.clone()), pd.context())
         }
     }
-}
 
-pub(crate) struct XrcdHandle {
-    pub(crate) raw: Object<sys::ibv_xrcd>,
-    pub(crate) context: Context,
+    pub(crate) fn pd(&self) -> &Pd {
+        &self.parent().1
+    }
 }
 
 impl XrcdHandle {
@@ -98,16 +78,6 @@ impl XrcdHandle {
         let comp_mask = sys::IBV_XRCD_INIT_ATTR_FD | sys::IBV_XRCD_INIT_ATTR_OFLAGS;
         let mut attr = sys::ibv_xrcd_init_attr { comp_mask, fd, oflags: libc::O_CREAT };
         // SAFETY: the context is open.
-        let raw = Object::created(unsafe { sys::ibv_open_xrcd(context.as_raw(), &mut attr) })?;
-        Ok(Self { raw, context: context.clone() })
-    }
-}
-
-impl Drop for XrcdHandle {
-    fn drop(&mut self) {
-        // SAFETY: every queue in the domain holds it, so none is left.
-        if !self.context.destroy(&self.raw, |raw| unsafe { sys::ibv_close_xrcd(raw) }) {
-            std::mem::forget(self.context.clone());
-        }
+        unsafe { Self::new(sys::ibv_open_xrcd(context.as_raw(), &mut attr), sys::ibv_close_xrcd, (), context) }
     }
 }

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use crate::datapath::direct::{CqLayout, DirectCq, HAS_BARRIERS, QpLayout};
+use crate::datapath::direct::{CqLayout, DirectCq, QpLayout};
 use crate::device::Context;
 use crate::sys;
 use crate::util::find_loaded;
@@ -63,7 +63,7 @@ impl Mlx5dv {
     /// `MLX5_QP_SIGNATURE` has the card expect a checksum in every entry. An entry cannot hold a length of 2 GiB.
     pub(super) fn for_direct_path(context: &Context) -> Option<Self> {
         let is_plain = std::env::var_os("MLX5_QP_SIGNATURE").is_none() && context.capabilities().max_message < 1 << 31;
-        Self::of(context).filter(|_| HAS_BARRIERS && is_plain)
+        Self::of(context).filter(|_| sys::barrier::IS_KNOWN && is_plain)
     }
 
     /// # Safety

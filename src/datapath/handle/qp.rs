@@ -9,10 +9,10 @@ use super::efadv;
 use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
 use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, QpLayout};
-use crate::device::{Context, Features, Gid};
+use crate::device::{Context, Fate, Features, Owner};
 use crate::memory::{Pd, Shared};
 use crate::sys;
-use crate::util::{Object, Ownership, check, lock};
+use crate::util::{Live, Object, Ownership, calls, check, lock};
 
 /// Indexes what a queue pair has two of.
 pub(crate) const SEND: usize = 0;
@@ -45,10 +45,8 @@ pub(crate) struct QpSpec {
 }
 
 pub(crate) struct QpHandle {
-    raw: Object<sys::ibv_qp>,
-    /// Empty once the queue pair is gone.
-    destroy: Option<unsafe extern "C" fn(*mut sys::ibv_qp) -> i32>,
-    /// libibverbs writes the state into the C object as it modifies or queries it.
+    raw: Owner<sys::ibv_qp, Parents>,
+    /// libibverbs writes the state into the C object as it modifies or queries it, and mlx5 the ECE options.
     changing: Mutex<()>,
     pub(crate) number: u32,
     pub(crate) kind: u32,
@@ -60,7 +58,6 @@ pub(crate) struct QpHandle {
     rings: Option<Rings>,
     /// On SRD, a request with no bytes needs a segment all the same, with a valid key. It names this region.
     pub(crate) blank: Option<Shared>,
-    parents: Parents,
 }
 
 /// What the direct path needs of a queue pair.
@@ -79,26 +76,11 @@ pub(crate) fn lock_numbers(context: &Context) -> Option<MutexGuard<'static, ()>>
 }
 
 impl QpHandle {
-    /// # Safety
-    /// `raw` is a live queue pair of `parents`.
-    unsafe fn new(raw: Object<sys::ibv_qp>, parents: &Parents) -> Self {
-        // SAFETY: the caller's promise. These fields never change.
-        let (number, kind, has_srq) =
-            unsafe { ((*raw.get()).qp_num, (*raw.get()).qp_type, !(*raw.get()).srq.is_null()) };
-        let (destroy, changing, parents) = (Some(sys::ibv_destroy_qp as _), Mutex::new(()), parents.clone());
-        Self {
-            raw,
-            destroy,
-            changing,
-            number,
-            kind,
-            has_srq,
-            wr_api: false,
-            scatters: [false; 2],
-            rings: None,
-            blank: None,
-            parents,
-        }
+    fn new(raw: Owner<sys::ibv_qp, Parents>) -> Self {
+        let (qp, changing) = (raw.as_ptr(), Mutex::new(()));
+        // SAFETY: the queue pair is alive, and these fields never change.
+        let (number, kind, has_srq) = unsafe { ((*qp).qp_num, (*qp).qp_type, !(*qp).srq.is_null()) };
+        Self { raw, changing, number, kind, has_srq, wr_api: false, scatters: [false; 2], rings: None, blank: None }
     }
 
     /// The queue pair, and the capacities that it was granted.
@@ -132,11 +114,11 @@ impl QpHandle {
         let (context, QpSpec { kind, flags, cap }) = (parents.pd.context(), spec);
         let mut attr = sys::ibv_qp_init_attr_ex { qp_type: kind, ..Default::default() };
         if let Domain::Xrc(domain) = &parents.domain {
-            (attr.comp_mask, attr.xrcd) = (sys::IBV_QP_INIT_ATTR_XRCD, domain.raw.get());
+            (attr.comp_mask, attr.xrcd) = (sys::IBV_QP_INIT_ATTR_XRCD, domain.as_ptr());
         } else {
             [attr.send_cq, attr.recv_cq] = parents.cqs.each_ref().map(|cq| cq.raw.get());
             attr.srq = parents.srq.as_ref().map_or(null_mut(), |srq| srq.raw.get());
-            attr.pd = if let Domain::Thread(domain) = &parents.domain { domain.raw.get() } else { parents.pd.as_raw() };
+            attr.pd = if let Domain::Thread(domain) = &parents.domain { domain.as_ptr() } else { parents.pd.as_raw() };
             attr.comp_mask = sys::IBV_QP_INIT_ATTR_PD | if flags == 0 { 0 } else { sys::IBV_QP_INIT_ATTR_CREATE_FLAGS };
             (attr.create_flags, attr.cap) = (flags, cap);
         }
@@ -150,16 +132,14 @@ impl QpHandle {
             }
             // SAFETY: `parents` holds everything that `attr` points to. With only a domain in its mask,
             // `ibv_create_qp_ex` is `ibv_create_qp`.
-            let mut handle = unsafe {
+            let mut handle = Self::new(unsafe {
                 let raw = match unscattered {
-                    Some(provider) => {
-                        Object::created((provider.create_qp)(context.as_raw(), &mut attr, &mut { NO_SCATTER_TO_CQE }))
-                    }
-                    None if kind == sys::IBV_QPT_DRIVER => efadv::create_qp(context, &mut attr),
-                    None => Object::created(sys::ibv_create_qp_ex(context.as_raw(), &mut attr)),
+                    Some(provider) => (provider.create_qp)(context.as_raw(), &mut attr, &mut { NO_SCATTER_TO_CQE }),
+                    None if kind == sys::IBV_QPT_DRIVER => efadv::create_qp(context, &mut attr)?,
+                    None => sys::ibv_create_qp_ex(context.as_raw(), &mut attr),
                 };
-                Self::new(raw?, parents)
-            };
+                Owner::new(raw, sys::ibv_destroy_qp, parents.clone(), context)?
+            });
             handle.wr_api = attr.comp_mask & sys::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS != 0;
             handle.scatters[RECV] = scatters && unscattered.is_none();
             Ok((handle, attr.cap))
@@ -188,29 +168,29 @@ impl QpHandle {
         let mut attr = sys::ibv_qp_open_attr {
             comp_mask: sys::IBV_QP_OPEN_ATTR_NUM | sys::IBV_QP_OPEN_ATTR_XRCD | sys::IBV_QP_OPEN_ATTR_TYPE,
             qp_num,
-            xrcd: domain.raw.get(),
+            xrcd: domain.as_ptr(),
             qp_type: sys::IBV_QPT_XRC_RECV,
             ..Default::default()
         };
         // SAFETY: the context and the domain are alive, and such a queue pair needs no other parent.
-        let mut handle = unsafe { Self::new(Object::created(sys::ibv_open_qp(context.as_raw(), &mut attr))?, parents) };
-        handle.destroy = Some(destroy);
-        Ok(handle)
+        unsafe { Owner::new(sys::ibv_open_qp(context.as_raw(), &mut attr), destroy, parents.clone(), context) }
+            .map(Self::new)
     }
 
     /// # Safety
-    /// `raw` is a queue pair of `parents`, and stays alive as `ownership` says.
-    pub(crate) unsafe fn adopt(parents: &Parents, raw: NonNull<sys::ibv_qp>, ownership: Ownership) -> Self {
+    /// `raw` is a queue pair of `parents`, and stays alive as its ownership says.
+    pub(crate) unsafe fn adopt(parents: &Parents, raw: (NonNull<sys::ibv_qp>, Ownership)) -> Self {
         // SAFETY: the caller's promise.
-        let mut handle = unsafe { Self::new(Object::adopt(raw, ownership), parents) };
+        let mut handle =
+            Self::new(unsafe { Owner::adopt(raw, sys::ibv_destroy_qp, parents.clone(), parents.pd.context()) });
         // With `sq_sig_all`, mlx5 delivers the results of short READs in the completion queue too.
         handle.scatters = [is_connected(handle.kind) && scatters_to_cqe(parents.pd.context()); 2];
         handle
     }
 
     /// Gives an adopted queue pair back to C.
-    pub(crate) fn release(mut self) {
-        self.destroy = None;
+    pub(crate) fn release(self) {
+        self.raw.release();
     }
 
     pub(crate) fn object(&self) -> &Object<sys::ibv_qp> {
@@ -219,12 +199,11 @@ impl QpHandle {
 
     #[inline]
     pub(crate) fn as_ptr(&self) -> *mut sys::ibv_qp {
-        assert!(self.destroy.is_some(), "the queue pair has been destroyed");
-        self.raw.get()
+        self.raw.as_ptr()
     }
 
     pub(crate) fn pd(&self) -> &Pd {
-        &self.parents.pd
+        &self.raw.parent().pd
     }
 
     pub(in crate::datapath) fn completes_in_any_order(&self) -> bool {
@@ -254,13 +233,17 @@ impl QpHandle {
         DirectRq::new(&rings.layout, ids.clone()).map_or(Direct::No, Direct::Mlx5)
     }
 
+    calls! {
+        fn modify_any(attr: &mut sys::ibv_qp_attr, mask: i32) = ibv_modify_qp;
+        pub(crate) fn set_ece(ece: &mut sys::ibv_ece) = ibv_set_ece;
+        pub(crate) fn query_ece() -> sys::ibv_ece = ibv_query_ece;
+        pub(crate) fn limit_rate(attr: &mut sys::ibv_qp_rate_limit_attr) = ibv_modify_qp_rate_limit;
+        pub(crate) fn attach_multicast(gid: &sys::ibv_gid, lid: u16) = ibv_attach_mcast;
+        pub(crate) fn detach_multicast(gid: &sys::ibv_gid, lid: u16) = ibv_detach_mcast;
+    }
+
     pub(crate) fn modify(&self, attr: &sys::ibv_qp_attr, mask: u32) -> Result<(), i32> {
-        if self.raw.is_inherited() {
-            return Err(libc::EPERM);
-        }
-        let _alone = lock(&self.changing);
-        // SAFETY: the queue pair is alive.
-        check(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut { *attr }, mask as i32) })
+        if self.raw.is_inherited() { Err(libc::EPERM) } else { self.modify_any(&mut { *attr }, mask as i32) }
     }
 
     pub(crate) fn query(&self, mask: u32) -> Result<(sys::ibv_qp_attr, sys::ibv_qp_init_attr), i32> {
@@ -281,28 +264,19 @@ impl QpHandle {
         unsafe { sys::ibv_query_qp_data_in_order(self.as_ptr(), opcode, 0) == 1 }
     }
 
-    /// Attaches the queue pair to a multicast group, or detaches it.
-    pub(crate) fn set_member(&self, (gid, lid): (Gid, u16), member: bool) -> Result<(), i32> {
-        let call = if member { sys::ibv_attach_mcast } else { sys::ibv_detach_mcast };
-        // SAFETY: the queue pair is alive.
-        check(unsafe { call(self.as_ptr(), &gid.to_c(), lid) })
-    }
-
     /// Returns whether the device has let go of all that the queue pair was given.
     pub(crate) fn destroy(&mut self) -> bool {
-        let Some(destroy) = self.destroy.take() else { return false };
-        // SAFETY: whoever posts to the queue pair shares its handle, so nobody does.
-        let destroyed = self.parents.pd.context().destroy(&self.raw, |raw| unsafe { destroy(raw) });
-        if !destroyed {
-            std::mem::forget(self.parents.clone());
-        }
-        destroyed
+        self.raw.end() != Fate::Kept
     }
 }
 
-impl Drop for QpHandle {
-    fn drop(&mut self) {
-        self.destroy();
+// SAFETY: the owner's object is alive, and this is the lock that the calls on it need.
+unsafe impl Live for QpHandle {
+    type Object = sys::ibv_qp;
+
+    fn with_object<R>(&self, call: impl FnOnce(*mut Self::Object) -> R) -> R {
+        let _alone = lock(&self.changing);
+        self.raw.with_object(call)
     }
 }
 

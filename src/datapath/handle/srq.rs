@@ -5,17 +5,30 @@ use std::sync::Arc;
 use super::cq::CqHandle;
 use super::domain::XrcdHandle;
 use super::mlx5dv::{Mlx5dv, scatters_to_cqe};
+use crate::device::{Fate, Owner};
 use crate::ledger::Attachments;
 use crate::memory::Pd;
 use crate::sys;
-use crate::util::{Object, check};
+use crate::util::calls;
+
+/// What a shared receive queue needs. The attachments hold its ledgers, and so all that its receives name.
+#[derive(Clone)]
+pub(crate) struct SrqParents {
+    attachments: Arc<Attachments>,
+    xrc: Option<(Arc<XrcdHandle>, Arc<CqHandle>)>,
+    pd: Pd,
+}
 
 pub(crate) struct SrqHandle {
-    pub(crate) raw: Object<sys::ibv_srq>,
-    /// They hold the queue's ledgers, and so all that its receives name.
-    pub(crate) attachments: Arc<Attachments>,
-    xrc: Option<(Arc<XrcdHandle>, Arc<CqHandle>)>,
-    pub(crate) pd: Pd,
+    pub(crate) raw: Owner<sys::ibv_srq, SrqParents>,
+}
+
+impl Owner<sys::ibv_srq, SrqParents> {
+    calls! {
+        pub(crate) fn modify(attr: &mut sys::ibv_srq_attr, mask: i32) = ibv_modify_srq;
+        pub(crate) fn query() -> sys::ibv_srq_attr = ibv_query_srq;
+        fn number() -> u32 = ibv_get_srq_num;
+    }
 }
 
 impl SrqHandle {
@@ -29,48 +42,42 @@ impl SrqHandle {
         let mut attr = sys::ibv_srq_init_attr_ex { attr, comp_mask, pd: pd.as_raw(), ..Default::default() };
         if let Some((domain, cq)) = &xrc {
             attr.comp_mask |= sys::IBV_SRQ_INIT_ATTR_TYPE | sys::IBV_SRQ_INIT_ATTR_XRCD | sys::IBV_SRQ_INIT_ATTR_CQ;
-            (attr.srq_type, attr.xrcd, attr.cq) = (sys::IBV_SRQT_XRC, domain.raw.get(), cq.raw.get());
+            (attr.srq_type, attr.xrcd, attr.cq) = (sys::IBV_SRQT_XRC, domain.as_ptr(), cq.raw.get());
         }
-        // SAFETY: everything that `attr` points to is alive. With only a domain in its mask, this is `ibv_create_srq`.
-        let raw = Object::created(unsafe { sys::ibv_create_srq_ex(pd.context().as_raw(), &mut attr) })?;
-        Ok((Self { raw, attachments: Attachments::new(), xrc, pd: pd.clone() }, attr.attr))
+        let (parents, context) = (SrqParents { attachments: Attachments::new(), xrc, pd: pd.clone() }, pd.context());
+        // SAFETY: `parents` holds all that `attr` points to. With only a domain in its mask, this is `ibv_create_srq`.
+        let raw = unsafe {
+            Owner::new(sys::ibv_create_srq_ex(context.as_raw(), &mut attr), sys::ibv_destroy_srq, parents, context)
+        }?;
+        Ok((Self { raw }, attr.attr))
+    }
+
+    pub(crate) fn pd(&self) -> &Pd {
+        &self.raw.parent().pd
+    }
+
+    pub(crate) fn attachments(&self) -> &Arc<Attachments> {
+        &self.raw.parent().attachments
     }
 
     /// Whether the provider may copy what arrives with the processor.
     pub(in crate::datapath) fn scatters(&self) -> bool {
-        scatters_to_cqe(self.pd.context()) && Mlx5dv::of(self.pd.context()).is_none()
-    }
-
-    pub(crate) fn modify(&self, mut attr: sys::ibv_srq_attr, mask: u32) -> Result<(), i32> {
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_modify_srq(self.raw.get(), &mut attr, mask as i32) })
-    }
-
-    pub(crate) fn query(&self) -> Result<sys::ibv_srq_attr, i32> {
-        let mut attr = sys::ibv_srq_attr::default();
-        // SAFETY: the queue is alive.
-        check(unsafe { sys::ibv_query_srq(self.raw.get(), &mut attr) }).map(|()| attr)
+        scatters_to_cqe(self.raw.context()) && Mlx5dv::of(self.raw.context()).is_none()
     }
 
     /// The number of a queue in an XRC domain.
     pub(crate) fn number(&self) -> Option<Result<u32, i32>> {
-        let mut number = 0;
-        // SAFETY: the queue is alive.
-        self.xrc.as_ref().map(|_| check(unsafe { sys::ibv_get_srq_num(self.raw.get(), &mut number) }).map(|()| number))
+        self.raw.parent().xrc.as_ref().map(|_| self.raw.number())
     }
 }
 
 impl Drop for SrqHandle {
     fn drop(&mut self) {
-        let context = self.pd.context();
         if !self.raw.is_inherited() {
-            context.dispatcher().unwatch(self.raw.get().addr());
+            self.raw.context().dispatcher().unwatch(self.raw.get().addr());
         }
-        // SAFETY: every queue pair holds this, so none is left.
-        if context.destroy(&self.raw, |raw| unsafe { sys::ibv_destroy_srq(raw) }) {
-            self.attachments.set_ledgers(Vec::new());
-        } else {
-            std::mem::forget((self.attachments.clone(), self.xrc.take(), self.pd.clone()));
+        if self.raw.end() != Fate::Kept {
+            self.attachments().set_ledgers(Vec::new());
         }
     }
 }

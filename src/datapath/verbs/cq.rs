@@ -37,7 +37,7 @@ unsafe impl Sync for ProviderCq {}
 impl ProviderCq {
     pub(crate) fn new(handle: &CqHandle) -> Self {
         // SAFETY: the table is filled when the context is opened, with a stub for what the provider lacks.
-        let poll = unsafe { (*handle.context.as_raw()).ops.poll_cq }.unwrap_or(sys::ibv_poll_cq);
+        let poll = unsafe { (*handle.context().as_raw()).ops.poll_cq }.unwrap_or(sys::ibv_poll_cq);
         Self { cq: handle.raw.get(), poll }
     }
 
@@ -59,7 +59,7 @@ impl ProviderCq {
         entries: &mut [Cqe],
         extras: &mut [Extras],
     ) -> Result<usize, i32> {
-        let (cq, one_at_a_time) = (self.cq.cast::<sys::ibv_cq_ex>(), handle.context.quirks().broken_next_poll);
+        let (cq, one_at_a_time) = (self.cq.cast::<sys::ibv_cq_ex>(), handle.context().quirks().broken_next_poll);
         let (mut count, mut started, mut code) = (0, false, 0);
         // SAFETY: the caller's promise, and a `Cqe` is laid out as an `ibv_wc`. The rest is the sequence of
         // ibv_create_cq_ex(3): `end_poll` follows exactly each `start_poll` that succeeded.

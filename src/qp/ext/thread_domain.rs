@@ -59,7 +59,7 @@ impl Pd {
     }
 }
 
-debug_as!([] ThreadDomain, "ThreadDomain", |this| device: this.handle.pd.context().name());
+debug_as!([] ThreadDomain, "ThreadDomain", |this| device: this.handle.pd().context().name());
 
 impl<T: Transport> QpBuilder<T> {
     /// Creates a queue pair in a thread domain. Run on the mlx5 provider over a model, and not on a card.
@@ -74,7 +74,7 @@ impl<T: Transport> QpBuilder<T> {
         send_cq: &Cq<A>,
         recv_cq: &Cq<B>,
     ) -> Result<LocalQp<T>> {
-        if domain.handle.pd.key() != self.pd.key() {
+        if domain.handle.pd().key() != self.pd.key() {
             return Err(error!(InvalidInput, "the thread domain is of another protection domain"));
         }
         let cqs = [send_cq.shared().clone(), recv_cq.shared().clone()];

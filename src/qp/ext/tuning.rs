@@ -4,7 +4,6 @@ use crate::device::Features;
 use crate::error::Result;
 use crate::qp::attr::{QpAttr, QpState};
 use crate::qp::control::QpControl;
-use crate::qp::handle;
 use crate::qp::shared::QpShared;
 use crate::request::Transport;
 use crate::sys;
@@ -44,7 +43,7 @@ pub struct RateLimit {
 
 impl QpShared {
     pub(crate) fn set_ece(&self, ece: Ece) -> Result<()> {
-        handle::set_ece(self, ece.to_c())
+        (self.handle.set_ece(&mut ece.to_c()))
             .map_err(|errno| self.context().failed(errno, "ibv_set_ece", format_args!("set ECE options {ece:x?}")))
     }
 }
@@ -57,7 +56,7 @@ impl<T: Transport> QpControl<T> {
     /// [`Unsupported`](crate::ErrorKind::Unsupported) on a device without ECE.
     #[doc(alias = "ibv_query_ece")]
     pub fn ece(&self) -> Result<Ece> {
-        let ece = handle::query_ece(self.shared()).map(Ece::from_c);
+        let ece = self.shared().handle.query_ece().map(Ece::from_c);
         ece.map_err(|errno| self.pd().context().failed(errno, "ibv_query_ece", "query ECE options"))
     }
 
@@ -91,8 +90,8 @@ impl<T: Transport> QpControl<T> {
             let limits = &context.capabilities().rate_limits;
             context.within("RateLimit::kilobits_per_second", rate_limit, *limits.start(), *limits.end())?;
         }
-        let attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
-        handle::limit_rate(self.shared(), attr).map_err(|errno| {
+        let mut attr = sys::ibv_qp_rate_limit_attr { rate_limit, max_burst_sz, typical_pkt_sz, comp_mask: 0 };
+        self.shared().handle.limit_rate(&mut attr).map_err(|errno| {
             let action = &format!("set {limit:?} for a queue pair of the kind {}", T::NAME);
             context.failed(errno, "ibv_modify_qp_rate_limit", action)
         })

@@ -58,12 +58,12 @@ impl Context {
 impl XrcDomain {
     /// The device that the domain is on.
     pub fn context(&self) -> &Context {
-        &self.handle.context
+        self.handle.context()
     }
 
     /// The C object, valid while `self` lives.
     pub fn as_raw(&self) -> *mut sys::ibv_xrcd {
-        self.handle.raw.get()
+        self.handle.as_ptr()
     }
 }
 

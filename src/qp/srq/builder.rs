@@ -58,7 +58,7 @@ impl SrqBuilder {
         context.require(Features::SRQ, "shared receive queues")?;
         let reservation = xrc.map(|(domain, cq)| {
             cq.handle.refuse_direct("shared receive queues")?;
-            context.same_as(&domain.context, "the XRC domain")?;
+            context.same_as(domain.context(), "the XRC domain")?;
             context.same_as(cq.context(), "the completion queue")?;
             cq.handle.raw.refuse_forked("create an XRC queue on a completion queue")?;
             if datagram {

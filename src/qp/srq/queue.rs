@@ -86,7 +86,7 @@ impl Srq {
             ledger.set_owner(Arc::<SrqShared>::downgrade(&self.shared));
             lock(&self.shared.state).ledgers.push(ledger.clone());
             let ledgers = lock(&self.shared.state).ledgers.clone();
-            self.shared.handle.attachments.set_ledgers(ledgers);
+            self.shared.handle.attachments().set_ledgers(ledgers);
         }
         self.receiver.pool.resize(more, depth);
     }
@@ -113,7 +113,7 @@ impl Srq {
     /// # Errors
     /// As [`QpControl::attach`](crate::QpControl::attach).
     pub fn attach<R: Attachable>(&self, region: &R) -> Result<Attached<R>> {
-        Attached::new(&self.shared.handle.attachments, self.pd(), region)
+        Attached::new(self.shared.handle.attachments(), self.pd(), region)
     }
 
     /// Asks for one [`SRQ_LIMIT_REACHED`](crate::DeviceEventKind::SRQ_LIMIT_REACHED) event when fewer than `limit`
@@ -136,7 +136,7 @@ impl Srq {
 
     fn modify(&self, attr: sys::ibv_srq_attr, mask: u32, verb: &str) -> Result<()> {
         self.shared.handle.raw.refuse_forked(format_args!("{verb} a shared receive queue"))?;
-        self.shared.handle.modify(attr, mask).map_err(|errno| {
+        self.shared.handle.raw.modify(&mut { attr }, mask as i32).map_err(|errno| {
             self.pd().context().failed(errno, "ibv_modify_srq", format_args!("{verb} a shared receive queue"))
         })
     }
@@ -180,6 +180,7 @@ impl Srq {
         let attr = self
             .shared
             .handle
+            .raw
             .query()
             .map_err(|errno| self.pd().context().failed(errno, "ibv_query_srq", "query a shared receive queue"))?;
         Ok(SrqInfo { depth: attr.max_wr, limit: attr.srq_limit })
@@ -234,7 +235,7 @@ impl Srq {
 
     /// The domain that the queue is in.
     pub fn pd(&self) -> &Pd {
-        &self.shared.handle.pd
+        self.shared.handle.pd()
     }
 
     /// The C object, valid while `self` lives. C code must not post to it or make queue pairs on it.

@@ -46,7 +46,7 @@ impl SrqShared {
     /// Links a queue pair of `pd` whose receives complete on `cq`.
     pub(crate) fn link(self: &Arc<Self>, pd: &Pd, cq: &CqShared, datagram: bool) -> Result<SrqLink> {
         self.handle.raw.refuse_forked("create a queue pair on a shared receive queue")?;
-        if pd.key() != self.handle.pd.key() {
+        if pd.key() != self.handle.pd().key() {
             return Err(error!(InvalidInput, "the shared receive queue is of another protection domain"));
         }
         if self.xrc.is_some() {
@@ -89,7 +89,8 @@ impl Owner for SrqShared {
     fn request_failed(&self, _: &Ledger, _: Op, entry: &mut Cqe) -> Option<Arc<Ledger>> {
         let numbered = (entry.qp_num, 0)..=(entry.qp_num, u64::MAX);
         let ledger = lock(&self.state).consumers.range(numbered).find_map(|(_, ledger)| ledger.upgrade())?;
-        let is_recovering = self.handle.pd.context().quirks().holds_shared_receive && ledger.cause() != Cause::Unknown;
+        let is_recovering =
+            self.handle.pd().context().quirks().holds_shared_receive && ledger.cause() != Cause::Unknown;
         if is_recovering && entry.status == sys::IBV_WC_REM_INV_REQ_ERR {
             entry.status = sys::IBV_WC_WR_FLUSH_ERR;
         }
