@@ -12,15 +12,11 @@
 //!
 //! Every number in a ring is big-endian. `docs/direct.md` has the argument.
 
-mod cq;
 mod ids;
-mod recv;
-mod send;
+pub(super) mod mlx5;
 
-pub(super) use cq::{CqLayout, DirectCq};
 pub(super) use ids::Ids;
-pub(super) use recv::DirectRq;
-pub(super) use send::{DirectSq, QpLayout};
+pub(super) use mlx5::{Cq as DirectCq, CqLayout, QpLayout, Rq as DirectRq, Sq as DirectSq};
 
 /// A work queue's writer on the direct path, if it has one. Its own tag makes asking that one comparison.
 #[repr(u8)]

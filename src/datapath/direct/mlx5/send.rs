@@ -13,7 +13,7 @@
 use std::ptr::{NonNull, with_exposed_provenance};
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ids::{Ids, IdsView};
+use crate::datapath::direct::ids::{Ids, IdsView};
 use crate::request::{Header, SgList};
 use crate::sys::barrier::{flush_stores, stores_to_memory};
 use crate::sys::{self, ibv_sge};
@@ -148,7 +148,7 @@ pub(in crate::datapath) struct Entry {
 }
 
 /// The writer of one send queue. Whoever has it keeps the queue pair alive.
-pub(in crate::datapath) struct DirectSq {
+pub(in crate::datapath) struct Sq {
     ring: NonNull<Block>,
     ids: Ids,
     /// How many blocks have been written. The card counts them in 16 bits.
@@ -163,7 +163,7 @@ pub(in crate::datapath) struct DirectSq {
     most_copied: usize,
 }
 
-impl DirectSq {
+impl Sq {
     /// For a queue pair that is new or has just been reset. Only one that `owns_register` copies entries there, since a
     /// doorbell from another thread could fall into the middle of the copy.
     pub(in crate::datapath) fn new(layout: &QpLayout, ids: Ids, qp_num: u32, owns_register: bool) -> Option<Self> {

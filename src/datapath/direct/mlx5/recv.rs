@@ -3,8 +3,8 @@
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ids::Ids;
 use super::send::{QpLayout, Segment, data_segment};
+use crate::datapath::direct::ids::Ids;
 use crate::request::SgList;
 use crate::sys::barrier::stores_to_memory;
 use crate::sys::ibv_sge;
@@ -13,7 +13,7 @@ use crate::sys::ibv_sge;
 const END: Segment = [u64::to_be(0x100), 0];
 
 /// The writer of one receive queue. Whoever has it keeps the queue pair alive.
-pub(in crate::datapath) struct DirectRq {
+pub(in crate::datapath) struct Rq {
     ring: NonNull<u8>,
     stride: usize,
     ids: Ids,
@@ -22,7 +22,7 @@ pub(in crate::datapath) struct DirectRq {
     record: *mut u32,
 }
 
-impl DirectRq {
+impl Rq {
     /// For a queue pair that is new or has just been reset.
     pub(in crate::datapath) fn new(layout: &QpLayout, ids: Ids) -> Option<Self> {
         let (ring, stride) = (NonNull::new(layout.rings[1].start)?, layout.rings[1].stride as usize);

@@ -7,8 +7,8 @@ use std::cell::UnsafeCell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ids::{IdTable, Ids};
 use crate::completion::{Cqe, Extras};
+use crate::datapath::direct::ids::{IdTable, Ids};
 use crate::sys;
 use crate::sys::barrier::{flush_stores, loads_from_memory};
 
@@ -138,7 +138,7 @@ fn status_of(syndrome: u8) -> u32 {
 }
 
 /// A completion queue whose ring the crate reads. Whoever has it keeps the queue alive.
-pub(in crate::datapath) struct DirectCq {
+pub(in crate::datapath) struct Cq {
     reader: UnsafeCell<Reader>,
     records: *const [AtomicU32; 2],
     registers: *mut u8,
@@ -146,11 +146,11 @@ pub(in crate::datapath) struct DirectCq {
 }
 
 // SAFETY: the `unsafe` methods ask that one thread reads at a time, and any may arm the queue.
-unsafe impl Send for DirectCq {}
+unsafe impl Send for Cq {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for DirectCq {}
+unsafe impl Sync for Cq {}
 // The reader is left whole by a panic, which only a failed allocation can cause.
-impl std::panic::RefUnwindSafe for DirectCq {}
+impl std::panic::RefUnwindSafe for Cq {}
 
 pub(in crate::datapath) struct Reader {
     next: *const Entry,
@@ -166,7 +166,7 @@ pub(in crate::datapath) struct Reader {
     tables: [IdTable; 2],
 }
 
-impl DirectCq {
+impl Cq {
     /// # Safety
     /// `layout` is that of a new queue, to which nothing has reported yet.
     pub(in crate::datapath) unsafe fn new(layout: &CqLayout) -> Self {
@@ -374,7 +374,7 @@ mod tests {
         records: Box<[AtomicU32; 2]>,
         stride: usize,
         written: usize,
-        cq: DirectCq,
+        cq: Cq,
     }
 
     impl Ring {
@@ -384,7 +384,7 @@ mod tests {
             let (start, stride_bytes) = (memory.as_mut_ptr().cast(), stride as u32);
             let layout = CqLayout { start, records: &*records, entries: 4, stride: stride_bytes, ..CqLayout::UNKNOWN };
             // SAFETY: the ring and the records live as long as the queue, which is never armed.
-            let mut cq = unsafe { DirectCq::new(&layout) };
+            let mut cq = unsafe { Cq::new(&layout) };
             (0..2).for_each(|side| cq.reader.get_mut().add(side, 5, ids.clone()));
             Self { memory, records, stride, written: 0, cq }
         }
