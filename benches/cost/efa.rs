@@ -47,17 +47,21 @@ macro_rules! reapers {
 
 reapers!(cost_poll_send, cost_poll_recv, cost_poll_read_batch);
 
-fn end(pd: &Pd) -> Result<(Qp<Scalable>, [Cq; 2], Bufs)> {
+fn end(pd: &Pd, direct: bool) -> Result<(Qp<Scalable>, [Cq; 2], Bufs)> {
     let cq = pd.context().cq(2 * DEPTH as u32).no_channel();
+    let cq = if direct { cq.direct() } else { cq };
     let cqs = [cq.build()?, cq.build()?];
     let free = pd.alloc(DEPTH * SIZE)?.into_bufs(SIZE)?.into_iter().collect();
     Ok((builder(pd).scalable().build(&cqs[0], &cqs[1])?, cqs, free))
 }
 
-pub fn run() -> Result<()> {
+pub fn run(direct: bool) -> Result<()> {
     let pd = Device::list()?[0].open()?.alloc_pd()?;
-    let (mut sender, [mut sends, _idle], mut outgoing) = end(&pd)?;
-    let (mut receiver, [_unused, mut receives], mut incoming) = end(&pd)?;
+    let (mut sender, [mut sends, _idle], mut outgoing) = end(&pd, direct)?;
+    let (mut receiver, [_unused, mut receives], mut incoming) = end(&pd, direct)?;
+    if direct && !sends.is_direct() {
+        return Ok(());
+    }
     let (peer, source) = (sender.destination_of(&receiver.endpoint()?)?, pd.alloc_shared(SIZE, Access::REMOTE_READ)?);
     for _ in 0..ROUNDS {
         cost_post_recv(&mut receiver, &mut incoming)?;

@@ -30,8 +30,8 @@ fn main() -> Result<()> {
     if mode == "connection" {
         return connection::run(ip);
     }
-    if mode == "efa" {
-        return efa::run();
+    if mode.starts_with("efa") {
+        return efa::run(mode == "efa_direct");
     }
     let listener = CmId::listening((ip, 0))?;
     let pd = listener.context()?.alloc_pd()?;

@@ -159,6 +159,7 @@ struct device {
         struct table addresses;
         // What a test has ordered.
         enum { FLUSH_ON_DESTROY, FLUSH_ON_ERROR, FLUSH_NEVER } flushes;
+        bool first_generation;
         uint32_t lacks;         // Capabilities.
         unsigned long timeouts; // So many of the next requests get no answer.
     } efa;

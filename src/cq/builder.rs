@@ -70,19 +70,21 @@ impl CqBuilder {
         self
     }
 
-    /// Asks for the direct path, on which the crate writes and reads an mlx5 card's rings itself. A message then takes
-    /// under a third of the instructions that it takes through the provider.
+    /// Asks for the direct path, on which the crate writes and reads the rings of an mlx5 or EFA card itself. A message
+    /// then takes under half of the instructions that it takes through the provider.
     ///
     /// Each work queue that reports to this completion queue uses the direct path, and the rest of your code stays the
-    /// same. On any other device the same code runs on the provider. [`Cq::is_direct`] tells which you got.
+    /// same. On any other device the same code runs on the provider, as it does on the first generation of EFA, and on
+    /// any EFA before rdma-core 63. [`Cq::is_direct`] tells which you got.
     ///
-    /// The direct path serves reliable (RC) and unreliable (UC) connections. On every device, these fail with
-    /// [`Unsupported`](crate::ErrorKind::Unsupported) on such a queue: other transports, shared receive queues, memory
-    /// windows, raw and adopted queue pairs, [`Cq::resize`], and any [`Fields`] but a [`Timestamp`](crate::Timestamp).
+    /// The direct path serves reliable (RC) and unreliable (UC) connections, and SRD with up to 32 bytes inline. On
+    /// every device, these fail with [`Unsupported`](crate::ErrorKind::Unsupported) on such a queue: other transports,
+    /// shared receive queues, memory windows, raw and adopted queue pairs, [`Cq::resize`], and any [`Fields`] but a
+    /// [`Timestamp`](crate::Timestamp).
     ///
-    /// **The direct path has run over a model of the card, and not on a card.** That is why you must ask for it. Run
-    /// `rverbs selftest` on your own card before you rely on it.
-    #[doc(alias = "mlx5dv_init_obj")]
+    /// **The direct path has run over a model of each card, and not on a card.** That is why you must ask for it. Check
+    /// your own card before you rely on it, with `rverbs selftest` or on EFA with `rverbs bw --direct --verify`.
+    #[doc(alias("mlx5dv_init_obj", "efadv_query_qp_wqs", "efadv_query_cq"))]
     pub fn direct(mut self) -> Self {
         self.direct = true;
         self

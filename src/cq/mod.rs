@@ -10,7 +10,7 @@
 //! | sleep on several queues at once | [`CompletionChannel::wait`] |
 //! | use your own event loop | [`Cq::wait`] with a timeout of zero, and then sleep on [`Cq::fd`] |
 //!
-//! On an mlx5 card, [`CqBuilder::direct`] makes posting and polling much cheaper.
+//! On mlx5 and EFA, [`CqBuilder::direct`] makes posting and polling much cheaper.
 //!
 //! A completion queue needs one entry for each work request that its queue pairs can hold. The crate checks that when a
 //! queue pair is built, so the queue cannot overflow.

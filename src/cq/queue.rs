@@ -195,7 +195,7 @@ impl<F: Fields> Cq<F> {
     }
 
     /// Whether the queue is on the [direct path](crate::CqBuilder::direct). It is not unless you asked for that, the
-    /// device is an mlx5 one, and the processor is x86-64 or aarch64.
+    /// device has that path, and the processor is x86-64 or aarch64.
     pub fn is_direct(&self) -> bool {
         self.shared().handle.is_direct()
     }

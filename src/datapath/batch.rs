@@ -5,11 +5,10 @@
 
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{Ordering, compiler_fence};
 
-use super::direct::{Direct, DirectSq};
+use super::list::post_list;
 use super::send::{Checks, Sender, inline_flag, may_be_quiet, record, refuse, suits_transport, with_route};
 use super::verbs::{WorkRequest, kinds};
 use crate::ledger::{BatchPoster, Step};
@@ -51,58 +50,10 @@ impl Sender {
             poster.finish(
                 !matches!(*filled, Ok(Ok(_))),
                 #[inline(always)]
-                |requests| {
-                    match (&mut path.direct, kinds) {
-                        (_, 0) => {}
-                        _ if T::SCALABLE => return path.provider.post_scalable_batch(requests, kinds),
-                        (Direct::Mlx5(direct), kinds::WRITE) => write_all::<{ kinds::WRITE }>(direct, requests),
-                        (Direct::Mlx5(direct), kinds::SEND) => write_all::<{ kinds::SEND }>(direct, requests),
-                        (Direct::Mlx5(direct), kinds::READ) => write_all::<{ kinds::READ }>(direct, requests),
-                        (Direct::Mlx5(direct), _) => write_all::<{ kinds::OTHER }>(direct, requests),
-                        _ => return path.provider.post_batch(requests, kinds),
-                    }
-                    Ok(())
-                },
+                |requests| post_list::<T>(path, requests, kinds),
             );
         }
         ManuallyDrop::into_inner(filled).unwrap_or_else(|panic| resume_unwind(panic))
-    }
-}
-
-/// Posts a batch of these [`kinds`] on the direct path.
-///
-/// # Safety
-/// There is at least one request, and each is as [`DirectSq::post`] asks.
-#[inline(never)]
-unsafe fn write_all<const KINDS: u32>(queue: &mut DirectSq, requests: Range<*mut WorkRequest>) {
-    let plain_opcode = (KINDS != kinds::OTHER).then_some(KINDS.ilog2());
-    // SAFETY: the caller's promise.
-    unsafe {
-        if requests.start.add(1) == requests.end {
-            return write_alone(queue, &*requests.start);
-        }
-        queue.post_with(false, |writer| {
-            let mut request = requests.start;
-            loop {
-                let (id, header, list) = (*request).read(plain_opcode);
-                let entry = writer.write_any(id, &header, &list);
-                request = request.add(1);
-                if request == requests.end {
-                    return entry;
-                }
-            }
-        });
-    }
-}
-
-/// # Safety
-/// As for [`DirectSq::post`].
-#[inline(never)]
-unsafe fn write_alone(queue: &mut DirectSq, request: &WorkRequest) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let (id, header, list) = request.read(None);
-        queue.post(id, &header, &list);
     }
 }
 

@@ -10,7 +10,6 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use super::channel::CompletionChannel;
-use super::direct::DirectCq;
 use super::handle::{CqHandle, QpHandle};
 use super::poll_call::{BATCH, PollCall};
 use super::verbs::ProviderCq;
@@ -54,7 +53,7 @@ pub(crate) struct CqShared {
 impl CqShared {
     pub(crate) fn new(handle: CqHandle, channel: Option<CompletionChannel>, capacity: Arc<Capacity>) -> Arc<Self> {
         let provider = ProviderCq::new(&handle);
-        let call = PollCall::new(if handle.is_direct() { DirectCq::poll } else { provider.poll });
+        let call = PollCall::new(handle.direct().map_or(provider.poll, |direct| direct.poll_call().0));
         let inherited = call.clone();
         let shared = Arc::new(Self {
             call,
@@ -119,11 +118,8 @@ impl CqShared {
     /// number still means the queue pair that made the entries.
     pub(crate) fn set_reporting(&self, qp: &QpHandle, side: usize, reports: bool) {
         let (Some(direct), Some(ids)) = (self.handle.direct(), qp.ids(side)) else { return };
-        self.drain_and(|| {
-            // SAFETY: the poller is off its fast path, and this thread holds the lock.
-            let reader = unsafe { &mut *direct.reader() };
-            if reports { reader.add(side, qp.number, ids.clone()) } else { reader.remove(side, qp.number, ids) }
-        });
+        // SAFETY: the poller is off its fast path, and this thread holds the lock.
+        self.drain_and(|| unsafe { direct.set_reporting(side, (qp.number, ids), reports) });
     }
 
     /// Drains the queue, and calls `then` before anybody can read it again.
@@ -171,7 +167,7 @@ impl CqShared {
             // SAFETY: the caller's promise keeps other readers away.
             let found = unsafe {
                 match self.handle.direct() {
-                    Some(direct) => (*direct.reader()).read(entries, extras),
+                    Some(direct) => direct.read(entries, extras),
                     None => self.provider.read(&self.handle, entries, extras),
                 }
             };

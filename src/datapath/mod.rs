@@ -1,16 +1,17 @@
 //! The data path: the only place that posts work requests and polls completions.
 //!
 //! It joins three things. `request` checks a work request, `ledger` takes its buffers, and `verbs/` hands it to the
-//! provider, or `direct/` to an mlx5 card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own
+//! provider, or `direct/` to a card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own
 //! types.
 //!
 //! | File | Job |
 //! |---|---|
 //! | `send.rs`, `batch.rs`, `pages.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |
+//! | `list.rs` | give a batch's requests to the provider or to the direct path |
 //! | `poll.rs` | poll a completion queue, and hand the entries to the ledger |
 //! | `cq_shared.rs`, `poll_call.rs`, `channel.rs` | let other threads drain a completion queue, and wake its poller |
 //! | `verbs/` | the provider's functions for posting and polling |
-//! | `direct/` | the same without the provider, on mlx5's rings |
+//! | `direct/` | the same without the provider, on the rings of mlx5 and EFA |
 //! | `handle/` | own the C queues: create, modify and destroy them |
 
 mod batch;
@@ -18,6 +19,7 @@ mod channel;
 mod cq_shared;
 mod direct;
 mod handle;
+mod list;
 mod pages;
 mod poll;
 mod poll_call;
@@ -30,9 +32,10 @@ pub use batch::Batch;
 pub use channel::CompletionChannel;
 
 pub(crate) use cq_shared::CqShared;
+pub(crate) use direct::efa::MOST_INLINE as DIRECT_SCALABLE_INLINE;
 pub(crate) use handle::{
-    CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle, lock_numbers,
-    not_served,
+    CqHandle, Domain, Parents, QpHandle, QpSpec, RECV, SEND, SrqHandle, ThreadDomainHandle, XrcdHandle, ah_number,
+    lock_numbers, not_served,
 };
 pub(crate) use poll::CqReader;
 pub(crate) use recv::{Receiver, SharedReceiver, repost};

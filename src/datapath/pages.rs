@@ -1,6 +1,6 @@
 //! Posting a list of READs or WRITEs of pages, which share one slot of the ledger and one completion.
 
-use super::direct::{Direct, DirectSq};
+use super::direct::{Direct, mlx5};
 use super::send::Sender;
 use crate::completion::Op;
 use crate::device::Features;
@@ -86,10 +86,10 @@ impl Sender {
 /// As [`ProviderSq::post_group`](super::verbs::ProviderSq::post_group), on the direct path.
 ///
 /// # Safety
-/// Each request is as [`DirectSq::post`] asks, and has some bytes.
+/// Each request is as [`mlx5::Sq::post`] asks, and has some bytes.
 #[inline(never)]
 unsafe fn write_group<const READS: bool>(
-    queue: &mut DirectSq,
+    queue: &mut mlx5::Sq,
     (marker, others): (u64, impl ExactSizeIterator<Item = (ibv_sge, RemoteSlice)>),
     (id, (sge, remote)): (u64, (ibv_sge, RemoteSlice)),
 ) {

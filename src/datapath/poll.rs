@@ -42,7 +42,7 @@ impl CqReader {
         assert!(!std::mem::replace(&mut lock(&shared.inbox).drainable, true), "a completion queue has one poller");
         let extended = shared.handle.extended().map(|_| (BATCH, shared.context().clock()));
         let poller = Poller::new(shared.call.entries(), extended);
-        let cq = shared.handle.direct().map_or(shared.provider.cq, |direct| direct.reader().cast());
+        let cq = shared.handle.direct().map_or(shared.provider.cq, |direct| direct.poll_call::<_, Cqe>().1);
         let call = NonNull::from(&*shared.call);
         Self { poller, call, cq, reclaimer: Reclaimer::default(), streak: 0, empty_at: 0, shared }
     }

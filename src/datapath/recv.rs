@@ -52,7 +52,7 @@ impl Scratch {
 struct Path {
     /// It is never posted to on the direct path, since its own record of the ring is stale there.
     provider: ProviderRq,
-    direct: Direct<DirectRq>,
+    direct: DirectRq,
 }
 
 /// The one poster of a queue pair's receive queue.
@@ -211,7 +211,8 @@ unsafe fn enter<T: Transport>(
                     list.pad(&scratch.0[0]);
                 }
                 match &mut path.direct {
-                    Direct::Mlx5(direct) if T::DIRECT => direct.post(ticket.id, &list),
+                    Direct::Mlx5(direct) if T::DIRECT && !T::SCALABLE => direct.post(ticket.id, &list),
+                    Direct::Efa(direct) if T::SCALABLE => direct.post(ticket.id, &list),
                     _ => return path.provider.post(ticket.id, &list),
                 }
                 Ok(())

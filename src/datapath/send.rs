@@ -18,7 +18,7 @@ use crate::sys;
 pub(super) struct Path {
     /// It is never posted to on the direct path, since its own record of the ring is stale there.
     pub(super) provider: ProviderSq,
-    pub(super) direct: Direct<DirectSq>,
+    pub(super) direct: DirectSq,
 }
 
 /// The one poster of a send queue.
@@ -176,7 +176,8 @@ unsafe fn enter<T: Transport>(
                     return path.provider.build::<T>(ticket.id, &header, list);
                 }
                 match &mut path.direct {
-                    Direct::Mlx5(direct) if T::DIRECT => direct.post(ticket.id, &header, list),
+                    Direct::Mlx5(direct) if T::DIRECT && !T::SCALABLE => direct.post(ticket.id, &header, list),
+                    Direct::Efa(direct) if T::SCALABLE => direct.post_all([(ticket.id, header, *list)]),
                     _ => return path.provider.post::<T>(ticket.id, &header, list),
                 }
                 Ok(())

@@ -47,7 +47,7 @@ impl Context {
         if quirks.has_efadv
             && let Ok((efa, is_recent)) = handle.query_efa()
         {
-            quirks = quirks.with_efa(&efa, is_recent);
+            quirks = quirks.with_efa(&efa, attr.orig_attr.vendor_part_id, is_recent);
         }
         if quirks.unmappable_offset {
             handle.occupy_unmappable_offset();

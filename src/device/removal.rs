@@ -33,8 +33,14 @@ impl Context {
             Err(libc::EIO) if self.handle().is_removed() && self.fails_within(TEARDOWN) => Fate::Removed,
             // mlx5's provider still counts the queue pairs that the kernel has destroyed as users of their domains.
             Err(libc::EBUSY) if self.dispatcher().has_failed() && self.handle().is_removed() => Fate::Removed,
-            Err(errno) => {
-                trace!(warn, device = self.name(), object = std::any::type_name::<T>(), errno, "cannot destroy");
+            Err(_errno) => {
+                trace!(
+                    warn,
+                    device = self.name(),
+                    object = std::any::type_name::<T>(),
+                    errno = _errno,
+                    "cannot destroy"
+                );
                 Fate::Kept
             }
         }

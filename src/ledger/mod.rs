@@ -51,5 +51,5 @@ pub use poller::Completions;
 pub(crate) use poller::{Abandoned, Poller};
 pub(crate) use poster::{Cursor, NoRoom, PoolPoster, PostFailure, Poster, QueuePair, Record, Room, Ticket};
 pub(crate) use reclaim::{Notice, Progress, Reclaimer, SharedReservation};
-pub(crate) use ring::{Ledger, Owner, Unclaimed};
+pub(crate) use ring::{ID_STEP, Ledger, Owner, Unclaimed};
 pub(crate) use state::Uses;

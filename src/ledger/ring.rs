@@ -64,6 +64,9 @@ struct Entry {
     ledger: *const Ledger,
 }
 
+/// The `wr_id`s of a ledger's slots are in a row, this far apart.
+pub(crate) const ID_STEP: usize = size_of::<Entry>();
+
 /// The slots of one work queue.
 pub(crate) struct Ledger {
     /// The protection domain's key while requests are admitted, and zero otherwise. A `Buf` has its domain's key too,

@@ -18,8 +18,9 @@ pub(crate) struct EfaAttr {
 }
 
 impl Quirks {
-    /// Adds SRD, as far as the device has it. `is_recent` says that libefa is of rdma-core 63 or later.
-    pub(crate) fn with_efa(self, attr: &EfaAttr, is_recent: bool) -> Self {
+    /// Adds SRD, as far as the device has it. `part` is its PCI device ID, and `is_recent` says that libefa is of
+    /// rdma-core 63 or later.
+    pub(crate) fn with_efa(self, attr: &EfaAttr, part: u32, is_recent: bool) -> Self {
         let [read, rnr_retry, _, write] = [0, 1, 2, 3].map(|bit| attr.capabilities & 1 << bit != 0);
         let mut adds = self.adds | Features::SCALABLE | Features::READ_INTO_BUF;
         adds.set(Features::SCALABLE_READ, read);
@@ -31,6 +32,8 @@ impl Quirks {
             fixed_rnr_retries: !rnr_retry,
             // An older one does not poll a ring of the completion queue that no queue pair uses.
             hides_stale_entries: !is_recent,
+            // The first generation splits a completion queue into several rings, and libefa does not tell how many.
+            efa_rings: is_recent && part != 0xefa0,
             ..self
         }
     }

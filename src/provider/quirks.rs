@@ -76,7 +76,9 @@ quirks! {
     /// address with the CPU.
     scatters_to_cqe: bool = false,
     /// The provider has the functions of `mlx5dv.h`, and the rings that the direct path writes and reads.
-    direct_path: bool = false,
+    has_mlx5dv: bool = false,
+    /// `efadv.h` tells where the rings of EFA's direct path are, and a completion queue has only one.
+    efa_rings: bool = false,
     /// Polling fails with `EINVAL` at an entry whose queue pair is gone, and skips that entry. Before rdma-core 63 the
     /// provider credits the entry to the next queue pair with the same number.
     stale_entries: bool = false,

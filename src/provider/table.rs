@@ -55,7 +55,7 @@ const MLX5: Quirks = Quirks {
     keeps_failed_posts: false,
     connection_depth: 64,
     scatters_to_cqe: true,
-    direct_path: true,
+    has_mlx5dv: true,
     // In rdma-core 44 as in 65. `a_shared_domain_is_named_by_a_file_and_its_queue_pairs_by_number`
     crashes_closing_opened_qp: true,
     thread_domains: true,

@@ -34,7 +34,7 @@ impl Rate {
 /// Create one with [`Pd::create_ah`], and pass it to [`QpControl::destination`]. Clones refer to the same handle.
 #[derive(Clone)]
 #[doc(alias("ibv_ah", "ibv_destroy_ah"))]
-pub struct Ah(Arc<AhHandle>);
+pub struct Ah(pub(super) Arc<AhHandle>);
 
 impl Pd {
     /// Creates an address handle for `path`. On RoCE this looks up the peer's MAC address, which can take a second.
@@ -86,7 +86,7 @@ impl QpControl<Datagram> {
         if ah.0.parent().key() != self.pd().key() {
             return Err(error!(InvalidInput, "the address handle is of another protection domain than the queue pair"));
         }
-        Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw()), qp_num, qkey))
+        Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw(), 0), qp_num, qkey))
     }
 
     /// The Q_Key that this queue pair was built with. Datagrams to it must carry that key.

@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::shared::{self, QpShared, Resources};
 use crate::completion::Fields;
 use crate::cq::Cq;
-use crate::datapath::{CqShared, Domain, Parents, QpHandle, RECV, SCALABLE_SEGMENTS, SEND};
+use crate::datapath::{CqShared, DIRECT_SCALABLE_INLINE, Domain, Parents, QpHandle, RECV, SCALABLE_SEGMENTS, SEND};
 use crate::device::{Features, LinkLayer, Mtu, Protocol};
 use crate::error::{Result, error};
 use crate::memory::Access;
@@ -47,6 +47,8 @@ impl<T: Transport> QpBuilder<T> {
                 cq.handle.refuse_direct(format_args!("{} queue pairs", T::NAME))?;
             } else if self.srq.is_some() {
                 cq.handle.refuse_direct("shared receive queues")?;
+            } else if T::SCALABLE && self.settings.max_inline > Some(DIRECT_SCALABLE_INLINE) {
+                cq.handle.refuse_direct(format_args!("SRD with more than {DIRECT_SCALABLE_INLINE} bytes inline"))?;
             }
         }
         let (settings, parents) = (self.checked()?, &self.parents(&cqs, domain));

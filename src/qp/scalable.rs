@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::control::QpControl;
 use super::endpoint::Endpoint;
+use crate::datapath::ah_number;
 use crate::error::Result;
 use crate::request::{Destination, Scalable};
 
@@ -36,6 +37,8 @@ impl QpControl<Scalable> {
         let context = self.pd().context();
         context.within("a queue pair's number", peer.qp_num, 0, context.quirks().max_qp_number)?;
         let ah = self.pd().create_ah(&self.path_to(peer)?)?;
-        Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw()), peer.qp_num, peer.psn))
+        let number =
+            ah_number(&ah.0).map_err(|errno| context.failed(errno, "efadv_query_ah", "query an address handle"))?;
+        Ok(Destination::new(&self.shared().attachments, (ah.clone(), ah.as_raw(), number), peer.qp_num, peer.psn))
     }
 }

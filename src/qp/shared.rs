@@ -202,9 +202,11 @@ impl QpShared {
     pub(super) fn send_limits(&self) -> Limits {
         let (device, Settings { max_send_sge, max_inline, mtu, .. }) = (self.context().capabilities(), self.settings);
         let max_datagram = if self.kind == sys::IBV_QPT_UD { mtu.bytes() as u32 } else { device.max_message };
-        let max_one_sided = if self.kind == sys::IBV_QPT_DRIVER { device.max_one_sided } else { 0 };
+        // An entry of SRD has room for one segment of a READ, whatever the device reports.
+        let (max_one_sided, max_read_sge) =
+            if self.kind == sys::IBV_QPT_DRIVER { (device.max_one_sided, 1) } else { (0, max_send_sge) };
         Limits {
-            max_read_sge: max_send_sge.min(device.max_sge_rd),
+            max_read_sge: max_read_sge.min(device.max_sge_rd),
             max_inline: max_inline.unwrap_or(0),
             max_len: max_datagram.max(max_one_sided),
             max_datagram,

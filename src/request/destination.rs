@@ -11,6 +11,8 @@ use crate::util::debug_as;
 pub struct Route {
     /// The exposed address of the `ibv_ah`.
     pub(crate) ah: usize,
+    /// On SRD, the device's number for it.
+    pub(crate) ah_number: u16,
     pub(crate) qp_num: u32,
     pub(crate) qkey: u32,
     /// The queue that the address handle is attached to, and its number there.
@@ -19,7 +21,7 @@ pub struct Route {
 }
 
 impl Route {
-    pub(super) const NONE: Self = Self { ah: 0, qp_num: 0, qkey: 0, queue: 0, uses: Uses::NONE };
+    pub(super) const NONE: Self = Self { ah: 0, ah_number: 0, qp_num: 0, qkey: 0, queue: 0, uses: Uses::NONE };
 }
 
 /// A remote queue pair or multicast group that one local queue pair can send datagrams to; from
@@ -54,12 +56,12 @@ impl Destination {
     /// Attaches `owner`, which keeps the address handle `ah` alive, to `queue`.
     pub(crate) fn new(
         queue: &Arc<Attachments>,
-        (owner, ah): (impl Send + Sync + 'static, *mut sys::ibv_ah),
+        (owner, ah, ah_number): (impl Send + Sync + 'static, *mut sys::ibv_ah, u16),
         qp_num: u32,
         qkey: u32,
     ) -> Self {
         let hold = queue.hold(owner);
-        let route = Route { ah: ah.expose_provenance(), qp_num, qkey, queue: hold.queue, uses: hold.uses };
+        let route = Route { ah: ah.expose_provenance(), ah_number, qp_num, qkey, queue: hold.queue, uses: hold.uses };
         Self { _hold: hold, route }
     }
 

@@ -216,7 +216,7 @@ impl Limits {
         if buf.key() & !1 != self.pd_key {
             return Err(Violation::OtherDomain);
         }
-        if list.len > self.max_len {
+        if list.len > if T::SCALABLE && op == Op::Send { self.max_datagram } else { self.max_len } {
             return Err(Violation::Length(list.len.into()));
         }
         room.check().map_err(Violation::NoRoom)
@@ -289,7 +289,8 @@ impl Limits {
             Violation::Lacks(needs)
         } else if T::ADDRESSED && route.queue != self.queue {
             Violation::OtherQueue
-        } else if T::ADDRESSED && op == Op::Send && list.len > self.max_datagram {
+        } else if T::ADDRESSED && op == Op::Send && !(T::SCALABLE && list.lone) && list.len > self.max_datagram {
+            // On SRD, one buffer's key shows that it fits a message, or else `admit` has looked.
             Violation::Length(list.len.into())
         } else if T::ADDRESSED && flags & UNUSUAL_FLAGS & self.refused_flags != 0 {
             Violation::Flags

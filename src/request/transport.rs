@@ -5,6 +5,8 @@ use super::op;
 use crate::sys;
 
 mod sealed {
+    use super::Route;
+
     pub trait Transport {
         /// The `IBV_QPT_*` value.
         const TYPE: u32;
@@ -23,8 +25,8 @@ mod sealed {
 
     pub trait Carries<O> {
         #[inline(always)]
-        fn route(_: &O) -> &super::Route {
-            &super::Route::NONE
+        fn route(_: &O) -> &Route {
+            &Route::NONE
         }
     }
 }
@@ -150,6 +152,7 @@ impl sealed::Transport for Scalable {
     const TYPE: u32 = sys::IBV_QPT_DRIVER;
     const NAME: &'static str = "scalable reliable datagram (SRD)";
     const SCALABLE: bool = true;
+    const DIRECT: bool = true;
 }
 
 impl Transport for Reliable {}

@@ -39,7 +39,7 @@ barrier! {
     /// the rest of that entry and of the data that arrived, and the store that gives entries back to the card.
     ///
     /// x86-64 lets no access overtake a load from ordinary memory, which is why Linux's `dma_rmb` is no instruction
-    /// there. The provider's `lfence` would matter only for rings in write-combining memory, which these are not.
+    /// there. The providers' `lfence` would matter only for rings in write-combining memory, which these are not.
     loads_from_memory, x86_64: "", aarch64: "dmb oshld"
 }
 

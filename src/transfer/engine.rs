@@ -95,8 +95,8 @@ impl EngineBuilder {
         self
     }
 
-    /// Uses the [direct path](crate::CqBuilder::direct) on mlx5, and the provider on other devices. That path has run
-    /// over a model of the card, and not on a card.
+    /// Uses the [direct path](crate::CqBuilder::direct) on mlx5 and EFA, and the provider on other devices. That path
+    /// has run over a model of the card, and not on a card.
     pub fn direct(mut self) -> Self {
         self.settings.direct = true;
         self

@@ -118,11 +118,11 @@ macro_rules! calls {
         $(#[$attribute])*
         #[allow(unused_mut, unused_parens)]
         $visibility fn $name(&self, $($argument: $type),*) -> Result<($($answer)?), i32> {
-            use $crate::util::{Live, check};
+            use $crate::util::handle::{Live, check};
             let mut answer = Default::default();
             // SAFETY: the object is alive, the arguments are plain, and the answer is whole and writable.
             let outcome = self.with_object(|object| check(unsafe {
-                $crate::sys::$function(object, $($crate::util::plain::<$type>($argument),)* $(&raw mut answer as *mut $answer)?)
+                $crate::sys::$function(object, $($crate::util::handle::plain::<$type>($argument),)* $(&raw mut answer as *mut $answer)?)
             }));
             outcome.map(|()| answer)
         }

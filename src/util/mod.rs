@@ -4,7 +4,7 @@ mod copy;
 pub(crate) mod fd;
 pub(crate) mod fork;
 #[allow(unsafe_code)]
-mod handle;
+pub(crate) mod handle;
 mod macros;
 mod range;
 mod sync;
@@ -16,7 +16,7 @@ pub(crate) use crate::sys::os::at_exit;
 pub(crate) use crate::sys::string;
 pub(crate) use copy::copy_short;
 pub(crate) use fork::InChild;
-pub(crate) use handle::{Live, Object, calls, check, errno, find_loaded, plain};
+pub(crate) use handle::{Live, Object, calls, check, errno, find_loaded};
 pub(crate) use macros::{c_enum, debug_as, rarely, trace};
 pub(crate) use range::within;
 pub(crate) use sync::{lock, tick};

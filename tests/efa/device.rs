@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::model::{on_efa, order};
 use crate::support::pair::{bytes, fails};
+use crate::support::path::OnPath;
 use crate::{open, pair, scalable};
 
 #[test]
@@ -39,8 +40,6 @@ fn connections_say_at_once_what_to_use() {
         let mut node = scalable(0, |builder| builder);
         fails(node.pd.qp().build(&node.cq, &node.cq), ErrorKind::Unsupported, &["(RC)", "QpBuilder::scalable"]);
         fails(node.qp.reset(), ErrorKind::Unsupported, &["efa_0", "make a new one"]);
-        let direct = node.pd.context().cq(64).direct().build().unwrap();
-        fails(node.pd.qp().scalable().build(&direct, &direct), ErrorKind::Unsupported, &["direct path", "SRD"]);
     });
 }
 
@@ -52,7 +51,7 @@ fn the_oldest_devices_still_send() {
         }
         let context = open(0);
         fails(context.cq(64).build(), ErrorKind::Unsupported, &["no completion events", "no_channel"]);
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(64).no_channel().build().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(64).no_channel().build().unwrap());
         let mut qp = pd.qp().scalable().build(&cq, &cq).unwrap();
         let itself = qp.destination_of(&qp.endpoint().unwrap()).unwrap();
         let (buf, remote) = (|| pd.alloc(8).unwrap().into_buf().unwrap(), RemoteSlice::new(8, 8, 1).unwrap());
@@ -74,6 +73,8 @@ fn a_request_that_srd_cannot_carry_is_refused_with_its_buffer() {
         let (qp, to) = (&mut a.node.qp, &a.peer);
         let long = fails(qp.send_to(buf(8929), to, 0), ErrorKind::MessageTooLarge, &["8929", "8928", "WRITE"]);
         assert_eq!(long.value.iter().count(), 1);
+        fails(qp.batch(|batch| batch.push(Request::send_to(buf(8929), to))), ErrorKind::MessageTooLarge, &["8929"]);
+        fails(qp.send_to([buf(8928), buf(1)], to, 0), ErrorKind::MessageTooLarge, &["8929"]);
         fails(qp.send_to(&[0; 33], to, 0), ErrorKind::InlineTooLarge, &["33"]);
         fails(qp.post(Request::send_to(buf(1), to).fence()), ErrorKind::Unsupported, &["fenced"]);
         fails(qp.post(Request::send_to(buf(1), to).solicited()), ErrorKind::Unsupported, &["solicited"]);

@@ -3,12 +3,14 @@
 //! WRITE needs rdma-core 46 or later. Under an older one, a test of it checks the error that says so.
 
 // scripts/test: on=model
+// scripts/test: direct=1
 
 #[path = "../support/mod.rs"]
 mod support;
 
 mod datagrams;
 mod device;
+mod direct;
 mod ending;
 mod errors;
 mod operations;

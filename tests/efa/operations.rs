@@ -4,6 +4,7 @@ use rdma_verbs::*;
 
 use crate::support::model::on_efa;
 use crate::support::pair::{bytes, contents, ended, pattern};
+use crate::support::path::OnPath;
 use crate::{destination, has_write, pair, pair_with, scalable};
 
 #[test]
@@ -146,7 +147,7 @@ fn a_batch_reaches_several_peers() {
 fn an_extended_queue_reports_the_same() {
     on_efa(|| {
         let context = crate::open(0);
-        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.cq(32).build_extended::<()>().unwrap());
+        let (pd, mut cq) = (context.alloc_pd().unwrap(), context.test_cq(32).build_extended::<()>().unwrap());
         let mut qp = pd.qp().scalable().build(&cq, &cq).unwrap();
         let itself = qp.destination_of(&qp.endpoint().unwrap()).unwrap();
         qp.recv(pd.alloc(8).unwrap().into_buf().unwrap(), 0).unwrap();

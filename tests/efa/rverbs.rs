@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::model::on_efa;
 use crate::support::pair::PATIENCE;
 use crate::support::{Child, Finished, fresh_port, listens_on_tcp, run};
-use crate::{has_write, order, pair};
+use crate::{has_write, order, pair, rdma_core_version};
 
 fn command(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rverbs"));
@@ -66,6 +66,8 @@ fn lat_and_bw_choose_srd_and_verify_their_bytes() {
             ("bw", "-n 2000 --op write --size 1k --both --depth 16", "srd"),
             ("bw", "-n 500 --transport ud --depth 8", "ud"),
             ("bw", "-n 200", "srd"),
+            ("lat", "-n 100 --sleep --direct", "srd"),
+            ("bw", "-n 2000 --op read --size 1k --batch 32 --direct", "srd"),
         ] {
             let end = rverbs(&format!("{test} {address} -d efa_1 --warmup 10ms --verify --json {flags}"));
             if flags.contains("write") && !writes {
@@ -74,6 +76,9 @@ fn lat_and_bw_choose_srd_and_verify_their_bytes() {
             }
             let document: Value = serde_json::from_str(&end.success().stdout).unwrap();
             assert_eq!(document["results"][0]["transport"], transport, "{document}");
+            let path = if rdma_core_version() >= 63 { "direct" } else { "provider" };
+            let paths = [&document["data_path"], &document["remote_data_path"]];
+            assert!(!flags.contains("direct") || paths == [path; 2], "{document}");
         }
         for (flags, why) in
             [("--transport rc", "--transport srd"), ("--op send --size 9k", "8928"), ("--signal 4", "--signal")]

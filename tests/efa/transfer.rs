@@ -11,11 +11,13 @@ use rdma_verbs::transfer::{Engine, EngineBuilder};
 use self::common::*;
 use crate::support::model::{self, on_efa, order};
 use crate::support::pair::{PATIENCE, eventually, fails};
+use crate::support::path;
 
 const CLIENT: [&str; 2] = ["efa_2", "efa_3"];
 
 fn over_two_devices(pages: usize, settings: fn(EngineBuilder) -> EngineBuilder, test: impl FnOnce([Side; 2])) {
-    on_efa(|| test(session([["efa_0", "efa_1"], CLIENT].map(|devices| settings(builder(&devices))), pages)));
+    let on_path = |builder: EngineBuilder| if path::direct() { builder.direct() } else { builder };
+    on_efa(|| test(session([["efa_0", "efa_1"], CLIENT].map(|devices| on_path(settings(builder(&devices)))), pages)));
 }
 
 fn on_client(what: &str) {

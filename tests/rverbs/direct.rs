@@ -37,13 +37,13 @@ fn a_released_server_stays_on_the_provider() {
 }
 
 #[test]
-fn other_transports_are_refused_before_connecting() {
+fn datagrams_are_refused_before_connecting() {
     for device in support::devices() {
         let server = Server::start(device.ip, "");
-        for transport in ["UD", "SRD"] {
-            let refusal = format!("the direct path serves RC and UC, and not {transport}");
-            assert_fails(&server.run(&format!("lat --direct --transport {transport}")), &[&refusal]);
-        }
+        assert_fails(
+            &server.run("lat --direct --transport UD"),
+            &["the direct path serves RC, UC and SRD, and not UD"],
+        );
         assert!(!server.process.stderr().contains("left"), "{}", server.process.stderr());
     }
 }

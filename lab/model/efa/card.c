@@ -37,8 +37,10 @@ const char *efa_set(struct device *device, const char *name, const char *value) 
         if (strcmp(name, "lacks") == 0 && strcmp(value, capabilities[at].name) == 0)
             return device->efa.lacks |= capabilities[at].bit, NULL;
     }
+    if (strcmp(name, "generation") == 0 && strcmp(value, "first") == 0)
+        return device->efa.first_generation = true, NULL;
     if (strcmp(name, "timeouts") == 0 && *value && !value[strspn(value, "0123456789")])
         return device->efa.timeouts = strtoul(value, NULL, 10), NULL;
     return "EFA's settings are 'flush destroy|error|never', 'lacks read|write|rnr_retry|notifications', "
-           "'timeouts COUNT' and 'guid NUMBER'";
+           "'generation first', 'timeouts COUNT' and 'guid NUMBER'";
 }

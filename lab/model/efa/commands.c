@@ -6,13 +6,13 @@ uint32_t efa_capabilities(const struct device *device) {
     return all & ~device->efa.lacks;
 }
 
-size_t efa_describe_context(void *out) {
+size_t efa_describe_context(const struct device *device, void *out) {
     struct efa_context_response response = {
         .commands_with_driver_parts = 3, // query_device and create_ah
-        .rings_per_cq = EFA_RINGS_PER_CQ,
+        .rings_per_cq = efa_rings_per_cq(device),
         .inline_size = EFA_MAX_INLINE,
         .max_send_ring_size = EFA_MAX_SEND_DEPTH * 64,
-        .max_batch = 16,
+        .max_batch = EFA_MAX_BATCH,
         .min_send_depth = EFA_MIN_SEND_DEPTH,
     };
     memcpy(out, &response, sizeof response);
@@ -28,7 +28,7 @@ static int efa_query_device(struct command *command) {
         .max_mr_size = UINT64_C(96) << 30,
         .page_size_cap = UINT32_MAX & ~4095u,
         .vendor_id = 0x1d0f,
-        .vendor_part_id = 0xefa1,
+        .vendor_part_id = device->efa.first_generation ? 0xefa0 : 0xefa1,
         .max_qp = EFA_MAX_QPS,
         .max_qp_wr = MIN(EFA_MAX_SEND_DEPTH, EFA_MAX_RECV_DEPTH),
         .max_sge = MIN(EFA_MAX_SEND_SGE, EFA_MAX_RECV_SGE),

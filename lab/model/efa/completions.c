@@ -14,7 +14,7 @@ void efa_report(struct efa_qp *qp, struct efa_completion entry) {
 // The card does not look for room: in a full ring it overwrites the oldest entry.
 static void write_entry(struct efa_cq *cq, struct efa_completion entry) {
     enum { PHASE_BYTE = 3 };
-    int ring = entry.queue == EFA_RECV_QUEUE;
+    int ring = entry.queue == EFA_RECV_QUEUE ? cq->rings - 1 : 0;
     uint32_t index = cq->produced[ring]++, entries = cq->cq.entries, size = cq->cq.entry_size;
     char *slot = cq->memory.bytes + LARGEST_PAGE + (ring * entries + index % entries) * size, *bytes = (char *)&entry;
     entry.phase = !(index & entries);

@@ -17,9 +17,9 @@ enum {
     EFA_MAX_SEND_SGE = 2,
     EFA_MAX_RECV_SGE = 3,
     EFA_MAX_INLINE = 32,
+    EFA_MAX_BATCH = 16,
     EFA_MAX_SEND = 8928,
     EFA_MAX_RDMA = 1 << 30,
-    EFA_RINGS_PER_CQ = 2, // One for send queues and one for receive queues.
     EFA_RETRY_FOR_EVER = 7,
 };
 
@@ -40,7 +40,7 @@ struct efa_address {
 struct efa_cq {
     struct cq cq;
     struct efa_memory memory; // The doorbell's page, and then the rings.
-    uint32_t produced[EFA_RINGS_PER_CQ];
+    uint32_t rings, produced[2];
     uint16_t consumed; // As the doorbell last said.
     bool with_source_gid;
 };
@@ -92,6 +92,8 @@ struct efa_packet {
 // commands.c
 
 uint32_t efa_capabilities(const struct device *device);
+// The first generation has a ring for send queues and one for receive queues. Later ones have one for both.
+static inline uint32_t efa_rings_per_cq(const struct device *device) { return device->efa.first_generation ? 2 : 1; }
 
 // addresses.c
 

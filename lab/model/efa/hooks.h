@@ -5,7 +5,7 @@
 struct command;
 
 // Writes the driver's answer to the opening of a device, and returns its size.
-size_t efa_describe_context(void *out);
+size_t efa_describe_context(const struct device *device, void *out);
 int efa_carry_out(const char *name, struct command *command);
 // Why the driver would not register one more region with these rights, or 0.
 int efa_check_region(const struct device *device, uint32_t access);

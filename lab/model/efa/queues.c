@@ -20,11 +20,11 @@ int efa_create_cq(struct command *command) {
     if (in.cqe < 1 || in.cqe > EFA_MAX_CQ_ENTRIES || !powerof2(in.cqe) || in.comp_vector >= COMPLETION_VECTORS)
         return EINVAL;
     // Older providers leave out the second half of an entry.
-    if (driver->comp_mask || driver->rings != EFA_RINGS_PER_CQ || (driver->entry_size != 16 && driver->entry_size != 32))
-        return EINVAL;
+    if (driver->entry_size != 16 && driver->entry_size != 32) return EINVAL;
+    if (driver->comp_mask || driver->rings != efa_rings_per_cq(context->device)) return EINVAL;
 
-    size_t size = roundup(in.cqe * driver->entry_size * EFA_RINGS_PER_CQ, getpagesize());
-    struct efa_cq *cq = NEW(struct efa_cq, .memory = efa_memory_create(LARGEST_PAGE + size),
+    size_t size = roundup(in.cqe * driver->entry_size * driver->rings, getpagesize());
+    struct efa_cq *cq = NEW(struct efa_cq, .memory = efa_memory_create(LARGEST_PAGE + size), .rings = driver->rings,
                             .with_source_gid = driver->flags & EFA_CQ_WITH_SOURCE_GID,
                             .cq = {.object.user_handle = in.user_handle,
                                    .entries = in.cqe,
@@ -115,7 +115,7 @@ int efa_create_qp(struct command *command) {
         .send_ring_key = memory.key + send_at,
         .recv_ring_key = memory.key + recv_at,
         .recv_ring_size = recv_size,
-        .recv_cq_ring = 1,
+        .recv_cq_ring = ((struct efa_cq *)common.recv_cq)->rings - 1,
     };
     return 0;
 }

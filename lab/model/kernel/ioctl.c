@@ -53,8 +53,9 @@ static int get_context(struct method *method) {
     uint32_t vectors = COMPLETION_VECTORS;
     uint64_t support = IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS;
     int error = context_open(method->caller->file, &driver);
-    if (!devices[method->caller->file->node].is_efa) give_doorbells(method, &driver);
-    size_t size = devices[method->caller->file->node].is_efa ? efa_describe_context(&driver) : sizeof driver;
+    const struct device *device = &devices[method->caller->file->node];
+    if (!device->is_efa) give_doorbells(method, &driver);
+    size_t size = device->is_efa ? efa_describe_context(device, &driver) : sizeof driver;
     return error
                ?: answer(method, UVERBS_ATTR_UHW_OUT, &driver, size)
                ?: answer(method, UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS, &vectors, sizeof vectors)

@@ -1,4 +1,4 @@
-//! Finding the `wr_id` of a completion. The card reports only the queue pair's number and the index of the entry.
+//! Finding the `wr_id` of a completion. A card reports only the queue pair's number, and an index of 16 bits.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -13,7 +13,7 @@ pub(in crate::datapath) struct Ids {
 }
 
 impl Ids {
-    /// For a ring of this many entries, which is a power of two.
+    /// For this many indices, which is a power of two.
     pub(in crate::datapath) fn new(entries: u32) -> Self {
         assert!(entries.is_power_of_two());
         Self { all: (0..entries).map(|_| AtomicU64::new(0)).collect(), mask: entries as usize - 1 }

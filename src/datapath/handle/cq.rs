@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::domain::Doorbell;
+use super::efadv;
 use super::mlx5dv::Mlx5dv;
 use crate::datapath::direct::DirectCq;
 use crate::device::{Context, CqId, Fate, Owner};
@@ -65,8 +66,9 @@ pub(crate) struct CqHandle {
     extended: Option<u32>,
     /// The direct path was asked for, whether or not the device has it.
     wants_direct: bool,
-    /// The reader of its ring, and the doorbell for those of its queue pairs that cannot have their own.
-    pub(super) direct: Option<(DirectCq, Arc<Doorbell>)>,
+    direct: Option<DirectCq>,
+    /// On mlx5's direct path, the doorbell for those of its queue pairs that cannot have their own.
+    pub(super) doorbell: Option<Arc<Doorbell>>,
     /// It may hide entries of a queue pair that is gone, so no other may begin to report to it. This is set and acted
     /// on under [`lock_numbers`](super::lock_numbers).
     is_spent: AtomicBool,
@@ -96,12 +98,16 @@ impl CqHandle {
             };
             Owner::new(raw, sys::ibv_destroy_cq, channel, context)?
         };
-        let direct = Mlx5dv::for_direct_path(context).filter(|_| wants_direct).and_then(|provider| {
+        // SAFETY: the queue is new, and this handle holds it.
+        let take_over = || unsafe {
+            let Some(provider) = Mlx5dv::for_direct_path(context) else {
+                return Some((DirectCq::Efa(efadv::take_over(&raw)?), None));
+            };
             let doorbell = Doorbell::for_direct_path(context, true)?;
-            // SAFETY: the queue is new.
-            Some((unsafe { provider.take_over(raw.get()) }?, doorbell))
-        });
-        Ok(Self { raw, extended, wants_direct, direct, is_spent: false.into() })
+            Some((DirectCq::Mlx5(provider.take_over(raw.get())?), Some(doorbell)))
+        };
+        let (direct, doorbell) = wants_direct.then(take_over).flatten().unzip();
+        Ok(Self { raw, extended, wants_direct, direct, doorbell: doorbell.flatten(), is_spent: false.into() })
     }
 
     /// The queue and its depth.
@@ -116,7 +122,10 @@ impl CqHandle {
         // SAFETY: the caller's promise.
         let (depth, raw) =
             unsafe { ((*raw.as_ptr()).cqe, Owner::adopt((raw, ownership), sys::ibv_destroy_cq, channel, context)) };
-        (Self { raw, extended: None, wants_direct: false, direct: None, is_spent: false.into() }, depth.unsigned_abs())
+        (
+            Self { raw, extended: None, wants_direct: false, direct: None, doorbell: None, is_spent: false.into() },
+            depth.unsigned_abs(),
+        )
     }
 
     pub(crate) fn context(&self) -> &Context {
@@ -128,7 +137,7 @@ impl CqHandle {
     }
 
     pub(in crate::datapath) fn direct(&self) -> Option<&DirectCq> {
-        self.direct.as_ref().map(|(direct, _)| direct)
+        self.direct.as_ref()
     }
 
     pub(crate) fn is_direct(&self) -> bool {

@@ -7,7 +7,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use crate::datapath::direct::{CqLayout, DirectCq, QpLayout};
+use crate::datapath::direct::mlx5::{Cq, CqLayout, QpLayout};
 use crate::device::Context;
 use crate::sys;
 use crate::util::find_loaded;
@@ -40,7 +40,7 @@ impl Mlx5dv {
     /// Present if `context` is of the mlx5 provider.
     pub(super) fn of(context: &Context) -> Option<Self> {
         static FUNCTIONS: OnceLock<Option<Mlx5dv>> = OnceLock::new();
-        if !context.quirks().direct_path {
+        if !context.quirks().has_mlx5dv {
             return None;
         }
         // SAFETY: the functions have these types in <infiniband/mlx5dv.h> and <infiniband/driver.h>, and an open
@@ -79,11 +79,11 @@ impl Mlx5dv {
     ///
     /// # Safety
     /// `cq` is a live queue of this provider, to which nothing has reported yet.
-    pub(super) unsafe fn take_over(&self, cq: *mut sys::ibv_cq) -> Option<DirectCq> {
+    pub(super) unsafe fn take_over(&self, cq: *mut sys::ibv_cq) -> Option<Cq> {
         let (mut layout, mut pairs) = (CqLayout::UNKNOWN, [[null_mut(); 2]; 8]);
         pairs[1] = [cq.cast(), (&raw mut layout).cast()];
         // SAFETY: the caller's promise, and the second pair is for a completion queue.
-        unsafe { ((self.init_obj)(&mut pairs, 1 << 1) == 0).then(|| DirectCq::new(&layout)) }
+        unsafe { ((self.init_obj)(&mut pairs, 1 << 1) == 0).then(|| Cq::new(&layout)) }
     }
 }
 

@@ -10,5 +10,6 @@ mod srq;
 
 pub(crate) use cq::{ChannelHandle, CqHandle, not_served};
 pub(crate) use domain::{ThreadDomainHandle, XrcdHandle};
+pub(crate) use efadv::ah_number;
 pub(crate) use qp::{Domain, Parents, QpHandle, QpSpec, RECV, SEND, lock_numbers};
 pub(crate) use srq::SrqHandle;

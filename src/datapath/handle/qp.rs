@@ -8,7 +8,7 @@ use super::domain::{Doorbell, ThreadDomainHandle, XrcdHandle};
 use super::efadv;
 use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
-use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, QpLayout};
+use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, Layout, Rings};
 use crate::device::{Context, Fate, Features, Owner};
 use crate::memory::{Pd, Shared};
 use crate::sys;
@@ -60,14 +60,6 @@ pub(crate) struct QpHandle {
     pub(crate) blank: Option<Shared>,
 }
 
-/// What the direct path needs of a queue pair.
-struct Rings {
-    layout: QpLayout,
-    /// For each queue that reports to a direct completion queue.
-    ids: [Option<Ids>; 2],
-    owns_register: bool,
-}
-
 /// Keeps a new queue pair from getting the number of one whose entries are still to be drained, where the provider
 /// would take them for its own.
 pub(crate) fn lock_numbers(context: &Context) -> Option<MutexGuard<'static, ()>> {
@@ -85,29 +77,37 @@ impl QpHandle {
 
     /// The queue pair, and the capacities that it was granted.
     pub(crate) fn create(parents: &Parents, spec: QpSpec) -> Result<(Self, sys::ibv_qp_cap), i32> {
-        let (context, is_direct) = (parents.pd.context(), parents.cqs.each_ref().map(|cq| cq.is_direct()));
+        let is_direct = parents.cqs.each_ref().map(|cq| cq.is_direct());
         if is_direct == [false; 2] {
             return Self::create_with(parents, spec, false);
         }
+        let (mut handle, granted, layout) = if spec.kind == sys::IBV_QPT_DRIVER {
+            let (handle, granted) = Self::create_with(parents, spec, false)?;
+            let layout = efadv::qp_layout(&handle.raw).ok_or(libc::EOPNOTSUPP)?;
+            (handle, granted, Layout::Efa(layout))
+        } else {
+            Self::create_on_mlx5_rings(parents.clone(), spec)?
+        };
+        handle.rings = Some(Rings::new(layout, spec.kind, &spec.cap, is_direct).ok_or(libc::EINVAL)?);
+        handle.wr_api &= !is_direct[SEND];
+        Ok((handle, granted))
+    }
+
+    fn create_on_mlx5_rings(mut parents: Parents, spec: QpSpec) -> Result<(Self, sys::ibv_qp_cap, Layout), i32> {
+        let (context, mut owns_register) = (&parents.pd.context().clone(), false);
         let provider = Mlx5dv::for_direct_path(context).filter(|_| is_connected(spec.kind) && parents.srq.is_none());
-        let (provider, mut parents, mut owns_register) = (provider.ok_or(libc::EOPNOTSUPP)?, parents.clone(), false);
+        let provider = provider.ok_or(libc::EOPNOTSUPP)?;
         // The provider shares a doorbell register among queue pairs, under a lock that the direct path cannot take.
-        if let Some((_, shared)) = &parents.cqs[SEND].direct {
+        if let Some(shared) = &parents.cqs[SEND].doorbell {
             let own = allows_blue_flame().then(|| Doorbell::for_direct_path(context, false)).flatten();
             owns_register = own.is_some();
             let domain = ThreadDomainHandle::join(&parents.pd, own.unwrap_or_else(|| shared.clone()))?;
             parents.domain = Domain::Thread(Arc::new(domain));
         }
-        let (mut handle, granted) = Self::create_with(&parents, spec, true)?;
+        let (handle, granted) = Self::create_with(&parents, spec, true)?;
         // SAFETY: the queue pair is alive, and of that provider.
         let layout = unsafe { provider.qp_layout(handle.as_ptr()) }.ok_or(libc::EOPNOTSUPP)?;
-        if !layout.holds(spec.kind, &spec.cap) {
-            return Err(libc::EINVAL);
-        }
-        let ids = [SEND, RECV].map(|side| is_direct[side].then(|| Ids::new(layout.rings[side].entries)));
-        handle.rings = Some(Rings { layout, ids, owns_register });
-        handle.wr_api &= !is_direct[SEND];
-        Ok((handle, granted))
+        Ok((handle, granted, Layout::Mlx5 { layout, owns_register }))
     }
 
     fn create_with(parents: &Parents, spec: QpSpec, is_direct: bool) -> Result<(Self, sys::ibv_qp_cap), i32> {
@@ -222,15 +222,13 @@ impl QpHandle {
     }
 
     /// The writer of a send queue on the direct path, which is new or has just been reset.
-    pub(in crate::datapath) fn direct_sq(&self) -> Direct<DirectSq> {
-        let (Some(rings), Some(ids)) = (&self.rings, self.ids(SEND)) else { return Direct::No };
-        DirectSq::new(&rings.layout, ids.clone(), self.number, rings.owns_register).map_or(Direct::No, Direct::Mlx5)
+    pub(in crate::datapath) fn direct_sq(&self) -> DirectSq {
+        self.rings.as_ref().map_or(Direct::No, |rings| rings.sq(self.number))
     }
 
     /// The same for the receive queue.
-    pub(in crate::datapath) fn direct_rq(&self) -> Direct<DirectRq> {
-        let (Some(rings), Some(ids)) = (&self.rings, self.ids(RECV)) else { return Direct::No };
-        DirectRq::new(&rings.layout, ids.clone()).map_or(Direct::No, Direct::Mlx5)
+    pub(in crate::datapath) fn direct_rq(&self) -> DirectRq {
+        self.rings.as_ref().map_or(Direct::No, Rings::rq)
     }
 
     calls! {

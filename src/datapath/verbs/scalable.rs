@@ -1,4 +1,4 @@
-//! Posting a batch on SRD, where only `ibv_wr_*` takes a READ or a WRITE.
+//! Writing a batch down on SRD, and posting it. Only `ibv_wr_*` takes a READ or a WRITE there.
 
 use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
@@ -31,6 +31,26 @@ impl WorkRequest {
         if matches!(opcode, sys::IBV_WR_SEND_WITH_IMM | sys::IBV_WR_RDMA_WRITE_WITH_IMM) {
             wr.__bindgen_anon_1.imm_data = word;
         }
+    }
+
+    /// Undoes [`describe_scalable`](Self::describe_scalable), as far as a device needs it. A `plain_opcode` is that of
+    /// a request which is known to have one segment that is not inline.
+    ///
+    /// # Safety
+    /// That is so, and the request's destination is borrowed for `'a`.
+    #[inline(always)]
+    pub(in crate::datapath) unsafe fn read_scalable<'a>(&self, plain_opcode: Option<u32>) -> (u64, Header<'a>, SgList) {
+        let (opcode, count) = plain_opcode.map_or((self.0.opcode, self.0.num_sge as u32), |opcode| (opcode, 1));
+        let mut header: Header<'a> = Header::new(Op::Send, opcode & !INLINE, None);
+        header.flags |= if opcode & INLINE == 0 { 0 } else { sys::IBV_SEND_INLINE };
+        // SAFETY: the caller's promise. The unions hold plain numbers, and began as zeros.
+        unsafe {
+            let to = &self.0.wr.atomic;
+            (header.remote.addr, header.remote.rkey, header.word) =
+                (to.remote_addr, to.rkey, self.0.__bindgen_anon_1.imm_data);
+            header.route = &*with_exposed_provenance(to.compare_add as usize);
+        }
+        (self.0.wr_id, header, SgList { sges: self.0.sg_list, count, ..SgList::EMPTY })
     }
 }
 
@@ -69,27 +89,28 @@ unsafe fn build_batch<const KINDS: u32>(
     mut request: *const WorkRequest,
     end: *const WorkRequest,
 ) -> i32 {
-    let is_plain = KINDS != kinds::OTHER;
-    // SAFETY: the caller's promise. Each union is read as it has been written.
+    let plain_opcode = (KINDS != kinds::OTHER).then_some(KINDS.ilog2());
+    // SAFETY: the caller's promise.
     unsafe {
         (*ex).wr_start.unwrap_unchecked()(ex);
         (*ex).wr_flags = sys::IBV_SEND_SIGNALED;
         loop {
-            let wr = &raw const (*request).0;
-            let (to, word) = (&raw const (*wr).wr.atomic, &raw const (*wr).__bindgen_anon_1.imm_data);
-            let opcode = if is_plain { KINDS.ilog2() } else { (*wr).opcode };
-            (*ex).wr_id = (*wr).wr_id;
-            match opcode & !INLINE {
+            // Reading the request again for each call costs less than saving its parts across the call before.
+            let read = || (*request).read_scalable(plain_opcode);
+            let (id, Header { opcode, word, remote, .. }, _) = read();
+            (*ex).wr_id = id;
+            match opcode {
                 sys::IBV_WR_SEND => (*ex).wr_send.unwrap_unchecked()(ex),
-                sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, *word),
-                sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
-                sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr),
-                _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, (*to).rkey, (*to).remote_addr, *word),
+                sys::IBV_WR_SEND_WITH_IMM => (*ex).wr_send_imm.unwrap_unchecked()(ex, word),
+                sys::IBV_WR_RDMA_READ => (*ex).wr_rdma_read.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+                sys::IBV_WR_RDMA_WRITE => (*ex).wr_rdma_write.unwrap_unchecked()(ex, remote.rkey, remote.addr),
+                _ => (*ex).wr_rdma_write_imm.unwrap_unchecked()(ex, remote.rkey, remote.addr, word),
             }
-            let Route { ah, qp_num, qkey, .. } = *with_exposed_provenance((*to).compare_add as usize);
+            let Route { ah, qp_num, qkey, .. } = *read().1.route;
             (*ex).wr_set_ud_addr.unwrap_unchecked()(ex, with_exposed_provenance_mut(ah), qp_num, qkey);
-            let sges = std::slice::from_raw_parts((*wr).sg_list, if is_plain { 1 } else { (*wr).num_sge as usize });
-            if opcode & INLINE != 0 {
+            let (_, Header { flags, .. }, list) = read();
+            let sges = std::slice::from_raw_parts(list.sges, list.count as usize);
+            if flags & sys::IBV_SEND_INLINE != 0 {
                 let mut parts = [sys::ibv_data_buf::default(); SCALABLE_SEGMENTS];
                 for (part, sge) in parts.iter_mut().zip(sges) {
                     (part.addr, part.length) = (with_exposed_provenance_mut(sge.addr as usize), sge.length as usize);

@@ -153,7 +153,7 @@ pub struct MessageArgs {
     /// Keep the server's CPU busy even while it is only read or written, as perftest does
     #[arg(long, conflicts_with = "sleep")]
     remote_spin: bool,
-    /// Post and poll on the direct path, at each end whose device is an mlx5 (RC and UC)
+    /// Post and poll on the direct path, at each end whose device has it (RC and UC on mlx5, SRD on EFA)
     #[arg(long)]
     pub direct: bool,
     /// Check every byte that arrives (this costs time)
@@ -270,8 +270,8 @@ impl MessageArgs {
         let (test, is_efa) = (flow.map_or(Kind::Latency, |_| Kind::Bandwidth), features.contains(Features::SCALABLE));
         let transport = self.transport.unwrap_or(if is_efa { Transport::Srd } else { Transport::Rc });
         anyhow::ensure!(
-            !self.direct || matches!(transport, Transport::Rc | Transport::Uc),
-            "the direct path serves RC and UC, and not {transport}: leave out --direct"
+            !self.direct || transport != Transport::Ud,
+            "the direct path serves RC, UC and SRD, and not {transport}: leave out --direct"
         );
         let has_write = transport != Transport::Ud && (!is_efa || features.contains(Features::SCALABLE_WRITE));
         let writes = test == Kind::Bandwidth && has_write;

@@ -49,7 +49,7 @@ pub struct TransferArgs {
     /// The bytes in flight on each path
     #[arg(long, value_name = "SIZE", default_value = "8M", value_parser = quantity::size)]
     pub window: u64,
-    /// On mlx5, write and read the card's rings without the provider
+    /// On mlx5 and EFA, write and read the card's rings without the provider
     #[arg(long)]
     pub direct: bool,
     /// The most memory to register for a test

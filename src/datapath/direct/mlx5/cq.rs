@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::completion::{Cqe, Extras};
-use crate::datapath::direct::ids::{IdTable, Ids};
+use crate::datapath::direct::ids::IdTable;
 use crate::sys;
 use crate::sys::barrier::{flush_stores, loads_from_memory};
 
@@ -163,7 +163,7 @@ pub(in crate::datapath) struct Reader {
     entries: u32,
     stride: usize,
     /// For the send queues, and for the receive queues.
-    tables: [IdTable; 2],
+    pub(in crate::datapath::direct) tables: [IdTable; 2],
 }
 
 impl Cq {
@@ -191,8 +191,6 @@ impl Cq {
         self.reader.get()
     }
 
-    /// Has the type of a provider's `poll_cq`, so that the poller's fast path need not know which it calls.
-    ///
     /// # Safety
     /// `reader` is a [`reader`](Self::reader) that no other thread uses, and there is `room` at `entries`.
     pub(in crate::datapath) unsafe extern "C" fn poll<Q, E>(reader: *mut Q, room: i32, entries: *mut E) -> i32 {
@@ -203,8 +201,6 @@ impl Cq {
         }
     }
 
-    /// Asks for an event at the first entry that has not been taken. The card ignores this unless it has the right
-    /// count of the queue's earlier `events`.
     pub(in crate::datapath) fn arm(&self, solicited_only: bool, events: u32) {
         // SAFETY: the records and the registers live as long as the queue. Every queue of the context has this
         // register, and the provider too writes it with one store and no lock.
@@ -221,15 +217,6 @@ impl Cq {
 }
 
 impl Reader {
-    /// Notes a work queue that will report here. No entry may be left of an earlier queue pair with its number.
-    pub(in crate::datapath) fn add(&mut self, side: usize, qp_num: u32, ids: Ids) {
-        self.tables[side].insert(qp_num, ids);
-    }
-
-    pub(in crate::datapath) fn remove(&mut self, side: usize, qp_num: u32, ids: &Ids) {
-        self.tables[side].remove(qp_num, ids);
-    }
-
     /// Takes some of the entries that are ready, and returns how many or an error number. With `extras`, it takes one.
     pub(in crate::datapath) fn read(&mut self, entries: &mut [Cqe], extras: &mut [Extras]) -> Result<usize, i32> {
         let room = if extras.is_empty() { entries.len() } else { entries.len().min(1) };
@@ -367,6 +354,7 @@ impl Walk {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::datapath::direct::ids::Ids;
 
     /// A ring of four entries in ordinary memory, to which queue pair 5 reports. Its `wr_id`s are 100 and up.
     struct Ring {
@@ -385,7 +373,7 @@ mod tests {
             let layout = CqLayout { start, records: &*records, entries: 4, stride: stride_bytes, ..CqLayout::UNKNOWN };
             // SAFETY: the ring and the records live as long as the queue, which is never armed.
             let mut cq = unsafe { Cq::new(&layout) };
-            (0..2).for_each(|side| cq.reader.get_mut().add(side, 5, ids.clone()));
+            cq.reader.get_mut().tables.iter_mut().for_each(|table| table.insert(5, ids.clone()));
             Self { memory, records, stride, written: 0, cq }
         }
 

@@ -58,11 +58,6 @@ pub(in crate::datapath) struct RingLayout {
     pub(super) stride: u32,
 }
 
-// SAFETY: the pointers are followed only by a queue's one poster.
-unsafe impl Send for QpLayout {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for QpLayout {}
-
 impl QpLayout {
     pub(in crate::datapath) const UNKNOWN: Self = {
         let ring = RingLayout { start: std::ptr::null_mut(), entries: 0, stride: 0 };
