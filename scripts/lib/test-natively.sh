@@ -22,15 +22,29 @@ run_one() { # PLACE SOURCE BINARY TEST
         $(((${EPOCHREALTIME/[.,]/} - start) / 1000)) "$text"
 }
 
+# Runs a test on the model, and again on the direct path if it has asked for its path. Any other would only repeat
+# itself. Asking removes the mark; see tests/support/path.rs.
+run_on_both() { # SOURCE BINARY TEST
+    local mark=$work/path-$BASHPID
+    : > "$mark"
+    RDMA_VERBS_PATH_MARK=$mark run_one model "$@"
+    [ -e "$mark" ] || run_one direct "$@"
+}
+
 start_all() {
     # Most tests spend most of their time waiting.
-    local place source binary name running=0 most=${threads:-$((3 * $(nproc)))}
+    local place source binary name run running=0 most=${threads:-$((3 * $(nproc)))}
     for place in model direct host; do
         while IFS=$'\t' read -r source binary; do
+            run=(run_one "$place")
+            if grep -qF "$binary" "$work/model" && grep -qF "$binary" "$work/direct"; then
+                [ "$place" = model ] || continue
+                run=(run_on_both)
+            fi
             "$binary" --list --format terse "${filters[@]}" > "$work/names" || echo "test $source --list ... FAILED"
             while read -r name; do
                 ((running++ < most)) || wait -n
-                run_one "$place" "$source" "$binary" "${name%: test}" &
+                "${run[@]}" "$source" "$binary" "${name%: test}" &
             done < "$work/names"
         done < "$work/$place"
     done

@@ -1,6 +1,6 @@
 //! Running a test on the direct path, as `scripts/test --direct` does.
 
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::sync::Once;
 
 use rdma_verbs::{Context, CqBuilder};
@@ -11,6 +11,9 @@ pub fn direct() -> bool {
     static HOOK: Once = Once::new();
     let direct = std::env::var_os("RDMA_VERBS_DIRECT").is_some();
     HOOK.call_once(|| {
+        // This tells `scripts/test` that the direct path would make a difference. A parent process may have done so.
+        let removed = std::env::var_os("RDMA_VERBS_PATH_MARK").map_or(Ok(()), std::fs::remove_file);
+        assert!(removed.as_ref().err().is_none_or(|error| error.kind() == ErrorKind::NotFound), "{removed:?}");
         let usual = std::panic::take_hook();
         std::panic::set_hook(Box::new(move |panic| {
             if direct && panic.to_string().contains("the direct path does not serve") {
