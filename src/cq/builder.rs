@@ -65,6 +65,8 @@ impl CqBuilder {
     ///
     /// A queue pair whose flushes might overflow the queue is dropped without being stopped first. A message that
     /// arrives just then can be lost, and a shared receive that it was filling stays until its `Srq` is closed.
+    ///
+    /// EFA does not report an overflow, so building such a queue fails there.
     pub fn overcommit(mut self) -> Self {
         self.overcommit = true;
         self
@@ -94,6 +96,7 @@ impl CqBuilder {
     ///
     /// # Errors
     /// [`InvalidInput`](crate::ErrorKind::InvalidInput) for a depth or vector that the device does not allow;
+    /// [`Unsupported`](crate::ErrorKind::Unsupported) for [`overcommit`](Self::overcommit) on EFA;
     /// [`Exhausted`](crate::ErrorKind::Exhausted) without memory or file descriptors.
     #[doc(alias = "ibv_create_cq")]
     pub fn build(&self) -> Result<Cq> {
@@ -131,6 +134,14 @@ impl CqBuilder {
         let limits = context.capabilities();
         context.within("a completion queue's depth", depth, 1, limits.max_cq_depth)?;
         context.within("CqBuilder::vector", vector, 0, limits.completion_vectors.saturating_sub(1))?;
+        if self.overcommit && context.quirks().overflows_silently {
+            return Err(error!(
+                Unsupported,
+                "{} does not report a completion queue's overflow: leave out CqBuilder::overcommit, and make the queue \
+                 as deep as its queue pairs together",
+                context.name()
+            ));
+        }
         let channel = match &self.channel {
             Channel::Own => Some(context.create_channel()?),
             Channel::Shared(channel) => {

@@ -85,6 +85,9 @@ quirks! {
     /// Such entries can stay out of a poll's reach until another queue pair reports to the completion queue. The
     /// provider then credits them to a live queue pair, with any `wr_id`.
     hides_stale_entries: bool = false,
+    /// Nothing reports that a completion queue has overflowed. The device may then overwrite an entry that is being
+    /// read, which would be read again on the next lap.
+    overflows_silently: bool = false,
 
     // Connecting
 

@@ -84,6 +84,8 @@ const EFA: Quirks = Quirks {
     ignores_solicited: true,
     // `a_dropped_queue_pair_returns_every_buffer_and_spares_its_successor`
     stale_entries: true,
+    // `a_completion_queue_that_could_overflow_is_refused`
+    overflows_silently: true,
     // The provider keeps its ring's phase and its list of free `wr_id` places, and may then use one place twice.
     cannot_reset: true,
     ..CAUTIOUS

@@ -90,6 +90,14 @@ fn a_request_that_srd_cannot_carry_is_refused_with_its_buffer() {
     });
 }
 
+/// No event would tell of the overflow, so its requests would never complete.
+#[test]
+fn a_completion_queue_that_could_overflow_is_refused() {
+    on_efa(|| {
+        fails(open(0).test_cq(4).overcommit().build(), ErrorKind::Unsupported, &["efa_0", "CqBuilder::overcommit"]);
+    });
+}
+
 #[test]
 fn a_wrong_endpoint_is_refused() {
     on_efa(|| {
