@@ -227,6 +227,88 @@ fn messages_stay_whole_past_the_wrap_of_the_16_bit_counters() {
     });
 }
 
+/// A ledger has one slot more than its queue is deep, and the second round uses that too.
+#[test]
+fn full_queues_of_the_least_and_the_greatest_depth_keep_each_request_apart() {
+    on_efa(|| {
+        let pd = open(0).alloc_pd().unwrap();
+        for depth in [1, 2, DEPTH, pd.context().capabilities().max_qp_depth] {
+            let [mut sends, mut receives] = [(); 2].map(|()| pd.context().cq(depth).direct().build().unwrap());
+            let [mut sender, mut receiver] = [(depth, 0), (0, depth)].map(|(send, recv)| {
+                pd.qp().send_depth(send).recv_depth(recv).scalable().build(&sends, &receives).unwrap()
+            });
+            let to = sender.destination_of(&receiver.endpoint().unwrap()).unwrap();
+            let back = receiver.destination_of(&sender.endpoint().unwrap()).unwrap();
+            fails(sender.recv((), 0), ErrorKind::InvalidInput, &["depth of 0"]);
+            fails(receiver.send_to((), &back, 0), ErrorKind::InvalidInput, &["depth of 0"]);
+            for _ in 0..3 {
+                let messages = Vec::from_iter((0..u64::from(depth)).map(u64::to_be_bytes));
+                for (buf, token) in pd.alloc(8 * depth as usize).unwrap().into_bufs(8).unwrap().into_iter().zip(0..) {
+                    receiver.recv(buf, token).unwrap();
+                }
+                let mut requests = messages.iter().zip(0..).map(|(bytes, at)| Request::send_to(bytes, &to).token(at));
+                sender.batch(|batch| requests.try_for_each(|request| batch.push(request))).unwrap();
+                fails(receiver.recv((), 0), ErrorKind::QueueFull, &[]);
+                fails(sender.send_to((), &to, 0), ErrorKind::QueueFull, &[]);
+                let [mut sent, mut arrived] = [&mut sends, &mut receives].map(|cq| ended(cq, depth));
+                for all in [&mut sent, &mut arrived] {
+                    all.sort_by_key(Completion::token);
+                    assert!(all.iter().map(Completion::token).eq(0..depth.into()), "{depth}");
+                }
+                // The device fills the receives in order, but with any message.
+                let mut arrived = Vec::from_iter(arrived.iter().map(bytes));
+                arrived.sort();
+                assert!(arrived == messages, "{depth}");
+            }
+        }
+    });
+}
+
+#[test]
+fn every_code_of_the_card_has_the_providers_status() {
+    on_efa(|| {
+        let pd = open(0).alloc_pd().unwrap();
+        for code in 1..=20 {
+            order(&format!("set efa_0 status {code}"));
+            let [expected, found] = [false, true].map(|direct| {
+                let (mut own, _receives) = end(&pd, [direct; 2]);
+                order("set efa_0 timeouts 1");
+                own.qp.send_to(own.buf(b"lost"), &destination(&own, &own), 0).unwrap();
+                let done = own.next();
+                (done.code(), done.vendor_error(), bytes(&done), own.qp.failure().is_some())
+            });
+            assert_eq!((found.1, &found), (code, &expected));
+        }
+    });
+}
+
+#[test]
+fn a_forked_child_reaches_no_ring() {
+    on_efa(|| {
+        let (mut own, mut receives) = end(&open(0).alloc_pd().unwrap(), [true; 2]);
+        let itself = destination(&own, &own);
+        own.qp.recv(own.buf(b"......"), 0).unwrap();
+        let before = rings(&own.qp);
+        // SAFETY: no other thread holds a lock that the child needs, and the child never returns.
+        let status = unsafe {
+            let (child, mut status) = (libc::fork(), -1);
+            if child == 0 {
+                let batched = own.qp.batch(|batch| batch.push(Request::send_to(b"child", &itself)));
+                let posts = [batched, own.qp.send_to(b"child", &itself, 0), own.qp.recv((), 0)];
+                let is_refused =
+                    posts.iter().all(Result::is_err) && receives.poll().is_err() && receives.arm().is_err();
+                drop((own, receives, itself));
+                libc::_exit(i32::from(!is_refused));
+            }
+            libc::waitpid(child, &mut status, 0);
+            status
+        };
+        assert_eq!((status, rings(&own.qp)), (0, before));
+        own.qp.send_to(b"parent", &itself, 0).unwrap();
+        assert_eq!(bytes(&next(&mut receives)), b"parent");
+    });
+}
+
 #[test]
 fn the_first_generation_stays_on_the_provider() {
     on_efa(|| {
