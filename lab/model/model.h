@@ -162,6 +162,7 @@ struct device {
         bool first_generation;
         uint32_t lacks;         // Capabilities.
         unsigned long timeouts; // So many of the next requests get no answer.
+        uint8_t status;         // What those end with instead, if it is not 0.
     } efa;
 };
 enum { GID_TABLE_LENGTH = 8 };

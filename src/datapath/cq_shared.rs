@@ -208,7 +208,11 @@ impl CqShared {
             ));
         }
         self.handle.raw.refuse_forked("arm a completion queue")?;
-        self.handle.arm(solicited_only && !self.context().quirks().ignores_solicited).map_err(|errno| {
+        // On EFA a drain writes the same doorbell, and could undo the arming. New direct queue pairs drain too.
+        let no_drain = self.handle.is_direct().then(|| lock(&self.inbox));
+        let armed = self.handle.arm(solicited_only && !self.context().quirks().ignores_solicited);
+        drop(no_drain);
+        armed.map_err(|errno| {
             if errno == libc::EIO {
                 self.context().notice_removal();
             }

@@ -1,8 +1,6 @@
 // One round of a card's work, and the settings by which a test changes the card.
 #include "efa.h"
 
-enum efa_status efa_timeout_status = EFA_UNRESPONSIVE;
-
 bool efa_flush(struct efa_qp *qp) {
     bool any = efa_requests_end(qp, EFA_FLUSHED);
     any |= efa_receives_flush(qp);
@@ -43,7 +41,7 @@ const char *efa_set(struct device *device, const char *name, const char *value) 
         return device->efa.first_generation = true, NULL;
     bool is_number = *value && !value[strspn(value, "0123456789")];
     if (strcmp(name, "timeouts") == 0 && is_number) return device->efa.timeouts = strtoul(value, NULL, 10), NULL;
-    if (strcmp(name, "status") == 0 && is_number) return efa_timeout_status = strtoul(value, NULL, 10), NULL;
+    if (strcmp(name, "status") == 0 && is_number) return device->efa.status = strtoul(value, NULL, 10), NULL;
     return "EFA's settings are 'flush destroy|error|never', 'lacks read|write|rnr_retry|notifications', "
            "'generation first', 'timeouts COUNT', 'status CODE' and 'guid NUMBER'";
 }

@@ -147,8 +147,5 @@ struct efa_packet *efa_hold(const struct efa_packet *packet);
 
 // card.c
 
-// What the requests that the setting `timeouts` ends are reported with, on every card.
-extern enum efa_status efa_timeout_status;
-
 // Ends all requests and receives, and writes their completions.
 bool efa_flush(struct efa_qp *qp);

@@ -71,7 +71,7 @@ static bool fetch(struct efa_qp *qp) {
         enum efa_status status = check(request);
         if (status == EFA_OK && qp->qp.type != IBV_QPT_UD && qp->qp.device->efa.timeouts) {
             qp->qp.device->efa.timeouts--;
-            status = efa_timeout_status;
+            status = qp->qp.device->efa.status ?: EFA_UNRESPONSIVE;
         }
         if (status != EFA_OK) efa_request_end(request, status);
     }

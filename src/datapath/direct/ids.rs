@@ -9,20 +9,27 @@ use std::sync::atomic::AtomicU64;
 pub(in crate::datapath) struct Ids {
     all: Arc<[AtomicU64]>,
     /// One less than their number.
-    mask: usize,
+    mask: u32,
+    /// On EFA, the bits above the mask that the queue's identifiers have.
+    generation: u16,
 }
 
 impl Ids {
     /// For this many indices, which is a power of two.
     pub(in crate::datapath) fn new(entries: u32) -> Self {
         assert!(entries.is_power_of_two());
-        Self { all: (0..entries).map(|_| AtomicU64::new(0)).collect(), mask: entries as usize - 1 }
+        Self { all: (0..entries).map(|_| AtomicU64::new(0)).collect(), mask: entries - 1, generation: 0 }
+    }
+
+    /// Marks the identifiers with as much of `generation` as they have room for.
+    pub(super) fn of_generation(self, generation: u16) -> Self {
+        Self { generation: generation.wrapping_mul((self.mask + 1) as u16), ..self }
     }
 
     /// Plain copies, which the compiler can keep in registers while a ring is written.
     #[inline(always)]
     pub(super) fn view(&self) -> IdsView<'_> {
-        IdsView { all: &self.all, mask: self.mask }
+        IdsView { all: &self.all, mask: self.mask as usize, generation: self.generation }
     }
 }
 
@@ -30,6 +37,7 @@ impl Ids {
 pub(super) struct IdsView<'a> {
     all: &'a [AtomicU64],
     mask: usize,
+    pub(super) generation: u16,
 }
 
 impl<'a> IdsView<'a> {

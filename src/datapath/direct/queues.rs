@@ -18,7 +18,7 @@ pub(in crate::datapath) type DirectRq = Direct<mlx5::Rq, efa::Rq>;
 
 pub(in crate::datapath) enum Layout {
     Mlx5 { layout: mlx5::QpLayout, owns_register: bool },
-    Efa(efa::QpLayout),
+    Efa { layout: efa::QpLayout, generation: u16 },
 }
 
 /// What the direct path needs of a queue pair.
@@ -41,11 +41,12 @@ impl Rings {
         cap: &sys::ibv_qp_cap,
         is_direct: [bool; 2],
     ) -> Option<Self> {
-        let counts = match &layout {
-            Layout::Mlx5 { layout, .. } => layout.holds(kind, cap).then(|| layout.rings.map(|ring| ring.entries))?,
-            Layout::Efa(layout) => layout.ids_for(cap)?,
+        let (counts, generation) = match &layout {
+            Layout::Mlx5 { layout, .. } => (layout.holds(kind, cap).then(|| layout.rings.map(|ring| ring.entries))?, 0),
+            Layout::Efa { layout, generation } => (layout.ids_for(cap)?, *generation),
         };
-        Some(Self { layout, ids: [0, 1].map(|side| is_direct[side].then(|| Ids::new(counts[side]))) })
+        let ids = [0, 1].map(|side| is_direct[side].then(|| Ids::new(counts[side]).of_generation(generation)));
+        Some(Self { layout, ids })
     }
 
     /// The writer of a send queue that is new or has just been reset.
@@ -55,7 +56,7 @@ impl Rings {
             Layout::Mlx5 { layout, owns_register } => {
                 mlx5::Sq::new(layout, ids, qp_num, *owns_register).map_or(Direct::No, Direct::Mlx5)
             }
-            Layout::Efa(layout) => Direct::Efa(efa::Sq::new(layout, ids)),
+            Layout::Efa { layout, .. } => Direct::Efa(efa::Sq::new(layout, ids)),
         }
     }
 
@@ -64,7 +65,7 @@ impl Rings {
         let [_, Some(ids)] = self.ids.clone() else { return Direct::No };
         match &self.layout {
             Layout::Mlx5 { layout, .. } => mlx5::Rq::new(layout, ids).map_or(Direct::No, Direct::Mlx5),
-            Layout::Efa(layout) => Direct::Efa(efa::Rq::new(layout, ids)),
+            Layout::Efa { layout, .. } => Direct::Efa(efa::Rq::new(layout, ids)),
         }
     }
 }

@@ -8,7 +8,7 @@ use super::domain::{Doorbell, ThreadDomainHandle, XrcdHandle};
 use super::efadv;
 use super::mlx5dv::{Mlx5dv, NO_SCATTER_TO_CQE, allows_blue_flame, scatters_to_cqe};
 use super::srq::SrqHandle;
-use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, Layout, Rings};
+use crate::datapath::direct::{Direct, DirectRq, DirectSq, Ids, Layout, Rings, efa};
 use crate::device::{Context, Fate, Features, Owner};
 use crate::memory::{Pd, Shared};
 use crate::sys;
@@ -84,7 +84,8 @@ impl QpHandle {
         let (mut handle, granted, layout) = if spec.kind == sys::IBV_QPT_DRIVER {
             let (handle, granted) = Self::create_with(parents, spec, false)?;
             let layout = efadv::qp_layout(&handle.raw).ok_or(libc::EOPNOTSUPP)?;
-            (handle, granted, Layout::Efa(layout))
+            let generation = efa::next_generation(handle.number);
+            (handle, granted, Layout::Efa { layout, generation })
         } else {
             Self::create_on_mlx5_rings(parents.clone(), spec)?
         };

@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::layout::look_up;
 use crate::completion::Cqe;
 use crate::datapath::direct::ids::IdTable;
 use crate::sys;
@@ -149,17 +150,20 @@ impl Cq {
                 _ if taken == first => return Err(libc::EPROTO),
                 _ => break,
             };
-            // As the provider does, pass over an entry whose queue pair is gone.
-            let Some(ids) = table.get(entry.qp_num.into()) else {
+            // As the provider does, pass over an entry whose queue pair is gone, even if another has its number.
+            let Some((ids, mut id)) =
+                table.get(entry.qp_num.into()).and_then(|ids| Some((ids, look_up(ids, entry.identifier)?)))
+            else {
                 taken = taken.wrapping_add(1);
                 continue;
             };
             // One search serves all the entries in a row that are of one work queue.
             for to in &mut room {
-                decode(entry, ids.at(entry.identifier.into()).1.load(Relaxed), to);
+                decode(entry, id, to);
                 taken = taken.wrapping_add(1);
                 let Some(next) = ready(taken).filter(|next| next.source() == source) else { break };
-                entry = next;
+                let Some(next_id) = look_up(ids, next.identifier) else { break };
+                (entry, id) = (next, next_id);
             }
         }
         if taken != first {
@@ -208,6 +212,7 @@ fn decode(entry: &Entry, id: u64, to: &mut Cqe) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::datapath::direct::efa::layout::{identify, next_generation};
     use crate::datapath::direct::ids::Ids;
 
     /// A ring of four entries in ordinary memory, to which queue pair 5 reports. Its `wr_id`s are 100 and up.
@@ -261,6 +266,16 @@ mod tests {
     fn an_entry_of_a_queue_pair_that_is_gone_is_passed_over() {
         let mut ring = Ring::new(Box::leak(Box::default()));
         assert_eq!(ring.pass(&[(SENT, 6, 0), (RECEIVED, 5, 1), (RECEIVED, 6, 2)]), Ok(vec![101]));
+        assert_eq!(ring.memory.1.load(Relaxed), 3);
+    }
+
+    #[test]
+    fn a_late_entry_is_not_credited_to_the_next_queue_pair_with_its_number() {
+        let mut ring = Ring::new(Box::leak(Box::default()));
+        let [first, second] = [(); 2].map(|()| Ids::new(8).of_generation(next_generation(5)));
+        let [late, own] = [(&first, 0x1040), (&second, 0x2040)].map(|(ids, id)| identify(ids.view(), id) as u16);
+        ring.cq.tables.get_mut()[0].insert(5, second);
+        assert_eq!(ring.pass(&[(SENT, 5, late), (SENT, 5, own), (SENT, 5, late)]), Ok(vec![0x2040]));
         assert_eq!(ring.memory.1.load(Relaxed), 3);
     }
 

@@ -1,6 +1,7 @@
 //! Where the rings of a queue pair are, and what both have in common.
 
 use std::ptr::null_mut;
+use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::datapath::direct::ids::IdsView;
@@ -69,5 +70,18 @@ impl QpLayout {
 pub(super) fn identify(ids: IdsView<'_>, id: u64) -> u64 {
     let (index, place) = ids.at(id as usize / ID_STEP);
     place.store(id, Relaxed);
-    index as u64
+    index as u64 | u64::from(ids.generation)
+}
+
+/// The `wr_id` for a completion's `identifier`, unless that is of an earlier queue pair with the same number.
+#[inline(always)]
+pub(super) fn look_up(ids: IdsView<'_>, identifier: u16) -> Option<u64> {
+    let (index, place) = ids.at(identifier.into());
+    (index as u16 | ids.generation == identifier).then(|| place.load(Relaxed))
+}
+
+/// A number that differs from those of the last queue pairs with this `qp_num`.
+pub(in crate::datapath) fn next_generation(qp_num: u32) -> u16 {
+    static GENERATIONS: [AtomicU16; 256] = [const { AtomicU16::new(0) }; 256];
+    GENERATIONS[qp_num as usize % GENERATIONS.len()].fetch_add(1, Relaxed)
 }

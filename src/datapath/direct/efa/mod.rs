@@ -10,7 +10,7 @@ mod recv;
 mod send;
 
 pub(in crate::datapath) use cq::{Cq, CqLayout};
-pub(in crate::datapath) use layout::QpLayout;
+pub(in crate::datapath) use layout::{QpLayout, next_generation};
 pub(in crate::datapath) use recv::Rq;
 pub(in crate::datapath) use send::Sq;
 
