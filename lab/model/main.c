@@ -99,7 +99,8 @@ static int handle_signal(pid_t command) {
 
 // No doorbell wakes this process, so it looks again the sooner, the less time has passed since it last had work.
 static void rest(int epoll, uint64_t idle) {
-    struct timespec pause = {.tv_nsec = MIN(20 * MICROSECOND + idle / 4, MILLISECOND)};
+    uint64_t longest = idle < 100 * MILLISECOND ? MILLISECOND : 4 * MILLISECOND;
+    struct timespec pause = {.tv_nsec = MIN(20 * MICROSECOND + idle / 4, longest)};
     ppoll(&(struct pollfd){.fd = epoll, .events = POLLIN}, 1, processes.count ? &pause : NULL, NULL);
 }
 

@@ -9,7 +9,7 @@ run_one() { # PLACE SOURCE BINARY TEST
     [ "$1" != direct ] || runner=(env RDMA_VERBS_DIRECT=1 "$model")
     timeout --foreground --kill-after 10 "${limit:-600}" "${runner[@]}" "${under[@]}" "$3" --exact "$4" "${flags[@]}" \
         < /dev/null &> "$log" || status=$?
-    text=$(tr -d '\0' < "$log")
+    { text=$(< "$log"); } 2> /dev/null # bash would warn of each zero byte that it leaves out.
     if [[ $1 = direct && $status != 0 && $text == *'the direct path does not serve'* ]]; then
         outcome='not served'
     elif ((status != 0)); then

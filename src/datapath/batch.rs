@@ -63,7 +63,7 @@ impl<'data, T: Transport> Batch<'_, 'data, T> {
     /// # Errors
     /// Those of [`SendQueue::post`](crate::SendQueue::post). The batch goes on without this request. If the queue pair
     /// fails during the batch, later requests may still be accepted, and their buffers come back in completions.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn push<O: 'data, S: Gather + 'data>(&mut self, request: Request<O, S>) -> Result<(), PostError>
     where
         T: Carries<O>,

@@ -12,7 +12,7 @@ use crate::request::Transport;
 ///
 /// # Safety
 /// `T` is the queue pair's transport. The ledger has admitted each request, and all that it names is still alive.
-#[inline(always)]
+#[cfg_attr(not(debug_assertions), inline(always))]
 pub(super) unsafe fn post_list<T: Transport>(
     path: &mut Path,
     requests: Range<*mut WorkRequest>,

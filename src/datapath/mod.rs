@@ -4,6 +4,9 @@
 //! provider, or `direct/` to a card. What this folder offers to `cq` and `qp` is safe, and is in the crate's own
 //! types.
 //!
+//! Posting and polling are inlined into the application, except with debug assertions. There a copy at each call would
+//! only double the time that the application takes to compile.
+//!
 //! | File | Job |
 //! |---|---|
 //! | `send.rs`, `batch.rs`, `pages.rs`, `window.rs`, `recv.rs` | check a request, enter it in the ledger, and post it |

@@ -97,7 +97,7 @@ impl Receiver {
     }
 
     /// `T` is the queue pair's transport.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post<T: Transport>(&mut self, into: impl Scatter, token: u64) -> Result<(), PostError> {
         if T::DATAGRAM || lone::<T>(Op::Recv, &into).is_some() {
             return self.post_any::<T>(into, token);

@@ -103,7 +103,7 @@ impl Sender {
     }
 
     /// `T` is the queue pair's transport.
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     pub(crate) fn post<T: Transport, S: Gather>(&mut self, mut header: Header, data: S) -> Result<(), PostError> {
         if lone::<T>(header.op, &data).is_some() {
             return self.post_any::<T, S>(header, data);

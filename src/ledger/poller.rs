@@ -230,7 +230,7 @@ impl<F: Fields> Completions<'_, F> {
 impl<F: Fields> Iterator for Completions<'_, F> {
     type Item = Completion<F>;
 
-    #[inline(always)]
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn next(&mut self) -> Option<Completion<F>> {
         let poller = &mut *self.poller;
         while !poller.is_used_up() {
