@@ -122,7 +122,11 @@ macro_rules! calls {
             let mut answer = Default::default();
             // SAFETY: the object is alive, the arguments are plain, and the answer is whole and writable.
             let outcome = self.with_object(|object| check(unsafe {
-                $crate::sys::$function(object, $($crate::util::handle::plain::<$type>($argument),)* $(&raw mut answer as *mut $answer)?)
+                $crate::sys::$function(
+                    object,
+                    $($crate::util::handle::plain::<$type>($argument),)*
+                    $(&raw mut answer as *mut $answer)?
+                )
             }));
             outcome.map(|()| answer)
         }

@@ -115,8 +115,8 @@ pub fn on_model() -> bool {
     env::var_os("RDMA_VERBS_MODEL").is_some()
 }
 
-/// How many peers a test of `full` peers has: a tenth, unless `RDMA_VERBS_FULL_SIZE` is set. `.ci/run` sets it for the
-/// model, and `scripts/soak` also for the guest, which needs minutes for a thousand.
+/// How many peers a test of `full` peers has: a tenth, unless `RDMA_VERBS_FULL_SIZE` is set. `.ci/run` sets it for one
+/// run on the model, and `scripts/soak` also for the guest, which needs minutes for a thousand.
 pub fn crowd(full: usize) -> usize {
     if env::var_os("RDMA_VERBS_FULL_SIZE").is_none() { full / 10 } else { full }
 }
