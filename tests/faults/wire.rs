@@ -70,8 +70,11 @@ impl Wires {
             )
         });
         let accept = self.each_end(|end| format!("echo 1 > /proc/sys/net/ipv4/conf/{}/accept_local", end.link));
+        // A packet waits for the processor that sent it, so it is overtaken if that one stalls, and rxe can spend all
+        // its retries on the gaps. With one processor to receive, only netem changes the order.
+        let in_order = self.each_end(|end| format!("echo 1 > /sys/class/net/{}/queues/rx-0/rps_cpus", end.link));
         let add = self.each_end(|End { driver, link, .. }| format!("link add {link} type {driver} netdev {link}"));
-        shell(&(batch("ip", &(links + &self.routes())) + &accept + &batch("rdma", &add)));
+        shell(&(batch("ip", &(links + &self.routes())) + &accept + &in_order + &batch("rdma", &add)));
         Laid(self)
     }
 
