@@ -105,7 +105,7 @@ fn only_the_target_can_stop_a_late_write() {
 
 #[test]
 fn a_removed_device_returns_its_buffers() {
-    model::on_efa_leaking(&["libefa", "libibverbs"], || {
+    model::on_efa_leaking(model::EFA_PROVIDER, || {
         let [mut a, _b] = pair();
         a.node.qp.recv(a.buf(b"...."), 1).unwrap();
         order("remove efa_0");

@@ -15,9 +15,13 @@ use crate::support::path;
 
 const CLIENT: [&str; 2] = ["efa_2", "efa_3"];
 
-fn over_two_devices(pages: usize, settings: fn(EngineBuilder) -> EngineBuilder, test: impl FnOnce([Side; 2])) {
+fn two_sides(pages: usize, settings: fn(EngineBuilder) -> EngineBuilder) -> [Side; 2] {
     let on_path = |builder: EngineBuilder| if path::direct() { builder.direct() } else { builder };
-    on_efa(|| test(session([["efa_0", "efa_1"], CLIENT].map(|devices| on_path(settings(builder(&devices)))), pages)));
+    session([["efa_0", "efa_1"], CLIENT].map(|devices| on_path(settings(builder(&devices)))), pages)
+}
+
+fn over_two_devices(pages: usize, settings: fn(EngineBuilder) -> EngineBuilder, test: impl FnOnce([Side; 2])) {
+    on_efa(|| test(two_sides(pages, settings)));
 }
 
 fn on_client(what: &str) {
@@ -74,7 +78,8 @@ fn the_pages_of_one_transfer_do_not_wait_for_another() {
 
 #[test]
 fn a_failed_request_or_device_loses_no_page() {
-    over_two_devices(2048, hasty, |[a, b]| {
+    model::on_efa_leaking(model::EFA_PROVIDER, || {
+        let [a, b] = two_sides(2048, hasty);
         for (round, fault) in (1..).zip(["set efa_2 timeouts 1", "cut efa_0 all", "remove efa_0"]) {
             await_paths(&b, 2);
             let (failovers, bytes) = (total(&b, |path| path.failovers), total(&b, |path| path.bytes));

@@ -80,6 +80,9 @@ pub fn alone(work: impl FnOnce()) {
 
 /// rdma-core frees its record of an object only when the kernel has destroyed that at its bidding.
 pub const PROVIDER: &[&str] = &["libmlx5", "libibverbs"];
+/// As [`PROVIDER`], on EFA.
+pub const EFA_PROVIDER: &[&str] = &["libefa", "libibverbs"];
+
 /// For a test that what the device may still touch is never freed.
 pub const ANYTHING: &[&str] = &["*"];
 
