@@ -7,7 +7,6 @@ use super::backing::{Mapping, Pages};
 use super::builder::MrBuilder;
 use super::device_memory::DeviceMemory;
 use super::foreign::Foreign;
-use super::handle::Target;
 use super::pd::Pd;
 use super::registration::{Registered, Registration};
 use super::remote::{Access, RemoteSlice};
@@ -87,7 +86,7 @@ impl Pd {
         let flags = sys::IBV_ACCESS_LOCAL_WRITE | sys::IBV_ACCESS_ZERO_BASED | access.to_c();
         context.same_as(memory.context(), "the device memory")?;
         Registration::validate(self, len, flags)?;
-        let handle = (self.handle().register_other(Target::Device { memory: &memory.0, flags }))
+        let handle = (self.handle().register_dm(&memory.0, flags))
             .map_err(|errno| context.failed(errno, "ibv_reg_dm_mr", "register device memory"))?;
         let registration = Registration::wrap(self, handle, 0, len, flags);
         Ok(DeviceRegion(Arc::new(Registered::new(registration, Source::Device { _memory: memory.clone() }))))
@@ -104,7 +103,7 @@ impl Pd {
     pub fn alloc_null(&self, len: usize) -> Result<NullRegion> {
         // The device ignores the address, but a provider that copies by itself does not. Untouched pages cost nothing.
         let mapping = Pages::map(len, false)?.into_mapping();
-        let handle = (self.handle().register_other(Target::Nothing))
+        let handle = (self.handle().alloc_null())
             .map_err(|errno| self.context().failed(errno, "ibv_alloc_null_mr", "allocate a null region"))?;
         let registration = Registration::wrap(self, handle, mapping.addr(), len, sys::IBV_ACCESS_LOCAL_WRITE);
         Ok(NullRegion(Arc::new(Registered::new(registration, mapping))))
@@ -136,8 +135,7 @@ impl MrBuilder<'_> {
         let span = span.ok_or_else(|| error!(InvalidInput, "no dma-buf has {len} bytes at offset {offset}"))?;
         let addresses = Mapping::inaccessible(span)?;
         let addr = addresses.addr() + skip as u64;
-        let target = Target::Dmabuf { fd: dmabuf.as_fd(), offset, len, iova: addr, flags };
-        let handle = pd.handle().register_other(target).map_err(|errno| {
+        let handle = pd.handle().register_dmabuf((dmabuf.as_fd(), offset), len, addr, flags).map_err(|errno| {
             let action = &format!("register {len} bytes at offset {offset} of a dma-buf");
             let error = pd.context().failed(errno, "ibv_reg_dmabuf_mr", action);
             let needs = "dma-bufs need Linux 5.12 and a driver that takes them, such as mlx5, efa, irdma or bnxt_re; \

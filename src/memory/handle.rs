@@ -13,26 +13,6 @@ pub(crate) type PdHandle = Owner<sys::ibv_pd>;
 pub(crate) type MrHandle = Owner<sys::ibv_mr, Arc<PdHandle>>;
 pub(super) type MwHandle = Owner<sys::ibv_mw, Arc<PdHandle>>;
 
-/// What to register.
-pub(super) enum Target<'a> {
-    /// The whole address space, with the flags [`IMPLICIT`].
-    Everything,
-    /// `len` bytes of a dma-buf from `offset` on, at the address `iova`.
-    Dmabuf {
-        fd: BorrowedFd<'a>,
-        offset: u64,
-        len: usize,
-        iova: u64,
-        flags: u32,
-    },
-    /// All of this memory. The kernel refuses to free device memory that still has a region.
-    Device {
-        memory: &'a DmHandle,
-        flags: u32,
-    },
-    Nothing,
-}
-
 impl PdHandle {
     pub(super) fn alloc(context: &Context) -> Result<Self, i32> {
         // SAFETY: the context is open.
@@ -44,6 +24,13 @@ impl PdHandle {
         unsafe { Owner::new(sys::ibv_alloc_mw(self.as_ptr(), kind), sys::ibv_dealloc_mw, self.clone(), self.context()) }
     }
 
+    /// # Safety
+    /// `raw` is what a C function that registers memory in this domain has just returned.
+    unsafe fn registered(self: &Arc<Self>, raw: *mut sys::ibv_mr) -> Result<MrHandle, i32> {
+        // SAFETY: the caller's promise, and a region needs only its domain.
+        unsafe { Owner::new(raw, sys::ibv_dereg_mr, self.clone(), self.context()) }
+    }
+
     /// Registers `bytes` at their own addresses.
     ///
     /// # Safety
@@ -52,31 +39,40 @@ impl PdHandle {
     pub(super) unsafe fn register(self: &Arc<Self>, bytes: NonNull<[u8]>, flags: u32) -> Result<MrHandle, i32> {
         let (start, len) = (bytes.as_ptr().cast::<std::ffi::c_void>(), bytes.len());
         // SAFETY: the domain is alive, and the rest is the caller's promise.
-        unsafe {
-            let raw = sys::ibv_reg_mr_iova2(self.as_ptr(), start, len, start.addr() as u64, flags);
-            Owner::new(raw, sys::ibv_dereg_mr, self.clone(), self.context())
-        }
+        unsafe { self.registered(sys::ibv_reg_mr_iova2(self.as_ptr(), start, len, start.addr() as u64, flags)) }
     }
 
-    /// Registers something that gives a peer no right to any memory of Rust's.
-    pub(super) fn register_other(self: &Arc<Self>, target: Target<'_>) -> Result<MrHandle, i32> {
-        let (pd, context) = (self.as_ptr(), self.context());
-        // SAFETY: the domain, the descriptor and the device memory are alive, and of one context. The device reaches
-        // the address space only where a work request names it.
-        unsafe {
-            let raw = match target {
-                Target::Everything => sys::ibv_reg_mr_iova2(pd, null_mut(), usize::MAX, 0, IMPLICIT),
-                Target::Dmabuf { fd, offset, len, iova, flags } => {
-                    sys::ibv_reg_dmabuf_mr(pd, offset, len, iova, fd.as_raw_fd(), flags as i32)
-                }
-                Target::Device { memory, .. } if memory.context().as_raw() != context.as_raw() => {
-                    return Err(libc::EINVAL);
-                }
-                Target::Device { memory, flags } => sys::ibv_reg_dm_mr(pd, memory.as_ptr(), 0, memory.len, flags),
-                Target::Nothing => sys::ibv_alloc_null_mr(pd),
-            };
-            Owner::new(raw, sys::ibv_dereg_mr, self.clone(), context)
+    /// Registers the whole address space, with the flags [`IMPLICIT`].
+    pub(super) fn register_implicit(self: &Arc<Self>) -> Result<MrHandle, i32> {
+        // SAFETY: the domain is alive. Peers get no rights, so the device reaches only what a work request names.
+        unsafe { self.registered(sys::ibv_reg_mr_iova2(self.as_ptr(), null_mut(), usize::MAX, 0, IMPLICIT)) }
+    }
+
+    /// Registers `len` bytes of a dma-buf from `offset` on, at the address `iova`.
+    pub(super) fn register_dmabuf(
+        self: &Arc<Self>,
+        (dmabuf, offset): (BorrowedFd<'_>, u64),
+        len: usize,
+        iova: u64,
+        flags: u32,
+    ) -> Result<MrHandle, i32> {
+        let (fd, flags) = (dmabuf.as_raw_fd(), flags as i32);
+        // SAFETY: the domain and the descriptor are alive, and no memory of Rust's is named.
+        unsafe { self.registered(sys::ibv_reg_dmabuf_mr(self.as_ptr(), offset, len, iova, fd, flags)) }
+    }
+
+    /// Registers all of `memory`. The kernel refuses to free device memory that still has a region.
+    pub(super) fn register_dm(self: &Arc<Self>, memory: &DmHandle, flags: u32) -> Result<MrHandle, i32> {
+        if memory.context().as_raw() != self.context().as_raw() {
+            return Err(libc::EINVAL);
         }
+        // SAFETY: the domain and the memory are alive, and of one context.
+        unsafe { self.registered(sys::ibv_reg_dm_mr(self.as_ptr(), memory.as_ptr(), 0, memory.len, flags)) }
+    }
+
+    pub(super) fn alloc_null(self: &Arc<Self>) -> Result<MrHandle, i32> {
+        // SAFETY: the domain is alive.
+        unsafe { self.registered(sys::ibv_alloc_null_mr(self.as_ptr())) }
     }
 
     pub(super) fn advise(&self, advice: u32, flags: u32, mut range: sys::ibv_sge) -> Result<(), i32> {

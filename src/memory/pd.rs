@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::handle::{MrHandle, PdHandle, Target};
+use super::handle::{MrHandle, PdHandle};
 use crate::device::{Context, Features};
 use crate::error::Result;
 use crate::sys;
@@ -54,7 +54,7 @@ impl Pd {
         if let Some(handle) = &*implicit {
             return Ok(handle.clone());
         }
-        let handle = (self.handle().register_other(Target::Everything))
+        let handle = (self.handle().register_implicit())
             .map_err(|errno| self.context().failed(errno, "ibv_reg_mr", "register the whole address space"))?;
         Ok(implicit.insert(Arc::new(handle)).clone())
     }
