@@ -7,15 +7,11 @@ use rdma_verbs::*;
 
 use crate::support::model::on_efa;
 use crate::support::pair::{End, Node, bytes, contents, ended, fails, next, pattern};
-use crate::{destination, open, order, rdma_core_version};
+use crate::{destination, has_rings, open, order};
 
 /// The least that the model's send ring has. It is twice what one doorbell may announce.
 const DEPTH: u32 = 32;
 const REGION: usize = 200_000;
-
-fn has_rings() -> bool {
-    rdma_core_version() >= 63
-}
 
 /// A queue pair with each of its queues on the path that is asked for. The node's completion queue is the send queue's.
 fn end(pd: &Pd, direct: [bool; 2]) -> (Node<Scalable>, Cq) {
@@ -103,8 +99,7 @@ impl Stage {
             let (count, only) = ([1, 1, 3, 17, DEPTH][round % 5], random.bool().then(|| random.u8(..9)));
             let kinds = Vec::from_iter((0..count).map(|_| only.unwrap_or_else(|| random.u8(..9))));
             let kinds = Vec::from_iter(kinds.into_iter().map(|kind| if writes { kind } else { kind % 7 }));
-            let sends =
-                kinds.iter().filter(|&&kind| kind < 4).count() + kinds.iter().filter(|&&kind| kind == 8).count();
+            let sends = kinds.iter().filter(|kind| matches!(kind, 0..4 | 8)).count();
             (0..sends).for_each(|_| self.peer.qp.recv(self.peer.buf(&[0; 200]), 0).unwrap());
             let text = pattern(32, round as u8);
             macro_rules! post_all {

@@ -10,10 +10,10 @@ use crate::{await_held, has_write, order, pair, rdma_core_version, stays_quiet};
 #[test]
 fn a_dropped_queue_pair_returns_every_buffer_and_spares_its_successor() {
     on_efa(|| {
-        for (flush, is_old) in
-            ["destroy", "error", "never"].map(|flush| (flush, false)).into_iter().chain([("destroy", true)])
-        {
-            is_old.then(|| order("set efa_0 generation first"));
+        for (flush, is_old) in [("destroy", false), ("error", false), ("never", false), ("destroy", true)] {
+            if is_old {
+                order("set efa_0 generation first");
+            }
             order(&format!("set efa_0 flush {flush}"));
             let [crate::Side { node: mut a, peer }, _b] = pair();
             for token in 0..5 {

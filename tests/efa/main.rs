@@ -90,3 +90,8 @@ fn await_held(count: u64) {
 fn stays_quiet(cq: &mut rdma_verbs::Cq) {
     assert!(cq.wait(Duration::from_millis(20)).unwrap().is_empty());
 }
+
+/// Whether libefa tells where the rings are, which the direct path needs.
+fn has_rings() -> bool {
+    rdma_core_version() >= 63
+}

@@ -7,7 +7,7 @@ use serde_json::Value;
 use crate::support::model::on_efa;
 use crate::support::pair::PATIENCE;
 use crate::support::{Child, Finished, fresh_port, listens_on_tcp, run};
-use crate::{has_write, order, pair, rdma_core_version};
+use crate::{has_rings, has_write, order, pair};
 
 fn command(words: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_rverbs"));
@@ -76,7 +76,7 @@ fn lat_and_bw_choose_srd_and_verify_their_bytes() {
             }
             let document: Value = serde_json::from_str(&end.success().stdout).unwrap();
             assert_eq!(document["results"][0]["transport"], transport, "{document}");
-            let path = if rdma_core_version() >= 63 { "direct" } else { "provider" };
+            let path = if has_rings() { "direct" } else { "provider" };
             let paths = [&document["data_path"], &document["remote_data_path"]];
             assert!(!flags.contains("direct") || paths == [path; 2], "{document}");
         }
